@@ -1,0 +1,1 @@
+from sparkloom_protos.errors import SparkloomError as SparkloomError

@@ -1,0 +1,1 @@
+"""The Sparkloom server: a coordinator on the Spark driver, and the work it sends to executors."""
