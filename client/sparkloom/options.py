@@ -1,0 +1,95 @@
+"""Options as keyword-only dataclasses, checked when made, that turn into protocol messages by field name."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from google.protobuf.message import Message
+
+from sparkloom_protos import rules
+from sparkloom_protos.errors import PlanError, suggest
+
+M = TypeVar("M", bound=Message)
+
+
+def refuse_unknown(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise PlanError(f"{owner} has no option {name!r}. {suggest(name, known)}")
+
+
+def build(message_type: type[M], values: Mapping[str, Any], *, owner: str) -> M:
+    """A checked message. None leaves a field unset."""
+    refuse_unknown(owner, values, message_type.DESCRIPTOR.fields_by_name)
+    message = message_type()
+    for name, value in values.items():
+        if value is None:
+            continue
+        field = message_type.DESCRIPTOR.fields_by_name[name]
+        # protobuf would take a string for a list of its letters, and True for 1.
+        listed = isinstance(value, str) and hasattr(getattr(message, name), "extend")
+        try:
+            if isinstance(value, bool) != (field.type == field.TYPE_BOOL) and isinstance(value, numbers.Real):
+                raise TypeError
+            message.MergeFrom(message_type(**{name: [value] if listed else value}))
+        except (TypeError, ValueError, OverflowError):
+            raise PlanError(f"{name} must be {_wanted(field)}, not {value!r}.") from None
+    rules.check(message)
+    return message
+
+
+def as_json(name: str, value: Any) -> str | None:
+    try:
+        return None if value is None else json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise PlanError(f"{name} must hold only plain values, as JSON does: {error}.") from None
+
+
+def _wanted(field: Any) -> str:
+    by_type = {
+        field.CPPTYPE_BOOL: "True or False",
+        field.CPPTYPE_STRING: "text",
+        field.CPPTYPE_DOUBLE: "a number",
+        field.CPPTYPE_FLOAT: "a number",
+        field.CPPTYPE_UINT32: "a whole number, not negative",
+        field.CPPTYPE_UINT64: "a whole number, not negative",
+    }
+    return by_type.get(field.cpp_type) or (
+        field.message_type.name if field.message_type else "a whole number"
+    )
+
+
+class Options:
+    """Base of the dataclasses whose fields are those of one message."""
+
+    _message_type: ClassVar[type[Message]]
+    # Its field in the envelope that holds one of several kinds.
+    _kind: ClassVar[str]
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        if args:
+            raise PlanError(f"{cls.__name__} takes its options by name, such as {_names(cls)[0]}=...")
+        refuse_unknown(cls.__name__, options, _names(cls))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._message()
+
+    def _values(self) -> dict[str, Any]:
+        """The message's fields. Overridden where an option needs converting."""
+        return {name: getattr(self, name) for name in _names(type(self))}
+
+    def _message(self) -> Any:
+        return build(self._message_type, self._values(), owner=type(self).__name__)
+
+    def _within(self, envelope: type[M]) -> M:
+        return envelope(**{self._kind: self._message()})
+
+
+def _names(options_type: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(options_type)]

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparkloom.options import as_json
+from sparkloom.tasks.base import Task
+from sparkloom_protos.v1 import tasks_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextClassification(Task):
+    """One or several labels, or a number, for a text or a pair of texts.
+
+    Attributes:
+        text: The column of texts.
+        label: The column of labels. Predictions come back in its type.
+        text_pair: The column with the second text of each pair.
+        problem_type: By default the label column decides: an array of labels is multi-label, and
+            floating point is regression.
+        max_length: Tokens past this are cut off. By default, the model's limit.
+        class_weights: Each label's weight in the loss, or "balanced" for the inverse of its frequency.
+    """
+
+    text: str = "text"
+    label: str = "label"
+    text_pair: str | None = None
+    problem_type: (
+        Literal["single_label_classification", "multi_label_classification", "regression"] | None
+    ) = None
+    max_length: int | None = None
+    class_weights: Mapping[Any, float] | Literal["balanced"] | None = None
+
+    _message_type = tasks_pb2.TextClassification
+    _kind = "text_classification"
+
+    def _values(self) -> dict[str, Any]:
+        weights: Any = self.class_weights
+        if isinstance(weights, Mapping):
+            weights = {str(label): weight for label, weight in weights.items()}
+        return {**super()._values(), "class_weights": as_json("class_weights", weights)}

@@ -1,0 +1,95 @@
+"""The values that a field may take. The client checks them as options are made, the server again."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
+
+from sparkloom_protos.errors import PlanError, suggest
+
+CHUNK_BYTES = 8 << 20
+MAX_WORKERS = 4096
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Any], bool]
+    wanted: str
+
+
+POSITIVE = Rule(lambda value: value > 0, "above 0")
+NOT_NEGATIVE = Rule(lambda value: value >= 0, "0 or more")
+BELOW_ONE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
+FRACTION = Rule(lambda value: 0 < value < 1, "between 0 and 1")
+PROBABILITY = Rule(lambda value: 0 <= value <= 1, "from 0 to 1")
+NAME = Rule(
+    lambda value: re.fullmatch(r"\w[\w.-]{0,99}", value) is not None,
+    "up to 100 letters, digits, '_', '.' and '-', starting with a letter or digit",
+)
+CLIENT_MADE_ID = Rule(lambda value: re.fullmatch("[0-9a-f]{32}", value) is not None, "32 hexadecimal digits")
+
+# Keyed by "Message.field", or by "field" for every message that has one.
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        (
+            *("epochs", "max_steps", "batch_size", "global_batch_size", "gradient_accumulation_steps"),
+            *("eval_steps", "save_steps", "save_total_limit", "early_stopping_patience", "max_length"),
+            *("lr", "eps", "outer_lr", "tau", "r", "lora_alpha"),
+        ),
+        POSITIVE,
+    ),
+    **dict.fromkeys(("warmup_steps", "max_grad_norm", "weight_decay"), NOT_NEGATIVE),
+    **dict.fromkeys(("betas", "momentum", "outer_momentum", "lora_dropout"), BELOW_ONE),
+    **dict.fromkeys(("Train.name", "FinishUpload.name"), NAME),
+    **dict.fromkeys(("Command.id", "upload_id"), CLIENT_MADE_ID),
+    "workers": Rule(lambda value: 1 <= value <= MAX_WORKERS, f"from 1 to {MAX_WORKERS}"),
+    "seed": Rule(lambda value: value < 2**63, "below 2**63"),
+    "validation_fraction": FRACTION,
+    "threshold": PROBABILITY,
+}
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "TrainingOptions.exchange": ("auto", "gang", "waves"),
+    "lr_scheduler_type": ("linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"),
+    "lr_scaling": ("none", "linear", "sqrt"),
+    "compression": ("none", "bf16", "int8"),
+    "problem_type": ("single_label_classification", "multi_label_classification", "regression"),
+    "ModelCall.method": ("predict", "generate", "forward"),
+}
+
+
+def walk(message: Message) -> Iterator[Message]:
+    """The message and every message that is set inside it."""
+    yield message
+    for _, value in message.ListFields():
+        for item in _items(value):
+            if isinstance(item, Message):
+                yield from walk(item)
+
+
+def check(message: Message) -> None:
+    """Raises a PlanError that names the first field with a value that it may not have."""
+    for part in walk(message):
+        for field, value in part.ListFields():
+            if field.name == "betas" and len(value) != 2:
+                raise PlanError(f"betas must be two numbers, not {list(value)}.")
+            for item in _items(value):
+                _check_value(part.DESCRIPTOR.name, field.name, item)
+
+
+def _items(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Message | str | bytes | int | float) else list(value)
+
+
+def _check_value(owner: str, name: str, value: Any) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise PlanError(f"{name} must be a finite number, not {value}.")
+    rule = RULES.get(f"{owner}.{name}") or RULES.get(name)
+    if rule and not rule.holds(value):
+        raise PlanError(f"{name} must be {rule.wanted}, not {value!r}.")
+    choices = CHOICES.get(f"{owner}.{name}") or CHOICES.get(name)
+    if choices and value not in choices:
+        raise PlanError(f"{name} cannot be {value!r}. {suggest(value, choices)}")

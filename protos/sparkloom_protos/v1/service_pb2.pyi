@@ -1,0 +1,123 @@
+from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
+from sparkloom_protos.v1 import jobs_pb2 as _jobs_pb2
+from sparkloom_protos.v1 import models_pb2 as _models_pb2
+from sparkloom_protos.v1 import training_pb2 as _training_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Peer(_message.Message):
+    __slots__ = ("protocol_version", "release")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    release: str
+    def __init__(self, protocol_version: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_JOB_FIELD_NUMBER: _ClassVar[int]
+    RESUME_JOB_FIELD_NUMBER: _ClassVar[int]
+    DELETE_JOB_FIELD_NUMBER: _ClassVar[int]
+    IMPORT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    DELETE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    FINISH_UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    client: Peer
+    id: str
+    train: _training_pb2.Train
+    cancel_job: _jobs_pb2.JobRef
+    resume_job: _jobs_pb2.JobRef
+    delete_job: _jobs_pb2.JobRef
+    import_model: _models_pb2.ImportModel
+    delete_model: _models_pb2.ModelRef
+    export_model: _models_pb2.ExportModel
+    upload_chunk: _models_pb2.UploadChunk
+    finish_upload: _models_pb2.FinishUpload
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    READ_FILE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    client: Peer
+    server: Nothing
+    outcome: CommandRef
+    job: _jobs_pb2.JobRef
+    jobs: Nothing
+    history: _jobs_pb2.JobRef
+    model: _models_pb2.ModelName
+    models: Nothing
+    read_file: _models_pb2.ReadFile
+    evaluate: _inference_pb2.Evaluate
+    function: _inference_pb2.ModelCall
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Nothing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Nothing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("client", "call")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    client: Peer
+    call: _inference_pb2.ModelCall
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    server: ServerInfo
+    job: _jobs_pb2.JobInfo
+    jobs: _jobs_pb2.JobList
+    history: _jobs_pb2.History
+    model: _models_pb2.ModelInfo
+    models: _models_pb2.ModelList
+    files: _models_pb2.FileList
+    chunk: bytes
+    evaluation: _inference_pb2.Evaluation
+    function: bytes
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ...) -> None: ...
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CommandRef(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class ServerInfo(_message.Message):
+    __slots__ = ("server", "slots", "dynamic_allocation", "spark_version")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_ALLOCATION_FIELD_NUMBER: _ClassVar[int]
+    SPARK_VERSION_FIELD_NUMBER: _ClassVar[int]
+    server: Peer
+    slots: int
+    dynamic_allocation: bool
+    spark_version: str
+    def __init__(self, server: _Optional[_Union[Peer, _Mapping]] = ..., slots: _Optional[int] = ..., dynamic_allocation: bool = ..., spark_version: _Optional[str] = ...) -> None: ...

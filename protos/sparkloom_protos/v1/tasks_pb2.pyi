@@ -1,0 +1,46 @@
+from sparkloom_protos.v1 import text_tasks_pb2 as _text_tasks_pb2
+from sparkloom_protos.v1 import user_code_pb2 as _user_code_pb2
+from sparkloom_protos.v1 import vision_tasks_pb2 as _vision_tasks_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Task(_message.Message):
+    __slots__ = ("text_classification", "token_classification", "causal_lm", "masked_lm", "seq2seq", "embedding", "image_classification", "object_detection", "custom_task")
+    TEXT_CLASSIFICATION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_CLASSIFICATION_FIELD_NUMBER: _ClassVar[int]
+    CAUSAL_LM_FIELD_NUMBER: _ClassVar[int]
+    MASKED_LM_FIELD_NUMBER: _ClassVar[int]
+    SEQ2SEQ_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_CLASSIFICATION_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_DETECTION_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_TASK_FIELD_NUMBER: _ClassVar[int]
+    text_classification: TextClassification
+    token_classification: _text_tasks_pb2.TokenClassification
+    causal_lm: _text_tasks_pb2.CausalLM
+    masked_lm: _text_tasks_pb2.MaskedLM
+    seq2seq: _text_tasks_pb2.Seq2Seq
+    embedding: _text_tasks_pb2.Embedding
+    image_classification: _vision_tasks_pb2.ImageClassification
+    object_detection: _vision_tasks_pb2.ObjectDetection
+    custom_task: _user_code_pb2.CustomTask
+    def __init__(self, text_classification: _Optional[_Union[TextClassification, _Mapping]] = ..., token_classification: _Optional[_Union[_text_tasks_pb2.TokenClassification, _Mapping]] = ..., causal_lm: _Optional[_Union[_text_tasks_pb2.CausalLM, _Mapping]] = ..., masked_lm: _Optional[_Union[_text_tasks_pb2.MaskedLM, _Mapping]] = ..., seq2seq: _Optional[_Union[_text_tasks_pb2.Seq2Seq, _Mapping]] = ..., embedding: _Optional[_Union[_text_tasks_pb2.Embedding, _Mapping]] = ..., image_classification: _Optional[_Union[_vision_tasks_pb2.ImageClassification, _Mapping]] = ..., object_detection: _Optional[_Union[_vision_tasks_pb2.ObjectDetection, _Mapping]] = ..., custom_task: _Optional[_Union[_user_code_pb2.CustomTask, _Mapping]] = ...) -> None: ...
+
+class TextClassification(_message.Message):
+    __slots__ = ("text", "label", "text_pair", "problem_type", "max_length", "class_weights")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    TEXT_PAIR_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_TYPE_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    label: str
+    text_pair: str
+    problem_type: str
+    max_length: int
+    class_weights: str
+    def __init__(self, text: _Optional[str] = ..., label: _Optional[str] = ..., text_pair: _Optional[str] = ..., problem_type: _Optional[str] = ..., max_length: _Optional[int] = ..., class_weights: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,31 @@
+"""One module a task, named as its field in the Task message, with its class in `TASK`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import tasks_pb2
+from sparkloom_server.tasks.base import Task
+
+
+def task_class(kind: str) -> type[Task[Any]]:
+    return importlib.import_module(f"{__name__}.{kind}").TASK
+
+
+def kind_of(message: tasks_pb2.Task) -> str:
+    kind = message.WhichOneof("kind")
+    if kind is None:
+        raise PlanError("The plan names no task. Pass one, such as task=sl.TextClassification().")
+    return kind
+
+
+def infer_task(config: Mapping[str, Any], file_names: list[str]) -> tasks_pb2.Task:
+    """The task that a pretrained model was made for."""
+    # Later tasks first: a sentence-transformers model may also name a plain architecture.
+    for field in reversed(tasks_pb2.Task.DESCRIPTOR.fields):
+        if task_class(field.name).recognises(config, file_names):
+            return tasks_pb2.Task(**{field.name: {}})
+    raise PlanError("The model's config does not say what it is for. Pass task=, such as sl.CausalLM().")

@@ -1,0 +1,129 @@
+"""A model's files as transformers reads them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sparkloom_protos.errors import PlanError, suggest
+from sparkloom_protos.v1.training_pb2 import ModelOptions
+
+# Where a model trained with LoRA keeps its adapter, beside the unchanged base weights.
+ADAPTER_FOLDER = "adapter"
+
+
+class ModelFolder:
+    """Reads small files one by one, and asks for the whole folder only when a loader needs it."""
+
+    def __init__(
+        self,
+        names: list[str],
+        read: Callable[[str], bytes],
+        fetch: Callable[[], Path],
+        options: ModelOptions | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.names = names
+        self.read = read
+        self._fetch = fetch
+        self.options = options or ModelOptions()
+        self.trust_remote_code = trust_remote_code
+        # Parameters that the last load_model had to make anew.
+        self.new_parameters: set[str] = set()
+
+    @classmethod
+    def on_disk(cls, path: Path, options: ModelOptions | None = None) -> ModelFolder:
+        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+        return cls(names, lambda name: (path / name).read_bytes(), lambda: path, options)
+
+    @property
+    def path(self) -> Path:
+        return self._fetch()
+
+    @property
+    def has_adapter(self) -> bool:
+        return f"{ADAPTER_FOLDER}/adapter_config.json" in self.names
+
+    def read_json(self, name: str) -> Any:
+        """The file's content, or None if there is no such file."""
+        if name not in self.names:
+            return None
+        try:
+            return json.loads(self.read(name))
+        except ValueError as error:
+            raise PlanError(f"The model's {name} is not valid JSON: {error}") from None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return {**(self.read_json("config.json") or {}), **self._overrides}
+
+    @cached_property
+    def _overrides(self) -> dict[str, Any]:
+        return json.loads(self.options.config_overrides or "{}")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, with a pad token even if the model came without one."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            self.path,
+            **json.loads(self.options.tokenizer_options or "{}"),
+            trust_remote_code=self.trust_remote_code,
+        )
+        # Without its files, transformers quietly makes a tokenizer that knows only special tokens.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise PlanError("The model has no tokenizer files. Add them, or train with tokenizer=.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        return tokenizer
+
+    def load_config(self, imposed: Mapping[str, Any] | None = None) -> Any:
+        values = {**self.config, **(imposed or {})}
+        config = transformers.AutoConfig.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
+        for name in self._overrides:
+            if not hasattr(config, name):
+                known = suggest(name, config.to_dict())
+                raise PlanError(f"config_overrides names {name!r}, which this model's config lacks. {known}")
+        if not self._overrides and not imposed:
+            return config
+        # Built again rather than updated, since a config derives some values from others.
+        for name, stored_as in config.attribute_map.items():
+            if name in values:
+                values[stored_as] = values.pop(name)
+        if "id2label" in (imposed or {}):
+            values.pop("num_labels", None)
+        return type(config).from_dict(values)
+
+    def load_model(self, auto_class: str, imposed: Mapping[str, Any], *, for_training: bool) -> Any:
+        loader = getattr(transformers, auto_class)
+        config = self.load_config(imposed)
+        common = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        try:
+            if self.options.from_scratch:
+                return loader.from_config(config, **common)
+            model, report = loader.from_pretrained(
+                self.path,
+                config=config,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                weights_only=True,
+                **common,
+            )
+        except ValueError as error:
+            raise PlanError(f"{auto_class} cannot load this model: {str(error).splitlines()[0]}") from None
+        self.new_parameters = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if self.has_adapter:
+            from peft import PeftModel
+
+            return PeftModel.from_pretrained(model, self.path / ADAPTER_FOLDER).merge_and_unload()
+        if self.new_parameters and not for_training:
+            raise PlanError(
+                f"The model has no trained weights for {min(self.new_parameters)}, so its output for this "
+                "task would be random. Train it first, or name the task that it was made for."
+            )
+        return model
