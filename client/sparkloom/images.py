@@ -1,0 +1,89 @@
+"""Images on the client, as the bytes of their files. Only executors decode them."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom_protos.errors import DataError, PlanError
+
+SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
+    | {".tif", ".tiff", ".webp"}
+)
+# A folder is held in memory and sent through the one connection. Spark reads larger ones itself.
+MAX_FOLDER_BYTES = 2 << 30
+
+_PNG_MODES = {"1", "L", "LA", "I;16", "P", "RGB", "RGBA"}
+
+
+def image_folder(path: str | os.PathLike[str], *, image: str = "image", label: str = "label") -> pa.Table:
+    """A row for each image under `path`, labelled with the name of the sub-folder that holds it."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        raise DataError(f"{root} is not a folder on this machine.")
+    if image == label:
+        raise PlanError(f"image and label must name two columns, but both are {image!r}.")
+    classes = [folder for folder in _visible(root) if folder.is_dir()]
+    files = [(file, folder.name) for folder in classes for file in _images_under(folder)]
+    if not files:
+        raise DataError(f"{root} has no images in sub-folders. Give each class one, such as cats/1.jpg.")
+    size = sum(file.stat().st_size for file, _ in files)
+    if size > MAX_FOLDER_BYTES:
+        raise DataError(
+            f"{root} holds {size / 2**30:.1f} GiB of images; the limit is {MAX_FOLDER_BYTES >> 30} GiB. Put "
+            'them where the cluster can read them, and use spark.read.format("binaryFile").'
+        )
+    contents = pa.array((_read(file) for file, _ in files), pa.binary())
+    return pa.table({image: contents, label: [name for _, name in files]})
+
+
+def image_bytes(value: Any) -> bytes | None:
+    """From bytes, a path on this machine, a PIL image, or a `datasets` image as a dict."""
+    if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():
+        value = value["bytes"] if value.get("bytes") is not None else value.get("path")
+    if value is None:
+        return None
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, str | os.PathLike):
+        return _read(Path(value).expanduser())
+    if hasattr(value, "getexif"):
+        return _without_loss(value)
+    raise DataError(f"An image must be bytes, a path or a PIL image, not {type(value).__name__}.")
+
+
+def _without_loss(image: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        kind = "PNG" if image.mode in _PNG_MODES else "TIFF"
+        image.save(buffer, kind, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))
+    except (OSError, ValueError) as error:
+        raise DataError(f"A PIL image cannot be read: {error}. Pass its file's path instead.") from None
+    return buffer.getvalue()
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+
+
+def _images_under(folder: Path) -> Iterator[Path]:
+    for entry in _visible(folder):
+        # A linked folder may lead back to its parent.
+        if entry.is_dir() and not entry.is_symlink():
+            yield from _images_under(entry)
+        elif entry.suffix.lower() in SUFFIXES and entry.is_file():
+            yield entry
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read the image {str(file)[:200]!r} on this machine: {reason}.") from None
