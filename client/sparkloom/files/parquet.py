@@ -1,0 +1,38 @@
+"""Parquet, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkloom.files.source import Source
+from sparkloom.files.table import BATCH_ROWS, Rows, TableFile
+from sparkloom_protos.errors import DataError
+
+
+def read_parquet(source: Source) -> TableFile:
+    with _open(source) as file:
+        schema, num_rows = file.schema_arrow.remove_metadata(), file.metadata.num_rows
+
+    def batches() -> Iterator[Rows]:
+        start = 1
+        with _open(source) as file:
+            for batch in file.iter_batches(BATCH_ROWS):
+                table = pa.table(batch.columns, schema=schema)
+                yield Rows.numbered(table, f"{source.name}, row", range(start, start + len(table)))
+                start += len(table)
+
+    return TableFile(name=source.name, format="parquet", schema=schema, num_rows=num_rows, batches=batches)
+
+
+@contextmanager
+def _open(source: Source) -> Iterator[pq.ParquetFile]:
+    with source.binary() as stream:
+        try:
+            yield pq.ParquetFile(stream)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DataError(f"{source.name} is not a whole Parquet file. Copy it again. ({cause})") from None
