@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#sparkloom_protos/v1/user_code.proto\x12\x0csparkloom.v1\"h\n\x04\x43ode\x12\x15\n\x0bimport_path\x18\x01 \x01(\tH\x00\x12\x11\n\x07pickled\x18\x02 \x01(\x0cH\x00\x12\x1b\n\x0epython_version\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x06\n\x04kindB\x11\n\x0f_python_version\"\xf5\x01\n\x05Hooks\x12-\n\x0coptimizer_fn\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x00\x88\x01\x01\x12(\n\x07loss_fn\x18\x02 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x01\x88\x01\x01\x12+\n\ncollate_fn\x18\x03 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x02\x88\x01\x01\x12+\n\nmetrics_fn\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x03\x88\x01\x01\x42\x0f\n\r_optimizer_fnB\n\n\x08_loss_fnB\r\n\x0b_collate_fnB\r\n\x0b_metrics_fn\"\x0c\n\nCustomTaskb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#sparkloom_protos/v1/user_code.proto\x12\x0csparkloom.v1\"h\n\x04\x43ode\x12\x15\n\x0bimport_path\x18\x01 \x01(\tH\x00\x12\x11\n\x07pickled\x18\x02 \x01(\x0cH\x00\x12\x1b\n\x0epython_version\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x06\n\x04kindB\x11\n\x0f_python_version\"\xf5\x01\n\x05Hooks\x12-\n\x0coptimizer_fn\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x00\x88\x01\x01\x12(\n\x07loss_fn\x18\x02 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x01\x88\x01\x01\x12+\n\ncollate_fn\x18\x03 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x02\x88\x01\x01\x12+\n\nmetrics_fn\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x03\x88\x01\x01\x42\x0f\n\r_optimizer_fnB\n\n\x08_loss_fnB\r\n\x0b_collate_fnB\r\n\x0b_metrics_fn\"\xae\x02\n\nCustomTask\x12$\n\x08model_fn\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Code\x12.\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x1c.sparkloom.v1.ModuleArgument\x12\x12\n\x05label\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x13\n\tloss_name\x18\x04 \x01(\tH\x00\x12\'\n\tloss_code\x18\x05 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x00\x12\x1a\n\routput_schema\x18\x06 \x01(\tH\x02\x88\x01\x01\x12*\n\toutput_fn\x18\x07 \x01(\x0b\x32\x12.sparkloom.v1.CodeH\x03\x88\x01\x01\x42\x06\n\x04lossB\x08\n\x06_labelB\x10\n\x0e_output_schemaB\x0c\n\n_output_fn\"{\n\x0eModuleArgument\x12\x11\n\x04name\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07\x63olumns\x18\x02 \x03(\t\x12\x13\n\x06joined\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05\x64type\x18\x04 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_nameB\t\n\x07_joinedB\x08\n\x06_dtypeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CODE']._serialized_end=157
   _globals['_HOOKS']._serialized_start=160
   _globals['_HOOKS']._serialized_end=405
-  _globals['_CUSTOMTASK']._serialized_start=407
-  _globals['_CUSTOMTASK']._serialized_end=419
+  _globals['_CUSTOMTASK']._serialized_start=408
+  _globals['_CUSTOMTASK']._serialized_end=710
+  _globals['_MODULEARGUMENT']._serialized_start=712
+  _globals['_MODULEARGUMENT']._serialized_end=835
 # @@protoc_insertion_point(module_scope)

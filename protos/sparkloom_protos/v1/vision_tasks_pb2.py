@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&sparkloom_protos/v1/vision_tasks.proto\x12\x0csparkloom.v1\"\x15\n\x13ImageClassification\"\x11\n\x0fObjectDetectionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&sparkloom_protos/v1/vision_tasks.proto\x12\x0csparkloom.v1\"\x96\x02\n\x13ImageClassification\x12\x12\n\x05image\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05label\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cproblem_type\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x1a\n\rclass_weights\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x0f\n\x07\x61ugment\x18\x05 \x03(\t\x12\x1c\n\x0f\x66reeze_backbone\x18\x06 \x01(\x08H\x04\x88\x01\x01\x12\x17\n\nimage_size\x18\x07 \x01(\rH\x05\x88\x01\x01\x42\x08\n\x06_imageB\x08\n\x06_labelB\x0f\n\r_problem_typeB\x10\n\x0e_class_weightsB\x12\n\x10_freeze_backboneB\r\n\x0b_image_size\"\xb4\x02\n\x0fObjectDetection\x12\x12\n\x05image\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05\x62oxes\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06labels\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nbox_format\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x1d\n\x10normalized_boxes\x18\x05 \x01(\x08H\x04\x88\x01\x01\x12\x0f\n\x07\x61ugment\x18\x06 \x03(\t\x12\x1c\n\x0f\x66reeze_backbone\x18\x07 \x01(\x08H\x05\x88\x01\x01\x12\x17\n\nimage_size\x18\x08 \x01(\rH\x06\x88\x01\x01\x42\x08\n\x06_imageB\x08\n\x06_boxesB\t\n\x07_labelsB\r\n\x0b_box_formatB\x13\n\x11_normalized_boxesB\x12\n\x10_freeze_backboneB\r\n\x0b_image_sizeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sparkloom_protos.v1.vision_tasks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGECLASSIFICATION']._serialized_start=56
-  _globals['_IMAGECLASSIFICATION']._serialized_end=77
-  _globals['_OBJECTDETECTION']._serialized_start=79
-  _globals['_OBJECTDETECTION']._serialized_end=96
+  _globals['_IMAGECLASSIFICATION']._serialized_start=57
+  _globals['_IMAGECLASSIFICATION']._serialized_end=335
+  _globals['_OBJECTDETECTION']._serialized_start=338
+  _globals['_OBJECTDETECTION']._serialized_end=646
 # @@protoc_insertion_point(module_scope)

@@ -23,7 +23,7 @@ class UserFunction:
         self.name = name
         self._code = code
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
         return call(self.name, self.function, *args, **options)
 
     @cached_property
@@ -54,7 +54,7 @@ class UserFunction:
             ) from None
 
 
-def call(name: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def call(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Whatever the function raises becomes a UserCodeError, whose traceback starts in the user's code."""
     try:
         return function(*args, **options)

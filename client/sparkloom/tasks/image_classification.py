@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparkloom.images import image_bytes
+from sparkloom.options import as_json
+from sparkloom.tasks.base import Task
+from sparkloom_protos.v1 import vision_tasks_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageClassification(Task):
+    """One or several labels for an image.
+
+    Attributes:
+        image: The column of image files' bytes. Spark's `binaryFile` source calls it "content".
+        label: The column of labels, or of arrays of them. Predictions come back in its type.
+        class_weights: Each label's weight in the loss, or "balanced" for the inverse of its frequency.
+        augment: The random changes made to training images.
+        freeze_backbone: Trains the head alone.
+        image_size: The shorter side, in pixels, of what the model is given. By default, the model's own.
+    """
+
+    image: str = "image"
+    label: str = "label"
+    class_weights: Mapping[Any, float] | Literal["balanced"] | None = None
+    augment: Sequence[Literal["crop", "flip", "rotate", "color"]] = ()
+    freeze_backbone: bool = False
+    image_size: int | None = None
+
+    _message_type = vision_tasks_pb2.ImageClassification
+    _kind = "image_classification"
+
+    def _values(self) -> dict[str, Any]:
+        weights: Any = self.class_weights
+        if isinstance(weights, Mapping):
+            weights = {str(label): weight for label, weight in weights.items()}
+        return {**super()._values(), "class_weights": as_json("class_weights", weights)}
+
+    @classmethod
+    def _prepare_inputs(cls, values: Sequence[Any]) -> Sequence[Any]:
+        return [image_bytes(value) for value in values]

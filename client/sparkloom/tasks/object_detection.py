@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparkloom.images import image_bytes
+from sparkloom.tasks.base import Task
+from sparkloom_protos.v1 import vision_tasks_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectDetection(Task):
+    """The objects in an image, each with a label, a score and a box in the image's own pixels.
+
+    Attributes:
+        image: The column of image files' bytes.
+        boxes: The column with an array of boxes for each image. A box is an array of four numbers.
+        labels: The column with an array of the boxes' labels. Predictions come back in their type.
+        box_format: What the four numbers are: two corners (Pascal VOC), the top left corner and the size
+            (COCO), or the centre and the size (YOLO).
+        normalized_boxes: The numbers are shares of the image's width and height, not pixels.
+        augment: The random changes made to training images.
+        freeze_backbone: Leaves the part that extracts features from pixels as it is.
+        image_size: The shorter side, in pixels, of what the model is given. By default, the model's own.
+    """
+
+    image: str = "image"
+    boxes: str = "boxes"
+    labels: str = "labels"
+    box_format: Literal["xyxy", "xywh", "cxcywh"] = "xyxy"
+    normalized_boxes: bool = False
+    augment: Sequence[Literal["flip", "color"]] = ()
+    freeze_backbone: bool = False
+    image_size: int | None = None
+
+    _message_type = vision_tasks_pb2.ObjectDetection
+    _kind = "object_detection"
+
+    @classmethod
+    def _prepare_inputs(cls, values: Sequence[Any]) -> Sequence[Any]:
+        return [image_bytes(value) for value in values]
