@@ -26,7 +26,7 @@ from sparkloom_protos.v1 import models_pb2 as sparkloom__protos_dot_v1_dot_model
 from sparkloom_protos.v1 import training_pb2 as sparkloom__protos_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#sparkloom_protos/v1/inference.proto\x12\x0csparkloom.v1\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"\x86\x01\n\tModelCall\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x11\n\targuments\x18\x02 \x03(\x0c\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x0e\n\x06method\x18\x04 \x01(\t\"\xa8\x01\n\x10InferenceOptions\x12\x17\n\nbatch_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nall_scores\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x06logits\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x03\x88\x01\x01\x42\r\n\x0b_batch_sizeB\r\n\x0b_all_scoresB\t\n\x07_logitsB\x0c\n\n_threshold\"\xba\x01\n\x08\x45valuate\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.sparkloom.v1.Table\x12\x34\n\x07\x63olumns\x18\x03 \x03(\x0b\x32#.sparkloom.v1.Evaluate.ColumnsEntry\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x01\n\nEvaluation\x12\x36\n\x07metrics\x18\x01 \x03(\x0b\x32%.sparkloom.v1.Evaluation.MetricsEntry\x12\x34\n\x06\x63ounts\x18\x02 \x03(\x0b\x32$.sparkloom.v1.Evaluation.CountsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#sparkloom_protos/v1/inference.proto\x12\x0csparkloom.v1\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"\x86\x01\n\tModelCall\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x11\n\targuments\x18\x02 \x03(\x0c\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x0e\n\x06method\x18\x04 \x01(\t\"\x8f\t\n\x10InferenceOptions\x12\x17\n\nbatch_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nall_scores\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x06logits\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\ttoken_ids\x18\x05 \x01(\x08H\x04\x88\x01\x01\x12\x1b\n\x0elogits_to_keep\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x14 \x01(\rH\x06\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x15 \x01(\rH\x07\x88\x01\x01\x12\x17\n\nmax_length\x18\x16 \x01(\rH\x08\x88\x01\x01\x12\x17\n\nmin_length\x18\x17 \x01(\rH\t\x88\x01\x01\x12\x16\n\tdo_sample\x18\x18 \x01(\x08H\n\x88\x01\x01\x12\x18\n\x0btemperature\x18\x19 \x01(\x01H\x0b\x88\x01\x01\x12\x12\n\x05top_k\x18\x1a \x01(\rH\x0c\x88\x01\x01\x12\x12\n\x05top_p\x18\x1b \x01(\x01H\r\x88\x01\x01\x12\x12\n\x05min_p\x18\x1c \x01(\x01H\x0e\x88\x01\x01\x12\x16\n\ttypical_p\x18\x1d \x01(\x01H\x0f\x88\x01\x01\x12\x16\n\tnum_beams\x18\x1e \x01(\rH\x10\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\x1f \x01(\x01H\x11\x88\x01\x01\x12\x1b\n\x0e\x65\x61rly_stopping\x18  \x01(\x08H\x12\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18! \x01(\x01H\x13\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\" \x01(\rH\x14\x88\x01\x01\x12\x14\n\x0cstop_strings\x18# \x03(\t\x12\x14\n\x0c\x65os_token_id\x18$ \x03(\r\x12\x17\n\x0fsuppress_tokens\x18% \x03(\r\x12 \n\x13\x66orced_bos_token_id\x18& \x01(\rH\x15\x88\x01\x01\x12!\n\x14num_return_sequences\x18\' \x01(\rH\x16\x88\x01\x01\x12\x11\n\x04seed\x18( \x01(\x04H\x17\x88\x01\x01\x12#\n\x16\x63ontinue_final_message\x18) \x01(\x08H\x18\x88\x01\x01\x42\r\n\x0b_batch_sizeB\r\n\x0b_all_scoresB\t\n\x07_logitsB\x0c\n\n_thresholdB\x0c\n\n_token_idsB\x11\n\x0f_logits_to_keepB\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\r\n\x0b_max_lengthB\r\n\x0b_min_lengthB\x0c\n\n_do_sampleB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x0c\n\n_typical_pB\x0c\n\n_num_beamsB\x11\n\x0f_length_penaltyB\x11\n\x0f_early_stoppingB\x15\n\x13_repetition_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x16\n\x14_forced_bos_token_idB\x17\n\x15_num_return_sequencesB\x07\n\x05_seedB\x19\n\x17_continue_final_message\"\xba\x01\n\x08\x45valuate\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.sparkloom.v1.Table\x12\x34\n\x07\x63olumns\x18\x03 \x03(\x0b\x32#.sparkloom.v1.Evaluate.ColumnsEntry\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x01\n\nEvaluation\x12\x36\n\x07metrics\x18\x01 \x03(\x0b\x32%.sparkloom.v1.Evaluation.MetricsEntry\x12\x34\n\x06\x63ounts\x18\x02 \x03(\x0b\x32$.sparkloom.v1.Evaluation.CountsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,15 +42,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELCALL']._serialized_start=124
   _globals['_MODELCALL']._serialized_end=258
   _globals['_INFERENCEOPTIONS']._serialized_start=261
-  _globals['_INFERENCEOPTIONS']._serialized_end=429
-  _globals['_EVALUATE']._serialized_start=432
-  _globals['_EVALUATE']._serialized_end=618
-  _globals['_EVALUATE_COLUMNSENTRY']._serialized_start=572
-  _globals['_EVALUATE_COLUMNSENTRY']._serialized_end=618
-  _globals['_EVALUATION']._serialized_start=621
-  _globals['_EVALUATION']._serialized_end=838
-  _globals['_EVALUATION_METRICSENTRY']._serialized_start=745
-  _globals['_EVALUATION_METRICSENTRY']._serialized_end=791
-  _globals['_EVALUATION_COUNTSENTRY']._serialized_start=793
-  _globals['_EVALUATION_COUNTSENTRY']._serialized_end=838
+  _globals['_INFERENCEOPTIONS']._serialized_end=1428
+  _globals['_EVALUATE']._serialized_start=1431
+  _globals['_EVALUATE']._serialized_end=1617
+  _globals['_EVALUATE_COLUMNSENTRY']._serialized_start=1571
+  _globals['_EVALUATE_COLUMNSENTRY']._serialized_end=1617
+  _globals['_EVALUATION']._serialized_start=1620
+  _globals['_EVALUATION']._serialized_end=1837
+  _globals['_EVALUATION_METRICSENTRY']._serialized_start=1744
+  _globals['_EVALUATION_METRICSENTRY']._serialized_end=1790
+  _globals['_EVALUATION_COUNTSENTRY']._serialized_start=1792
+  _globals['_EVALUATION_COUNTSENTRY']._serialized_end=1837
 # @@protoc_insertion_point(module_scope)

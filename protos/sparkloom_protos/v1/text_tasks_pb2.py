@@ -24,21 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sparkloom_protos/v1/text_tasks.proto\x12\x0csparkloom.v1\"\x15\n\x13TokenClassification\"\n\n\x08\x43\x61usalLM\"\n\n\x08MaskedLM\"\t\n\x07Seq2Seq\"\x0b\n\tEmbeddingb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sparkloom_protos/v1/text_tasks.proto\x12\x0csparkloom.v1\"\x88\x02\n\x13TokenClassification\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05label\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x17\n\nmax_length\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x13\n\x06stride\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x14\n\x07\x61ligned\x18\x05 \x01(\x08H\x04\x88\x01\x01\x12\x13\n\x0blabel_names\x18\x06 \x03(\t\x12 \n\x13split_on_whitespace\x18\x07 \x01(\x08H\x05\x88\x01\x01\x42\x07\n\x05_textB\x08\n\x06_labelB\r\n\x0b_max_lengthB\t\n\x07_strideB\n\n\x08_alignedB\x16\n\x14_split_on_whitespace\"\x84\x02\n\x08\x43\x61usalLM\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x17\n\ncompletion\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x15\n\x08messages\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nmax_length\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x14\n\x07packing\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12\x17\n\nappend_eos\x18\x07 \x01(\x08H\x06\x88\x01\x01\x42\x07\n\x05_textB\t\n\x07_promptB\r\n\x0b_completionB\x0b\n\t_messagesB\r\n\x0b_max_lengthB\n\n\x08_packingB\r\n\x0b_append_eos\"\xa2\x01\n\x08MaskedLM\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x14\n\x07packing\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x1c\n\x0fmlm_probability\x18\x04 \x01(\x01H\x03\x88\x01\x01\x42\x07\n\x05_textB\r\n\x0b_max_lengthB\n\n\x08_packingB\x12\n\x10_mlm_probability\"\xc1\x01\n\x07Seq2Seq\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05label\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06prefix\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nmax_length\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x1e\n\x11max_target_length\x18\x05 \x01(\rH\x04\x88\x01\x01\x42\x07\n\x05_textB\x08\n\x06_labelB\t\n\x07_prefixB\r\n\x0b_max_lengthB\x14\n\x12_max_target_length\"\xff\x01\n\tEmbedding\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttext_pair\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08negative\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nmax_length\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x14\n\x07pooling\x18\x05 \x01(\tH\x04\x88\x01\x01\x12\x16\n\tnormalize\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12\x12\n\x05scale\x18\x07 \x01(\x01H\x06\x88\x01\x01\x42\x07\n\x05_textB\x0c\n\n_text_pairB\x0b\n\t_negativeB\r\n\x0b_max_lengthB\n\n\x08_poolingB\x0c\n\n_normalizeB\x08\n\x06_scaleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sparkloom_protos.v1.text_tasks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOKENCLASSIFICATION']._serialized_start=54
-  _globals['_TOKENCLASSIFICATION']._serialized_end=75
-  _globals['_CAUSALLM']._serialized_start=77
-  _globals['_CAUSALLM']._serialized_end=87
-  _globals['_MASKEDLM']._serialized_start=89
-  _globals['_MASKEDLM']._serialized_end=99
-  _globals['_SEQ2SEQ']._serialized_start=101
-  _globals['_SEQ2SEQ']._serialized_end=110
-  _globals['_EMBEDDING']._serialized_start=112
-  _globals['_EMBEDDING']._serialized_end=123
+  _globals['_TOKENCLASSIFICATION']._serialized_start=55
+  _globals['_TOKENCLASSIFICATION']._serialized_end=319
+  _globals['_CAUSALLM']._serialized_start=322
+  _globals['_CAUSALLM']._serialized_end=582
+  _globals['_MASKEDLM']._serialized_start=585
+  _globals['_MASKEDLM']._serialized_end=747
+  _globals['_SEQ2SEQ']._serialized_start=750
+  _globals['_SEQ2SEQ']._serialized_end=943
+  _globals['_EMBEDDING']._serialized_start=946
+  _globals['_EMBEDDING']._serialized_end=1201
 # @@protoc_insertion_point(module_scope)

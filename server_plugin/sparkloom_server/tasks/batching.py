@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 
 # Small enough for a CPU's cache, and large enough to keep a GPU busy.
 _TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 16384}
+# The label of a token that has none, as in torch's losses.
+IGNORED = -100
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
@@ -25,6 +28,22 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, list):
         return [to_device(item, device) for item in value]
     return value
+
+
+def digest(numbers: Sequence[int]) -> int:
+    """63 bits that stand for the numbers, alike in every process."""
+    hashed = hashlib.blake2b(np.array(numbers, "<i8").tobytes(), digest_size=8)
+    return int.from_bytes(hashed.digest(), "little") >> 1
+
+
+def id_lists(rows: Sequence[Any]) -> pa.ListArray:
+    return pa.array(rows, pa.list_(pa.int32()))
+
+
+def token_examples(input_ids: Sequence[Any], **more: Sequence[Any]) -> pa.Table:
+    """Examples from lists of ids, with their lengths."""
+    columns = {name: id_lists(rows) for name, rows in {"input_ids": input_ids, **more}.items()}
+    return pa.table({**columns, "length": columns["input_ids"].value_lengths()})
 
 
 def pad(column: pa.Array | pa.ChunkedArray, fill: int, *, left: bool = False) -> torch.Tensor:
@@ -53,7 +72,12 @@ def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int = 0
     budget = _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
     start = 0
     while start < len(order):
-        size = max_rows or max(1, budget // max(1, int(lengths[order[start]])))
+        width = max(1, int(lengths[order[start]]))
+        size = max_rows or max(1, budget // width)
+        if not max_rows:
+            # Past a quarter of the budget, a larger batch saves less than padding by a tenth would cost.
+            alike = np.count_nonzero(lengths[order[start : start + size]] >= 0.9 * width)
+            size = max(1, size // 4, int(alike))
         yield order[start : start + size]
         start += size
 

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sparkloom.tasks.base import Task
+from sparkloom_protos.v1 import text_tasks_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Task):
+    """A vector for a text. Trained on matching pairs, with the rest of the batch as negatives.
+
+    Attributes:
+        text: The column of texts.
+        text_pair: For training, the column with a text that matches each.
+        negative: For training, a column with a text that does not match.
+        max_length: Tokens past this are cut off. By default, the model's limit.
+        pooling: How token vectors become one. By default as a sentence-transformers model says, else mean.
+        normalize: Whether vectors have length 1. By default as a sentence-transformers model says, else not.
+        scale: Multiplies cosine similarities in the loss.
+    """
+
+    text: str = "text"
+    text_pair: str = "text_pair"
+    negative: str | None = None
+    max_length: int | None = None
+    pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None
+    normalize: bool | None = None
+    scale: float = 20.0
+
+    _message_type = text_tasks_pb2.Embedding
+    _kind = "embedding"
