@@ -31,8 +31,8 @@ def build(message_type: type[M], values: Mapping[str, Any], *, owner: str) -> M:
         if value is None:
             continue
         field = message_type.DESCRIPTOR.fields_by_name[name]
-        # protobuf would take a string for a list of its letters, and True for 1.
-        listed = isinstance(value, str) and hasattr(getattr(message, name), "extend")
+        # A lone value stands for a list of one. protobuf would split a string, and take True for 1.
+        listed = isinstance(value, str | int) and hasattr(getattr(message, name), "extend")
         try:
             if isinstance(value, bool) != (field.type == field.TYPE_BOOL) and isinstance(value, numbers.Real):
                 raise TypeError

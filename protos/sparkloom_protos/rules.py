@@ -37,7 +37,8 @@ RULES: dict[str, Rule] = {
         (
             *("epochs", "max_steps", "batch_size", "global_batch_size", "gradient_accumulation_steps"),
             *("eval_steps", "save_steps", "save_total_limit", "early_stopping_patience", "max_length"),
-            *("lr", "eps", "outer_lr", "tau", "r", "lora_alpha"),
+            *("lr", "eps", "outer_lr", "tau", "r", "lora_alpha", "max_target_length", "Embedding.scale"),
+            *("max_new_tokens", "repetition_penalty", "logits_to_keep"),
         ),
         POSITIVE,
     ),
@@ -47,8 +48,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Command.id", "upload_id"), CLIENT_MADE_ID),
     "workers": Rule(lambda value: 1 <= value <= MAX_WORKERS, f"from 1 to {MAX_WORKERS}"),
     "seed": Rule(lambda value: value < 2**63, "below 2**63"),
-    "validation_fraction": FRACTION,
-    "threshold": PROBABILITY,
+    **dict.fromkeys(("validation_fraction", "mlm_probability"), FRACTION),
+    **dict.fromkeys(("threshold", "min_p"), PROBABILITY),
+    **dict.fromkeys(("top_p", "typical_p"), Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), Rule(lambda value: 1 <= value <= 256, "from 1 to 256")),
+    "temperature": Rule(lambda value: value > 0, "above 0 (for greedy decoding, pass do_sample=False)"),
+    "stop_strings": Rule(bool, "a string that is not empty"),
 }
 
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -57,6 +62,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "lr_scaling": ("none", "linear", "sqrt"),
     "compression": ("none", "bf16", "int8"),
     "problem_type": ("single_label_classification", "multi_label_classification", "regression"),
+    "Embedding.pooling": ("mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"),
     "ModelCall.method": ("predict", "generate", "forward"),
 }
 

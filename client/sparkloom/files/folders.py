@@ -12,8 +12,6 @@ import pyarrow as pa
 from sparkloom.files.table import Rows, TableFile, chunks
 from sparkloom_protos.errors import DataError
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-
 
 def visible_files(folder: Path) -> list[Path]:
     """Every file below a folder, less hidden ones and markers such as _SUCCESS and __MACOSX."""

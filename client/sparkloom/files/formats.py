@@ -18,6 +18,7 @@ from sparkloom.files.parquet import read_parquet
 from sparkloom.files.source import Source, open_source
 from sparkloom.files.table import ReadOptions, TableFile
 from sparkloom.files.workbook import read_workbook
+from sparkloom.images import SUFFIXES as IMAGE_SUFFIXES
 from sparkloom_protos.errors import DataError
 
 READ_FORMATS: dict[str, Callable[[Source], TableFile]] = {
@@ -101,7 +102,7 @@ def _is_json_row(line: str, *, alone: bool) -> bool:
 
 def _read_folder(folder: Path, options: ReadOptions) -> TableFile:
     files = folders.visible_files(folder)
-    images = [path for path in files if path.suffix.lower() in folders.IMAGE_SUFFIXES]
+    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     tables = [path for path in files if format_of_name(path) and path.stat().st_size]
     if images:
         # The layout of `datasets`: the images' paths are in the `file_name` column of a metadata file.

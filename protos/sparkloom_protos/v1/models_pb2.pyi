@@ -43,7 +43,7 @@ class HubModel(_message.Message):
     def __init__(self, id: _Optional[str] = ..., revision: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter")
+    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class ModelInfo(_message.Message):
     INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -73,7 +74,8 @@ class ModelInfo(_message.Message):
     input_columns: _containers.RepeatedScalarFieldContainer[str]
     size_bytes: int
     has_adapter: bool
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ...) -> None: ...
+    labels: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ...) -> None: ...
 
 class ModelList(_message.Message):
     __slots__ = ("models",)

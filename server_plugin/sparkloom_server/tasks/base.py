@@ -125,6 +125,10 @@ class Task(ABC, Generic[Spec]):
     def encode(self, rows: pa.Table) -> Encoded:
         """Turns a non-empty table, with a column a role and no nulls, into examples. Runs once a row."""
 
+    def encode_for_evaluation(self, rows: pa.Table) -> Encoded:
+        """As `encode`, for a task whose training examples cut or join rows."""
+        return self.encode(rows)
+
     @abstractmethod
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:
         """In training, torch's global generator is seeded for this step: draw all randomness from it."""
@@ -139,6 +143,10 @@ class Task(ABC, Generic[Spec]):
 
     @abstractmethod
     def tally(self, model: torch.nn.Module, batch: Batch) -> Tally: ...
+
+    def trim_tally(self, tally: Tally) -> Tally:
+        """Keeps a tally's lists bounded. Called after each addition."""
+        return tally
 
     @abstractmethod
     def metrics(self, tally: Tally) -> dict[str, float]:

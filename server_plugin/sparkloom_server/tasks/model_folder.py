@@ -16,6 +16,8 @@ from sparkloom_protos.v1.training_pb2 import ModelOptions
 
 # Where a model trained with LoRA keeps its adapter, beside the unchanged base weights.
 ADAPTER_FOLDER = "adapter"
+# The config of the model that a separately named tokenizer came with, which may be all that names its class.
+TOKENIZERS_MODEL_CONFIG = "tokenizer_origin/config.json"
 
 
 class ModelFolder:
@@ -70,11 +72,11 @@ class ModelFolder:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer, with a pad token even if the model came without one."""
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self.path,
-            **json.loads(self.options.tokenizer_options or "{}"),
-            trust_remote_code=self.trust_remote_code,
-        )
+        options = {**json.loads(self.options.tokenizer_options or "{}"), "trust_remote_code": self.trust_remote_code}
+        if TOKENIZERS_MODEL_CONFIG in self.names:
+            origin = self.path / TOKENIZERS_MODEL_CONFIG
+            options["config"] = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, **options)
         # Without its files, transformers quietly makes a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise PlanError("The model has no tokenizer files. Add them, or train with tokenizer=.")

@@ -1,0 +1,41 @@
+"""From an error of Spark's, with its plans and stack traces, to a line or two of ours."""
+
+from __future__ import annotations
+
+import re
+
+from sparkloom_protos.errors import DataError, PlanError, SetupError, SparkloomError, UnreachableError, from_wire
+
+_NO_PLUGIN = re.compile(r"No handler found for extension|NO_HANDLER_FOR_EXTENSION")
+_SESSION_LOST = re.compile(r"INVALID_HANDLE\.(SESSION_|OPERATION_)|NO_ACTIVE_SESSION")
+_NO_ANSWER = re.compile(r"RETRIES_EXCEEDED|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED)|closed channel")
+
+
+class SessionLostError(UnreachableError):
+    """The Spark session expired, or the server restarted."""
+
+
+def translate(error: Exception) -> SparkloomError:
+    text = str(error)
+    if ours := from_wire(text):
+        return ours
+    if _NO_PLUGIN.search(text):
+        return SetupError(
+            "This Spark Connect server does not have the Sparkloom plugin. Start it with `sparkloom serve`, "
+            "or with the settings from `sparkloom serve --print-conf`."
+        )
+    if _SESSION_LOST.search(text):
+        return SessionLostError("The Spark session has expired, or the server restarted. Connect again.")
+    if _NO_ANSWER.search(text):
+        return UnreachableError("The server does not answer. Check that it is running, and its address.")
+    if type(error).__name__ in ("AnalysisException", "ParseException"):
+        return PlanError(f"Spark refused the plan: {summary(text)}")
+    return DataError(f"Spark failed: {summary(text)}")
+
+
+def summary(text: str) -> str:
+    """The line that says most: a Python traceback's last, or else the first."""
+    lines = [line for line in text.partition("\nJVM stacktrace:")[0].splitlines() if line.strip()]
+    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    chosen = raised[-1] if raised and "Traceback" in text else lines[0] if lines else "no reason was given"
+    return chosen.strip()[:500]

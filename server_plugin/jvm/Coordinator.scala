@@ -1,0 +1,136 @@
+package org.apache.spark.sparkloom
+
+import java.io.{BufferedOutputStream, DataInputStream, DataOutputStream, IOException}
+import java.net.UnixDomainSocketAddress
+import java.nio.channels.{Channels, ClosedByInterruptException, SocketChannel}
+import java.nio.charset.StandardCharsets.UTF_8
+import java.nio.file.{Files, Path}
+import java.util.concurrent.TimeUnit.SECONDS
+
+import scala.util.{Try, Using}
+
+import org.json4s.DefaultFormats
+import org.json4s.jackson.Serialization
+
+import org.apache.spark.{SparkConf, SparkContext}
+import org.apache.spark.scheduler.{SparkListener, SparkListenerApplicationEnd, SparkListenerEvent}
+import org.apache.spark.sql.connect.service.SparkListenerConnectServiceStarted
+
+/** Carries the coordinator's words to the client, without a stack trace. */
+class SparkloomException(message: String) extends RuntimeException(message, null, false, false)
+
+/** Named in spark.extraListeners, which unlike spark.plugins needs no jar on executors. */
+class Lifecycle(conf: SparkConf) extends SparkListener {
+  Coordinator.start(conf)
+
+  override def onOtherEvent(event: SparkListenerEvent): Unit = event match {
+    case started: SparkListenerConnectServiceStarted => Coordinator.port = started.bindingPort
+    case _ =>
+  }
+
+  override def onApplicationEnd(end: SparkListenerApplicationEnd): Unit = Coordinator.stop()
+}
+
+/**
+ * Keeps the Python coordinator running, and calls it over a socket in a folder that only this user can open.
+ * Its standard input gets the cluster's state as lines of JSON, and closes when this JVM ends in any way.
+ */
+private object Coordinator {
+  private val ConnectSeconds = 60
+  private val CrashesBeforeFailingFast = 2
+
+  @volatile var port = 0
+  @volatile private var folder: Path = _
+  @volatile private var process: Process = _
+  @volatile private var python = ""
+  @volatile private var earlyExits = 0
+  @volatile private var stopped = false
+
+  def start(conf: SparkConf): Unit = {
+    folder = Files.createTempDirectory("sparkloom-")
+    python = conf.get("spark.sparkloom.python", sys.env.getOrElse("PYSPARK_PYTHON", "python3"))
+    val supervisor = new Thread(() => while (!stopped) runOnce(conf), "sparkloom-coordinator")
+    supervisor.setDaemon(true)
+    supervisor.start()
+  }
+
+  def stop(): Unit = {
+    stopped = true
+    Option(process).foreach { running =>
+      Try(running.getOutputStream.close())
+      if (!running.waitFor(10, SECONDS)) running.destroyForcibly()
+    }
+  }
+
+  def call(kind: String, caller: Map[String, String], payload: Array[Byte]): Array[Byte] =
+    try Using.resource(connect()) { channel =>
+      val out = new DataOutputStream(new BufferedOutputStream(Channels.newOutputStream(channel)))
+      for (frame <- Seq(json(caller + ("kind" -> kind)), payload)) {
+        out.writeInt(frame.length)
+        out.write(frame)
+      }
+      out.flush()
+      val in = new DataInputStream(Channels.newInputStream(channel))
+      val succeeded = in.readBoolean()
+      val reply = new Array[Byte](in.readInt())
+      in.readFully(reply)
+      if (succeeded) reply else throw new SparkloomException(new String(reply, UTF_8))
+    } catch {
+      case _: ClosedByInterruptException => throw new InterruptedException
+      case _: IOException => throw failure("UnreachableError", "The coordinator is restarting. Try again.")
+    }
+
+  private def connect(): SocketChannel = {
+    if (folder == null) {
+      throw failure("SetupError", s"Add ${classOf[Lifecycle].getName} to the server's spark.extraListeners.")
+    }
+    val address = UnixDomainSocketAddress.of(folder.resolve("socket"))
+    val deadline = System.nanoTime() + SECONDS.toNanos(ConnectSeconds)
+    while (!stopped && System.nanoTime() < deadline) {
+      try return SocketChannel.open(address)
+      catch { case error: IOException if !error.isInstanceOf[ClosedByInterruptException] => }
+      if (earlyExits >= CrashesBeforeFailingFast) {
+        throw failure(
+          "SetupError",
+          s"The coordinator does not start with $python; the server's log says why. Set " +
+            "spark.sparkloom.python to a Python that has sparkloom[server].")
+      }
+      Thread.sleep(50)
+    }
+    throw new IOException
+  }
+
+  private def runOnce(conf: SparkConf): Unit = {
+    val socket = folder.resolve("socket")
+    Files.deleteIfExists(socket)
+    try {
+      process = new ProcessBuilder(python, "-P", "-m", "sparkloom_server.coordinator", folder.toString)
+        .redirectOutput(ProcessBuilder.Redirect.INHERIT)
+        .redirectError(ProcessBuilder.Redirect.INHERIT)
+        .start()
+      tell(conf.getAll.toMap)
+      while (!process.waitFor(200, java.util.concurrent.TimeUnit.MILLISECONDS)) tell(clusterState)
+    } catch {
+      case error: IOException if !stopped => System.err.println(s"Sparkloom's coordinator ended: $error")
+      case _: IOException =>
+    }
+    earlyExits = if (Files.exists(socket)) 0 else earlyExits + 1
+    Thread.sleep(1000L * earlyExits.min(10))
+  }
+
+  private def clusterState: Map[String, Int] = {
+    val slots = SparkContext.getActive.flatMap { context =>
+      Try(context.maxNumConcurrentTasks(context.resourceProfileManager.defaultResourceProfile)).toOption
+    }
+    Map("port" -> port, "slots" -> slots.getOrElse(0))
+  }
+
+  private def tell(message: AnyRef): Unit = {
+    process.getOutputStream.write(json(message) :+ '\n'.toByte)
+    process.getOutputStream.flush()
+  }
+
+  private def json(value: AnyRef): Array[Byte] = Serialization.write(value)(DefaultFormats).getBytes(UTF_8)
+
+  private def failure(kind: String, text: String) = new SparkloomException(s"[sparkloom:$kind] $text [/sparkloom]")
+}

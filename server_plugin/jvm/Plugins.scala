@@ -1,0 +1,53 @@
+// In Spark's package, since the slot count is not public.
+package org.apache.spark.sparkloom
+
+import java.util.Optional
+
+import org.apache.spark.connect.proto
+import org.apache.spark.sql.catalyst.expressions.Expression
+import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan
+import org.apache.spark.sql.connect.planner.SparkConnectPlanner
+import org.apache.spark.sql.connect.plugin.{CommandPlugin, ExpressionPlugin, RelationPlugin}
+import org.sparkproject.connect.protobuf.{Any => AnyMessage, CodedInputStream}
+
+/** The three entry points only recognise an envelope, hand it to the coordinator, or decline. */
+private object Envelope {
+  private val RecursionLimit = 1024
+
+  def open(message: Array[Byte], name: String): Option[Array[Byte]] = {
+    val any = AnyMessage.parseFrom(message)
+    Option.when(any.getTypeUrl.endsWith(s"/sparkloom.v1.$name"))(any.getValue.toByteArray)
+  }
+
+  def forward(message: Array[Byte], name: String, planner: SparkConnectPlanner): Option[Array[Byte]] =
+    open(message, name).map { payload =>
+      Coordinator.call(name, Map("user" -> planner.userId, "session" -> planner.sessionId), payload)
+    }
+
+  /** Plans nest deeper than protobuf allows by default. */
+  def deep(bytes: Array[Byte]): CodedInputStream = {
+    val stream = CodedInputStream.newInstance(bytes)
+    stream.setRecursionLimit(RecursionLimit)
+    stream
+  }
+}
+
+class Commands extends CommandPlugin {
+  override def process(message: Array[Byte], planner: SparkConnectPlanner): Boolean =
+    Envelope.forward(message, "Command", planner).isDefined
+}
+
+class Relations extends RelationPlugin {
+  // "StockRelation" holds a client's plan as bytes, so that the coordinator builds on it unparsed.
+  override def transform(message: Array[Byte], planner: SparkConnectPlanner): Optional[LogicalPlan] = {
+    val stock = Envelope.open(message, "StockRelation").orElse(Envelope.forward(message, "Query", planner))
+    Optional.ofNullable(stock.map(bytes => planner.transformRelation(proto.Relation.parseFrom(Envelope.deep(bytes)))).orNull)
+  }
+}
+
+class Expressions extends ExpressionPlugin {
+  override def transform(message: Array[Byte], planner: SparkConnectPlanner): Optional[Expression] = {
+    val stock = Envelope.forward(message, "Call", planner)
+    Optional.ofNullable(stock.map(bytes => planner.transformExpression(proto.Expression.parseFrom(Envelope.deep(bytes)))).orNull)
+  }
+}

@@ -1,0 +1,31 @@
+"""The commands that run on the server's host. The `sparkloom` command hands them over to this."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from sparkloom_protos.errors import SparkloomError
+from sparkloom_server.launch import serve
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="sparkloom")
+    commands = parser.add_subparsers(required=True)
+    serving = commands.add_parser(
+        "serve",
+        description="Run a Spark Connect server with Sparkloom, until Ctrl-C.",
+        epilog="example: sparkloom serve --master spark://head:7077 --store s3://corp/sparkloom",
+    )
+    serve.add_arguments(serving)
+    serving.set_defaults(run=serve.serve)
+    arguments = parser.parse_args()
+    try:
+        return arguments.run(arguments)
+    except SparkloomError as error:
+        print(f"sparkloom: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

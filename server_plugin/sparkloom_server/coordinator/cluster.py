@@ -1,0 +1,45 @@
+"""What the shim tells of the cluster."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping
+
+# Executors take this long to register after the driver starts.
+_SETTLING_SECONDS = 30
+
+
+class Cluster:
+    def __init__(self, properties: Mapping[str, str]) -> None:
+        self.properties = properties
+        self.port = 0
+        self.slots = 0
+        self.listening = threading.Event()
+        master = properties.get("spark.master", "")
+        self._in_one_process = master == "local" or master.startswith("local[")
+        enabled = properties.get("spark.dynamicAllocation.enabled", "").lower() == "true"
+        self.dynamic_allocation = enabled and not self._in_one_process
+        self._started_at = int(properties.get("spark.app.startTime", 0)) / 1000
+
+    def update(self, port: int, slots: int) -> None:
+        self.port, self.slots = port, slots
+        if port:
+            self.listening.set()
+
+    def settled_slots(self, wanted: int) -> int:
+        """On a server that has just started, waits a little for `wanted` slots."""
+        growing = not self._in_one_process and not self.dynamic_allocation
+        while growing and self.slots < wanted and time.time() < self._started_at + _SETTLING_SECONDS:
+            time.sleep(0.1)
+        return self.slots
+
+    def why_no_gang(self, workers: int) -> str | None:
+        # One worker needs no barrier stage.
+        if workers == 1:
+            return None
+        if self.dynamic_allocation:
+            return "Spark refuses a gang under dynamic allocation"
+        if (slots := self.settled_slots(workers)) < workers:
+            return f"a gang of {workers} workers needs {workers} slots, and the cluster has {slots}"
+        return None

@@ -1,0 +1,84 @@
+"""Copying one commit of a hub model into an owner's space, so that executors need no internet."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RevisionNotFoundError,
+)
+
+from sparkloom_protos.errors import NotFoundError, SparkloomError, UnreachableError, suggest
+from sparkloom_protos.model_files import select_model_files
+from sparkloom_protos.v1.models_pb2 import HubModel
+from sparkloom_server.coordinator.records import HubRecord
+from sparkloom_server.coordinator.space import FILES, Space
+from sparkloom_server.store.folders import file_chunks
+
+_HUB_TIMEOUT_SECONDS = 10
+
+
+def fetch(space: Space, model: HubModel, *, weights: bool, code: bool) -> HubRecord:
+    try:
+        commit, names = _pin(model)
+        record_id = hashlib.sha256(repr((model.id, commit, weights, code)).encode()).hexdigest()[:32]
+        if known := space.hub.get(record_id):
+            return known
+        record = HubRecord(record_id, model.id, commit, {})
+        folder = space.new_folder(FILES)
+        # What a private token fetched must not stay in the cache that all owners share.
+        with tempfile.TemporaryDirectory(prefix="sparkloom-hub-") as private:
+            access = {"token": model.token, "cache_dir": private} if model.token else {}
+            for name in select_model_files(names, weights=weights, code=code):
+                path = huggingface_hub.hf_hub_download(model.id, name, revision=commit, **access)  # type: ignore[call-overload]
+                record.files[name] = space.store.put(folder, file_chunks(Path(path)))
+    except SparkloomError:
+        raise
+    except Exception as error:
+        raise _explain(space, model, error) from None
+    space.hub.save(record)
+    return record
+
+
+def _pin(model: HubModel) -> tuple[str, list[str]]:
+    revision = model.revision or None
+    try:
+        info = huggingface_hub.model_info(
+            model.id, revision=revision, token=model.token or None, timeout=_HUB_TIMEOUT_SECONDS
+        )
+    except (HfHubHTTPError, HFValidationError):
+        raise
+    except Exception:
+        # The hub is out of reach, so the driver's own cache has to do.
+        config = huggingface_hub.try_to_load_from_cache(model.id, "config.json", revision=revision)
+        if not isinstance(config, str):
+            raise
+        folder = Path(config).parent
+        return folder.name, [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+    return str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
+
+
+def _explain(space: Space, model: HubModel, error: Exception) -> SparkloomError:
+    """In our own words, since the library's may quote the token."""
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+    if isinstance(error, RevisionNotFoundError):
+        return NotFoundError(f"The hub model {model.id!r} has no revision {model.revision!r}.")
+    if isinstance(error, GatedRepoError):
+        return NotFoundError(f"The hub model {model.id!r} is gated. Accept its terms, and pass token=.")
+    if status not in (400, 401, 403, 404) and not isinstance(error, HFValidationError):
+        return UnreachableError(
+            f"The driver could not fetch {model.id!r} from the hub ({status or type(error).__name__}). Give it "
+            "access to the hub and room on its disk, or use loom.upload."
+        )
+    if any(record.name == model.id.partition(":")[0] for record in space.models.readable()):
+        remedy = f"For your stored model, pass loom.model({model.id!r})."
+    else:
+        nearest = suggest(model.id, (record.repository for record in space.hub.readable()))
+        remedy = nearest if nearest.startswith("Did") else "Check the id; a private model needs token=, and a folder loom.upload."
+    return NotFoundError(f"The hub has no model {model.id!r}. {remedy}")

@@ -1,0 +1,51 @@
+"""Turning a model call into a stock Spark plan. Spark may ask many times, so this is cheap and changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sparkloom_protos.errors import PlanError, suggest
+from sparkloom_protos.v1.inference_pb2 import Evaluate, ModelCall
+from sparkloom_server.coordinator import frames, policy, spark
+from sparkloom_server.coordinator.context import Context
+from sparkloom_server.coordinator.records import ModelRecord
+from sparkloom_server.coordinator.shim_socket import Caller
+from sparkloom_server.inference.evaluation import FinishEvaluation, TallyPartition
+from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.prediction import Predict, check_argument_count, predictor_for
+
+
+def function(context: Context, record: ModelRecord, call: ModelCall) -> Any:
+    method = call.method or "predict"
+    predictor = predictor_for(record.blueprint.plan(context.store), method, call.options)
+    if call.arguments:
+        check_argument_count(predictor, len(call.arguments))
+    return spark.column_function(Predict(_on_executor(context, record), method, call.options), predictor.output_type)
+
+
+def expression(context: Context, record: ModelRecord, call: ModelCall) -> bytes:
+    if not call.arguments:
+        raise PlanError("A model needs a column to read, such as model('text').")
+    return spark.call_expression(function(context, record, call), record.name or "model", list(call.arguments))
+
+
+def evaluation(context: Context, caller: Caller, record: ModelRecord, request: Evaluate) -> bytes:
+    if not request.data.relation:
+        raise PlanError("evaluate takes a table. A HubDataset can be used for training and validation only.")
+    task, model = record.blueprint.plan(context.store), _on_executor(context, record)
+    columns = task.training_columns()
+    for role in request.columns:
+        if role not in columns:
+            raise PlanError(f"evaluate has no option {role!r} for this model. {suggest(role, columns)}")
+    with context.sessions.of_caller(caller) as session:
+        frame = spark.callers_frame(session, request.data.relation)
+        frames.refuse_stream(frame)
+        frame, schema = frames.by_role(frame, {**columns, **request.columns})
+        task.settle(schema)
+        tallies = spark.map_in_arrow(frame, TallyPartition(model), spark.RESULT_COLUMN).repartition(1)
+        return spark.relation_of(spark.map_in_arrow(tallies, FinishEvaluation(model), spark.RESULT_COLUMN)).SerializeToString()
+
+
+def _on_executor(context: Context, record: ModelRecord) -> ModelOnExecutor:
+    policy.check_blueprint(context.config, record.blueprint)
+    return ModelOnExecutor(context.site, record.id, record.blueprint)

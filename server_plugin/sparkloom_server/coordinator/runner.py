@@ -1,0 +1,178 @@
+"""Taking one job from the queue to a published model, through whatever faults come."""
+
+from __future__ import annotations
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from sparkloom_protos.errors import (
+    CorruptFileError,
+    SparkloomError,
+    StoreError,
+    TrainingError,
+    UnreachableError,
+)
+from sparkloom_protos.v1.training_pb2 import ModelOptions, TrainingOptions
+from sparkloom_server.coordinator import planning, policy, strategy_choice
+from sparkloom_server.coordinator.admission import Admission
+from sparkloom_server.coordinator.context import Context
+from sparkloom_server.coordinator.exchanges import Exchanges
+from sparkloom_server.coordinator.job import Job
+from sparkloom_server.coordinator.preparation import prepare
+from sparkloom_server.coordinator.records import CANCELLED, FAILED, RUNNING, SUCCEEDED, ModelRecord
+from sparkloom_server.coordinator.shim_socket import unexpected
+from sparkloom_server.coordinator.space import FILES
+from sparkloom_server.coordinator.stages import Interrupted, NotStarted, Stages
+from sparkloom_server.store.store import Files
+from sparkloom_server.training.strategies import strategy_for
+from sparkloom_server.training.workbench import write_model
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF_SECONDS = 30
+
+
+class Runner:
+    def __init__(self, context: Context, admission: Admission, job: Job) -> None:
+        self._context = context
+        self._admission = admission
+        self._job = job
+        # Set once a gang has failed to start; the job then stays with waves.
+        self._no_gang_because: str | None = None
+
+    def run(self) -> None:
+        job = self._job
+        try:
+            self._run_with_retries()
+        except Interrupted:
+            job.finish(CANCELLED)
+        except Exception as error:
+            job.finish(FAILED, error if isinstance(error, SparkloomError) else unexpected(error))
+        else:
+            job.finish(SUCCEEDED, checkpoints=[], prepared=None)
+            if not job.unsaved:
+                with suppress(StoreError):
+                    self._context.store.delete_folder(job.folder)
+        log.info("Job %s %s", job.record.id, job.record.status)
+
+    def _run_with_retries(self) -> None:
+        job, limit = self._job, self._context.config.max_retries
+        failures, failed_at_step = 0, -1
+        while job.space.models.get(job.record.id) is None:
+            try:
+                with self._admission.slots_for(job):
+                    job.update(status=RUNNING)
+                    self._advance(Stages(self._context, job.record.owner, job.folder, job.cancelled))
+            except CorruptFileError as error:
+                self._drop_corrupt_checkpoint(error)
+            except (UnreachableError, StoreError) as error:
+                # Only failures in a row count, so that a long job on spot nodes is not worn down.
+                step = job.record.checkpoints[-1].step if job.record.checkpoints else 0
+                failures, failed_at_step = (1 if step > failed_at_step else failures + 1), max(step, failed_at_step)
+                if failures > limit:
+                    kind = StoreError if isinstance(error, StoreError) else TrainingError
+                    raise kind(f"{_sentence(error)} Gave up after {limit} retries; resume() tries again.") from None
+                log.warning("Job %s is retried: %s", job.record.id, error)
+                job.note(f"{_sentence(error)} Going on from step {step}.")
+                job.activity = "waiting to retry"
+                if job.cancelled.wait(min(_LONGEST_BACKOFF_SECONDS, 0.25 * 2**failures)):
+                    raise Interrupted from None
+
+    def _advance(self, stages: Stages) -> None:
+        """Does what is left of the job, unless it has to pause."""
+        job, config = self._job, self._context.config
+        # The operator may have withdrawn leave since the job was submitted.
+        policy.check_blueprint(config, job.record.blueprint)
+        if job.record.prepared is None:
+            prepare(self._context, job, stages)
+        if not self._trained():
+            self._train(stages)
+        if self._trained():
+            self._publish(stages)
+
+    def _trained(self) -> bool:
+        job = self._job
+        return job.rewind().step == job.run.schedule.total_steps or job.standing().out_of_patience
+
+    def _train(self, stages: Stages) -> None:
+        job, options = self._job, self._job.record.options
+        should_pause = partial(self._admission.should_pause, job)
+        only_gang = options.exchange == "gang" or options.strategy.HasField("allreduce")
+        obstacle = self._context.cluster.why_no_gang(job.record.workers)
+        if only_gang and obstacle:
+            raise UnreachableError(f"Too few slots: {obstacle}")
+        reason = "it was asked for" if options.exchange == "waves" else obstacle or self._no_gang_because
+        if reason is None:
+            self._use("gang", "it was asked for" if only_gang else "every worker can have a slot")
+            deadline = None if only_gang or job.record.workers == 1 else self._context.config.gang_start_seconds
+            try:
+                return Exchanges(self._context, job, stages, should_pause).gang(start_seconds=deadline)
+            except NotStarted:
+                reason = self._no_gang_because = f"{job.record.workers} slots did not come free within {deadline:g} s"
+        self._use("waves", reason)
+        if strategy_for(job.run.settings.strategy).averages_gradients:
+            self._choose_local_steps()
+        return Exchanges(self._context, job, stages, should_pause).waves()
+
+    def _use(self, exchange: str, reason: str) -> None:
+        if self._job.record.exchange != exchange:
+            self._job.note(f"Using the {exchange} exchange: {reason}.")
+            self._job.update(exchange=exchange)
+
+    def _choose_local_steps(self) -> None:
+        """The server chose AllReduce for a gang that it cannot have after all."""
+        job, run = self._job, self._job.run
+        if job.rewind().step == 0 and job.record.prepared:
+            settings = planning.resolve(job.record.options, job.record.workers, run.examples.rows, gang=False).settings
+            job.update(settings=settings, prepared=replace(job.record.prepared, interleaved=False))
+        else:
+            # Batches and their order stay, so that no example is skipped or seen twice.
+            settings = TrainingOptions()
+            settings.CopyFrom(run.settings)
+            settings.strategy.CopyFrom(strategy_choice.choose(run.schedule, gang=False))
+            job.update(settings=settings)
+        job.note(strategy_choice.describe(settings))
+
+    def _publish(self, stages: Stages) -> None:
+        job, record, standing = self._job, self._job.record, self._job.standing()
+        job.activity = "storing the model"
+        step = standing.step_to_keep or record.checkpoints[-1].step
+        checkpoint = next((each for each in record.checkpoints if each.step == step), record.checkpoints[-1])
+        with job.space.writing():
+            [files] = stages.run([partial(write_model, job.run, checkpoint, job.space.new_folder(FILES))], Files)
+            metrics = next((each.metrics for each in job.rounds if each.step == checkpoint.step), {})
+            model = ModelRecord(
+                id=record.id,
+                name=record.name,
+                version=0,
+                blueprint=replace(record.blueprint, files=files, options=ModelOptions()),
+                base_model=record.base_model,
+                created_at=time.time(),
+                job_id=record.id,
+                metrics={name: repr(value) for name, value in metrics.items()},
+            )
+            with job.lock:
+                if job.cancelled.is_set():
+                    raise Interrupted
+                job.space.publish(model)
+        if standing.out_of_patience:
+            job.note(f"Stopped early at step {record.checkpoints[-1].step}: validation had ceased to improve.")
+        if standing.step_to_keep:
+            job.note(f"Kept the model of step {checkpoint.step}, the best by {job.run.settings.metric_for_best_model}.")
+
+    def _drop_corrupt_checkpoint(self, error: CorruptFileError) -> None:
+        """Raises the error unless an earlier checkpoint can take the corrupt one's place."""
+        job = self._job
+        spoilt = [each.step for each in job.record.checkpoints if any(file.path in str(error) for file in each.files())]
+        earlier = [each for each in job.record.checkpoints if spoilt and each.step < spoilt[0]]
+        if not earlier:
+            raise error
+        job.note(f"The checkpoint of step {spoilt[0]} is corrupt. Going on from step {earlier[-1].step}.")
+        job.update(checkpoints=earlier)
+
+
+def _sentence(error: Exception) -> str:
+    return f"{str(error).rstrip('.')}."

@@ -1,0 +1,110 @@
+"""The coordinator's life: taking the store, recovering jobs, and the chores that follow."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sparkloom_protos.errors import SetupError, SparkloomError, StoreError, to_wire
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator.api import Api
+from sparkloom_server.coordinator.cluster import Cluster
+from sparkloom_server.coordinator.collector import collect
+from sparkloom_server.coordinator.context import Context
+from sparkloom_server.coordinator.jobs import Jobs
+from sparkloom_server.coordinator.shim_socket import Caller, unexpected
+from sparkloom_server.coordinator.space import Spaces
+from sparkloom_server.coordinator.spark import Sessions
+from sparkloom_server.executor.site import Site
+from sparkloom_server.launch.serve import READY_FILE_VARIABLE
+from sparkloom_server.store.layout import open_format
+from sparkloom_server.store.lease import RENEW_SECONDS, Lease
+from sparkloom_server.store.store import Store
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5
+_COLLECT_SECONDS = 600
+
+
+class Service:
+    def __init__(self, cluster: Cluster, folder: Path) -> None:
+        self._cluster = cluster
+        self._folder = folder
+        self._lease: Lease | None = None
+        self._lease_lock = threading.Lock()
+        self._api: Api | SparkloomError = SparkloomError("The server is starting.")
+        self._tried = threading.Event()
+
+    def answer(self, name: str, caller: Caller, payload: bytes) -> bytes:
+        self._tried.wait()
+        if isinstance(self._api, SparkloomError):
+            raise type(self._api)(str(self._api))
+        return self._api.answer(name, caller, payload)
+
+    def run(self) -> None:
+        """Until it can start, the coordinator answers every call with the reason why not."""
+        while True:
+            try:
+                context, jobs = self._start()
+                break
+            except Exception as error:
+                failure = error if isinstance(error, SparkloomError) else unexpected(error)
+                log.error("Cannot start: %s", failure)
+                self._announce(failure)
+                time.sleep(_RETRY_SECONDS)
+        self._announce(Api(context, jobs))
+        while True:
+            time.sleep(min(_COLLECT_SECONDS, max(1, context.config.retention_hours * 3600)))
+            try:
+                collect(context, jobs.every())
+            except Exception:
+                log.exception("Collecting old files failed")
+
+    def close(self) -> None:
+        with self._lease_lock, suppress(StoreError):
+            lease, self._lease = self._lease, None
+            if lease:
+                lease.release()
+
+    def _start(self) -> tuple[Context, Jobs]:
+        config = Config.from_spark(self._cluster.properties)
+        store = Store(config.store)
+        if self._lease is None:
+            lease = Lease(store)
+            lease.acquire()
+            self._lease = lease
+            threading.Thread(target=self._keep_lease, daemon=True).start()
+        site = Site(store, open_format(store).store_id)
+        self._cluster.listening.wait()
+        context = Context(config, self._cluster, site, Sessions(self._cluster, self._folder), Spaces(store))
+        context.sessions.release_orphans()
+        jobs = Jobs(context)
+        jobs.recover()
+        return context, jobs
+
+    def _announce(self, api: Api | SparkloomError) -> None:
+        self._api = api
+        self._tried.set()
+        if ready := os.environ.get(READY_FILE_VARIABLE):
+            with suppress(OSError):
+                draft = Path(f"{ready}.draft")
+                draft.write_text(to_wire(api) if isinstance(api, SparkloomError) else str(self._cluster.port))
+                draft.replace(ready)
+
+    def _keep_lease(self) -> None:
+        while True:
+            time.sleep(RENEW_SECONDS)
+            try:
+                with self._lease_lock:
+                    if self._lease:
+                        self._lease.renew()
+            except SetupError as error:
+                log.error("Stopping: %s", error)
+                os._exit(1)
+            except StoreError as error:
+                log.warning("%s", error)

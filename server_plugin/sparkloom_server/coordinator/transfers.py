@@ -1,0 +1,75 @@
+"""Models going up from a client and down to it, a chunk at a time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from sparkloom_protos.errors import DataError, NotFoundError, PlanError
+from sparkloom_protos.model_files import select_model_files
+from sparkloom_protos.rules import CHUNK_BYTES
+from sparkloom_protos.v1 import models_pb2
+from sparkloom_server.coordinator.context import Context
+from sparkloom_server.coordinator.records import ModelRecord
+from sparkloom_server.coordinator.sources import Base, Sources, as_it_is
+from sparkloom_server.coordinator.space import FILES, UPLOADS, Space
+from sparkloom_server.tasks.model_folder import ADAPTER_FOLDER
+
+
+def receive_chunk(space: Space, chunk: models_pb2.UploadChunk) -> None:
+    if len(chunk.data) > CHUNK_BYTES or chunk.offset % CHUNK_BYTES or not chunk.upload_id:
+        raise PlanError(f"A chunk has an upload_id, at most {CHUNK_BYTES} bytes, and starts at a multiple of that.")
+    space.store.write(f"{space.folder}/{UPLOADS}/{chunk.upload_id}/{chunk.file}-{chunk.offset}", chunk.data)
+
+
+def finish_upload(context: Context, space: Space, upload: models_pb2.FinishUpload) -> ModelRecord:
+    if not upload.name or not upload.upload_id:
+        raise PlanError("An upload needs a name and an upload_id.")
+    if finished := space.models.get(upload.upload_id):
+        return finished
+    names = [file.name for file in upload.files]
+    if stray := set(names) - set(select_model_files(names)):
+        raise PlanError(f"{min(stray)!r} is not a file of a model, so it cannot be uploaded.")
+    chunks, target, files = f"{space.folder}/{UPLOADS}/{upload.upload_id}", space.new_folder(FILES), {}
+
+    def content(number: int, file: models_pb2.FileInfo) -> Iterator[bytes]:
+        for offset in range(0, file.size_bytes, CHUNK_BYTES):
+            chunk = space.store.read(f"{chunks}/{number}-{offset}")
+            if chunk is None:
+                return
+            yield chunk
+
+    try:
+        for number, file in enumerate(upload.files):
+            files[file.name] = space.store.put(target, content(number, file))
+            if files[file.name].sha256 != file.sha256:
+                raise DataError(f"{file.name} did not arrive whole, so nothing was stored. Upload it again.")
+        blueprint = as_it_is(context, Base(files, ""), upload.task)
+        record = space.publish(ModelRecord(upload.upload_id, upload.name, 0, blueprint, "upload", time.time()))
+    except (DataError, PlanError):
+        space.store.delete_folder(target)
+        space.store.delete_folder(chunks)
+        raise
+    space.store.delete_folder(chunks)
+    return record
+
+
+def export(sources: Sources, record: ModelRecord, *, adapter: bool) -> models_pb2.FileList:
+    if adapter:
+        prefix = f"{ADAPTER_FOLDER}/"
+        stored = record.blueprint.files
+        files = {name.removeprefix(prefix): file for name, file in stored.items() if name.startswith(prefix)}
+        if not files:
+            raise PlanError("This model was trained without lora=, so it has no adapter.")
+    else:
+        files = sources.full_weights(record)
+    listed = (models_pb2.FileInfo(name=name, size_bytes=file.size, sha256=file.sha256) for name, file in files.items())
+    return models_pb2.FileList(files=listed)
+
+
+def read_chunk(space: Space, request: models_pb2.ReadFile) -> bytes:
+    record = space.model(request.model.id, even_deleted=True)
+    for file in (*record.blueprint.files.values(), *(record.merged or {}).values()):
+        if file.sha256 == request.sha256:
+            return space.store.read_chunk(file, request.offset)
+    raise NotFoundError("The model has no such file.")

@@ -1,0 +1,45 @@
+"""The function that Spark runs for every stage of a job."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from sparkloom_protos.errors import StoreError, to_wire
+from sparkloom_server.executor.channel import Channel
+from sparkloom_server.executor.failures import explain
+from sparkloom_server.executor.site import Site
+from sparkloom_server.store import codec
+
+RESULT_SCHEMA = pa.schema([("index", pa.int64()), ("result", pa.binary()), ("error", pa.string())])
+FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class StageEntry:
+    site: Site
+    folder: str
+    beat_seconds: float
+    # The coordinator's pickle of one callable a task, each taking a Channel. It is opened only once the
+    # heart beats, since that imports torch, which takes seconds.
+    calls: bytes
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for index in [index for batch in batches for index in batch.column(0).to_pylist()]:
+            yield pa.RecordBatch.from_pylist([{"index": index, **self._run(index)}], RESULT_SCHEMA)
+
+    def _run(self, index: int) -> dict[str, object]:
+        # An error is returned, not raised: Spark would retry it in vain, and discard this warm process.
+        try:
+            self.site.check()
+            with Channel(self.site.store, self.folder, index, self.beat_seconds) as channel:
+                return {"result": codec.encode(pickle.loads(self.calls)[index](channel))}
+        except Exception as error:
+            text = to_wire(explain(error))
+            with suppress(StoreError):
+                self.site.store.write(f"{self.folder}/{FAILED}/{index}", text.encode())
+            return {"error": text}

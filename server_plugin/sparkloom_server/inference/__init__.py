@@ -1,0 +1,1 @@
+"""Running a stored model over rows, inside the caller's own Spark plan."""

@@ -1,0 +1,1 @@
+"""Starting a stock Spark Connect server with the plugin's settings."""

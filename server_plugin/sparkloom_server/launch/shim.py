@@ -1,0 +1,69 @@
+"""Compiling the JVM shim, once for each Spark version, with the Scala compiler that Spark ships."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from filelock import FileLock
+
+from sparkloom_protos.errors import SetupError
+from sparkloom_server.store.folders import cache_root
+
+_OLDEST_JAVA = 17
+_INSTALL_JAVA = (
+    "Install it: `apt-get install openjdk-17-jre-headless`, `dnf install java-17-openjdk-headless` or "
+    "`brew install openjdk@17`."
+)
+
+
+def spark_home() -> Path:
+    import pyspark
+
+    home = Path(os.environ.get("SPARK_HOME") or Path(pyspark.__file__).parent)
+    if not (home / "jars").is_dir():
+        raise SetupError(f"There is no Spark in {home}. Install sparkloom[server], or set SPARK_HOME.")
+    return home
+
+
+def java() -> str:
+    home = os.environ.get("JAVA_HOME")
+    program = shutil.which("java", path=str(Path(home) / "bin") if home else None)
+    if program is None:
+        raise SetupError(f"A server needs Java {_OLDEST_JAVA} or later, and none was found. {_INSTALL_JAVA}")
+    banner = subprocess.run([program, "-version"], capture_output=True, text=True, check=False).stderr
+    version = re.search(r'version "(\d+)', banner)
+    if version is None or int(version[1]) < _OLDEST_JAVA:
+        raise SetupError(f"A server needs Java {_OLDEST_JAVA} or later, and {program} is not. {_INSTALL_JAVA}")
+    return program
+
+
+def shim_jar() -> Path:
+    jars, sources, program = spark_home() / "jars", _sources(), java()
+    digest = hashlib.sha256(repr(sorted(jar.name for jar in jars.glob("s*.jar"))).encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    jar = cache_root() / f"shim-{digest.hexdigest()[:16]}.jar"
+    with FileLock(cache_root() / "shim.lock"):
+        if not jar.exists():
+            draft = jar.with_name("shim-draft.jar")
+            compiler = [program, "-cp", str(jars / "*"), "scala.tools.nsc.Main", "-usejavacp", "-nowarn"]
+            result = subprocess.run([*compiler, "-d", draft, *sources], capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise SetupError(
+                    f"The shim does not compile against the Spark in {jars.parent}; it needs Spark 4.3.\n"
+                    f"{result.stdout}{result.stderr}"
+                )
+            draft.replace(jar)
+    return jar
+
+
+def _sources() -> list[Path]:
+    package = Path(__file__).parents[1]
+    # A wheel carries the sources inside the package, and a checkout beside it.
+    folder = package / "jvm" if (package / "jvm").is_dir() else package.parent / "jvm"
+    return sorted(folder.glob("*.scala"))

@@ -1,0 +1,1 @@
+"""Everything that must last, under one URI. Nothing here imports torch."""

@@ -1,0 +1,99 @@
+"""Keeps a second coordinator off a store.
+
+Object stores cannot create a file only if it is absent, so the holder rewrites a lease file, a newcomer
+watches it for signs of life, and a holder that finds another's name in it stops.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from sparkloom_protos.errors import SetupError
+from sparkloom_server.store.store import Store
+
+RENEW_SECONDS = 2.0
+_SILENCE_SECONDS = 12.0
+_LEASE_FILE = "lease.json"
+
+
+@dataclass(frozen=True)
+class _Holder:
+    token: str
+    host: str
+    # Process ids can be compared only within one of these.
+    process_table: str
+    pid: int
+    started_at: float
+    renewals: int = 0
+
+
+class Lease:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        started_at = psutil.Process().create_time()
+        self._me = _Holder(uuid.uuid4().hex, socket.gethostname(), _process_table(), os.getpid(), started_at)
+
+    def acquire(self) -> None:
+        holder = self._read()
+        if holder is not None and holder.token != self._me.token and self._is_alive(holder):
+            raise self._refusal(holder)
+        self._store.write_json(_LEASE_FILE, self._me)
+        # Of two that start together, the later write wins, and this gives it time to land.
+        time.sleep(0.2 if self._store.is_local else 1.0)
+        self.renew()
+
+    def renew(self) -> None:
+        """Raises SetupError if another coordinator has taken the store."""
+        holder = self._read()
+        if holder is not None and holder.token != self._me.token:
+            raise self._refusal(holder)
+        self._me = replace(self._me, renewals=self._me.renewals + 1)
+        self._store.write_json(_LEASE_FILE, self._me)
+
+    def release(self) -> None:
+        holder = self._read()
+        if holder is not None and holder.token == self._me.token:
+            self._store.delete(_LEASE_FILE)
+
+    def _read(self) -> _Holder | None:
+        return self._store.read_json(_LEASE_FILE, _Holder)
+
+    def _is_alive(self, holder: _Holder) -> bool:
+        deadline = time.monotonic() + _SILENCE_SECONDS
+        nearby = holder.process_table == self._me.process_table
+        while not nearby or _is_running(holder):
+            if time.monotonic() > deadline:
+                return nearby
+            time.sleep(0.25)
+            latest = self._read()
+            if latest != holder:
+                return latest is not None
+        return False
+
+    def _refusal(self, holder: _Holder) -> SetupError:
+        return SetupError(
+            f"The store {self._store.uri} is in use by another Sparkloom server (process {holder.pid} on "
+            f"{holder.host}). Connect to that one, stop it, or choose another store with SPARKLOOM_STORE."
+        )
+
+
+def _process_table() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
+    return socket.gethostname()
+
+
+def _is_running(holder: _Holder) -> bool:
+    try:
+        process = psutil.Process(holder.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - holder.started_at) < 2
+    except psutil.NoSuchProcess:
+        return False

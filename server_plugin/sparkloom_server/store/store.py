@@ -1,0 +1,208 @@
+"""Reading and writing files under one URI, on a local disk, S3, GCS or HDFS."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from sparkloom_protos.errors import CorruptFileError, SetupError, StoreError
+from sparkloom_protos.rules import CHUNK_BYTES
+from sparkloom_server.store import codec
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file that is written once, and checked whenever it is read."""
+
+    path: str
+    size: int
+    sha256: str
+
+
+# A model's folder: from each file's name in it to where the file is stored.
+Files = dict[str, StoredFile]
+
+
+def normalise_uri(uri: str) -> str:
+    if "://" not in uri and not uri.startswith("file:"):
+        return Path(uri).expanduser().absolute().as_uri()
+    if urlsplit(uri).password:
+        raise SetupError("A URI must not hold credentials. Give them in the environment of driver and executors.")
+    return uri.replace("s3a://", "s3://", 1) if uri.startswith("s3a://") else uri
+
+
+@cache
+def _open(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        filesystem, root = fs.FileSystem.from_uri(uri)
+    except (OSError, pa.ArrowException) as error:
+        raise StoreError(f"Cannot open {uri}: {error}") from None
+    return filesystem, root.rstrip("/")
+
+
+class Store:
+    """Paths are relative, with forward slashes. Pickles as its URI, so executors open it anew."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = normalise_uri(uri)
+
+    @property
+    def is_local(self) -> bool:
+        return self.uri.startswith("file:")
+
+    def write(self, path: str, data: bytes, *, durable: bool = False) -> None:
+        """Readers see the old content or the new, never a part. A failed write leaves the old."""
+        if not self._has_folders:
+            self._write(path, [data])
+            return
+        draft = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}")
+        self._write(draft, [data])
+        with self._explained("write", path):
+            if durable and self.is_local:
+                with Path(self._full(draft)).open("rb") as file:
+                    os.fsync(file.fileno())
+            self._filesystem.move(self._full(draft), self._full(path))
+
+    def read(self, path: str) -> bytes | None:
+        """None if there is no such file."""
+        with self._explained("read", path), suppress(FileNotFoundError):
+            with self._filesystem.open_input_stream(self._full(path), compression=None) as stream:
+                return stream.read()
+        return None
+
+    def write_json(self, path: str, value: Any, *, durable: bool = False) -> None:
+        self.write(path, codec.encode(value), durable=durable)
+
+    def read_json(self, path: str, kind: Any) -> Any:
+        data = self.read(path)
+        try:
+            return None if data is None else codec.decode(data, kind)
+        except ValueError as error:
+            raise CorruptFileError(f"{path} in the store is corrupt ({error}). Restore or remove it.") from None
+
+    def put(self, folder: str, content: Any, suffix: str = "") -> StoredFile:
+        """Stores a buffer, or an iterator of them, under a name that no other attempt can take."""
+        path = f"{folder}/{uuid.uuid4().hex}{suffix}"
+        digest, size = hashlib.sha256(), 0
+
+        def counted() -> Iterator[Any]:
+            nonlocal size
+            for chunk in content if isinstance(content, Iterator) else [content]:
+                digest.update(chunk)
+                size += len(chunk)
+                yield chunk
+
+        self._write(path, counted())
+        return StoredFile(path, size, digest.hexdigest())
+
+    def get(self, file: StoredFile) -> bytes:
+        data = self.read(file.path)
+        if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
+            raise _corrupt(file)
+        return data
+
+    def stream(self, file: StoredFile) -> Iterator[bytes]:
+        """Like `get`, in bounded memory. A wrong checksum raises after the last chunk."""
+        digest = hashlib.sha256()
+        with suppress(FileNotFoundError):
+            for chunk in self.chunks(file.path):
+                digest.update(chunk)
+                yield chunk
+        if digest.hexdigest() != file.sha256:
+            raise _corrupt(file)
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        with (
+            self._explained("read", path),
+            self._filesystem.open_input_stream(self._full(path), compression=None) as stream,
+        ):
+            while chunk := stream.read(CHUNK_BYTES):
+                yield chunk
+
+    def read_chunk(self, file: StoredFile, offset: int) -> bytes:
+        with self._explained("read", file.path), suppress(FileNotFoundError):
+            with self._filesystem.open_input_file(self._full(file.path)) as source:
+                if source.size() == file.size:
+                    return source.read_at(CHUNK_BYTES, min(offset, file.size))
+        raise _corrupt(file)
+
+    def list(self, folder: str, *, recursive: bool = False) -> dict[str, fs.FileInfo]:
+        """By path within the folder. Leaves out hidden entries, which include unfinished writes."""
+        base = self._full(folder)
+        with self._explained("list", folder):
+            entries = self._filesystem.get_file_info(fs.FileSelector(base, True, recursive))
+        return {
+            entry.path[len(base) :].lstrip("/"): entry
+            for entry in entries
+            if not entry.base_name.startswith(".") and entry.type != fs.FileType.NotFound
+        }
+
+    def delete(self, path: str) -> None:
+        with self._explained("delete", path), suppress(FileNotFoundError):
+            self._filesystem.delete_file(self._full(path))
+
+    def delete_folder(self, folder: str) -> None:
+        with self._explained("delete", folder), suppress(FileNotFoundError):
+            if self._filesystem.get_file_info(self._full(folder)).type == fs.FileType.Directory:
+                self._filesystem.delete_dir(self._full(folder))
+
+    @property
+    def _filesystem(self) -> fs.FileSystem:
+        return _open(self.uri)[0]
+
+    @property
+    def _has_folders(self) -> bool:
+        return self._filesystem.type_name not in ("s3", "gcs")
+
+    def _full(self, path: str) -> str:
+        if ".." in path.split("/"):
+            raise StoreError(f"{path!r} leads outside the store.")
+        return f"{_open(self.uri)[1]}/{path}".rstrip("/")
+
+    def _write(self, path: str, chunks: Iterable[Any]) -> None:
+        try:
+            with self._explained("write", path):
+                if self._has_folders:
+                    self._filesystem.create_dir(posixpath.dirname(self._full(path)))
+                with self._filesystem.open_output_stream(self._full(path), compression=None) as stream:
+                    for chunk in chunks:
+                        stream.write(chunk)
+        except BaseException:
+            # On a full disk, the part that was written holds the room that the job's record needs.
+            if self._has_folders:
+                with suppress(StoreError):
+                    self.delete(path)
+            raise
+
+    @contextmanager
+    def _explained(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except FileNotFoundError as error:
+            if verb == "read":
+                raise
+            raise StoreError(f"Cannot {verb} {path} in {self.uri}: {error}") from None
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else str(error)
+            raise StoreError(
+                f"Cannot {verb} {path} in {self.uri}: {reason}. Check its free space, its permissions "
+                "and that it is up."
+            ) from None
+
+
+def _corrupt(file: StoredFile) -> CorruptFileError:
+    return CorruptFileError(f"{file.path} in the store is missing or fails its checksum. Restore it from a backup.")

@@ -1,0 +1,81 @@
+"""Tables too large for memory, kept as a sequence of Arrow files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from sparkloom_server.store import codec
+from sparkloom_server.store.store import Store, StoredFile
+
+
+@dataclass(frozen=True)
+class Block:
+    file: StoredFile
+    rows: int
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    # Holds the list of blocks, which can be too long to keep in a job's record.
+    index: StoredFile
+    rows: int
+    size: int
+
+
+def put_block(store: Store, folder: str, table: pa.Table) -> Block:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return Block(store.put(folder, sink.getvalue(), ".arrows"), len(table))
+
+
+def put_table(store: Store, folder: str, blocks: Sequence[Block]) -> StoredTable:
+    index = store.put(folder, codec.encode(blocks), ".json")
+    return StoredTable(index, sum(block.rows for block in blocks), sum(block.file.size for block in blocks))
+
+
+class TableReader:
+    """Reads any rows, and holds only the last few blocks that it needed."""
+
+    def __init__(self, store: Store, table: StoredTable) -> None:
+        blocks: list[Block] = codec.decode(store.get(table.index), list[Block])
+        self.rows = table.rows
+        self.size = table.size
+        self.block_rows = np.array([block.rows for block in blocks], dtype=np.int64)
+        self.block = lru_cache(maxsize=3)(
+            lambda number: pa.ipc.open_stream(store.get(blocks[number].file)).read_all()
+        )
+
+    def slice(self, start: int, stop: int) -> pa.Table:
+        pieces = spans(self.block_rows, start, stop)
+        return pa.concat_tables(self.block(number)[first:last] for number, first, last in pieces)
+
+
+def spans(sizes: np.ndarray, start: int, stop: int) -> list[tuple[int, int, int]]:
+    """Where a range lies in pieces of the given sizes: each piece's number, and the range within it."""
+    ends = np.cumsum(sizes)
+    touched = np.flatnonzero((ends > start) & (ends - sizes < stop))
+    return [
+        (int(piece), int(max(0, start - ends[piece] + sizes[piece])), int(sizes[piece] - max(0, ends[piece] - stop)))
+        for piece in touched
+    ]
+
+
+def share(total: int, part: int, parts: int) -> tuple[int, int]:
+    """One of `parts` ranges that differ in size by at most 1, the larger ones first."""
+    size, larger = divmod(total, parts)
+    start = part * size + min(part, larger)
+    return start, start + size + (part < larger)
+
+
+def without_missing(table: pa.Table) -> pa.Table:
+    """Drops each row that has a null or a NaN in any column."""
+    keep = np.ones(len(table), dtype=bool)
+    for column in table.columns:
+        keep &= ~column.is_null(nan_is_null=True).to_numpy()
+    return table if keep.all() else table.filter(keep)

@@ -1,0 +1,76 @@
+"""What the coordinator and the workers of one job hand each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from sparkloom_protos.v1.jobs_pb2 import Round
+from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.store.store import StoredFile
+from sparkloom_server.store.tables import StoredTable
+from sparkloom_server.tasks.blueprint import Blueprint
+from sparkloom_server.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Run:
+    job_id: str
+    # The job's working folder in the store.
+    folder: str
+    blueprint: Blueprint
+    settings: TrainingOptions
+    examples: StoredTable
+    validation: StoredTable | None
+    # Whether replicas split one process's batches between them, rather than each taking a range.
+    interleaved: bool
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.settings, self.examples.rows)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "schedule"}
+
+
+@dataclass
+class Checkpoint:
+    """All that training needs to go on after `step` steps, or one task's share of it.
+
+    The learning rate, the position in the data and all randomness follow from the step.
+    """
+
+    step: int
+    # By slice.
+    weights: dict[int, StoredFile] = field(default_factory=dict)
+    outer: dict[int, StoredFile] = field(default_factory=dict)
+    # By replica. Empty at step 0.
+    replicas: dict[int, StoredFile] = field(default_factory=dict)
+
+    def absorb(self, share: Checkpoint) -> None:
+        self.weights.update(share.weights)
+        self.outer.update(share.outer)
+        self.replicas.update(share.replicas)
+
+    def files(self) -> list[StoredFile]:
+        return [*self.weights.values(), *self.outer.values(), *self.replicas.values()]
+
+
+@dataclass
+class Work:
+    """What one replica did in one round."""
+
+    # The examples or target tokens that its loss summed over: its weight in the mean.
+    weight: float = 0.0
+    loss_sum: float = 0.0
+    examples: int = 0
+    learning_rate: float = 0.0
+    compute_seconds: float = 0.0
+    bytes_exchanged: int = 0
+    diverged_at: int | None = None
+
+
+@dataclass(frozen=True)
+class GangEvent:
+    round: Round | None = None
+    share: Checkpoint | None = None

@@ -1,0 +1,55 @@
+"""Which step belongs to which epoch and round, and its learning rate: all from the step alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.training.strategies import strategy_for
+
+# AllReduce has no rounds of its own; it reports, and may checkpoint, this often.
+_ALLREDUCE_ROUND_STEPS = 100
+
+
+class Schedule:
+    def __init__(self, settings: TrainingOptions, examples: int) -> None:
+        self.settings = settings
+        examples_per_step = settings.batch_size * settings.gradient_accumulation_steps * settings.workers
+        self.steps_per_epoch = math.ceil(examples / examples_per_step)
+        self.total_steps = settings.max_steps or math.ceil(round(settings.epochs * self.steps_per_epoch, 9))
+
+    def round_end(self, start: int) -> int:
+        """The number of steps done when the round that begins after `start` steps has ended."""
+        strategy = strategy_for(self.settings.strategy)
+        periods = [strategy.sync_every or self.steps_per_epoch]
+        if strategy.averages_gradients:
+            periods += [_ALLREDUCE_ROUND_STEPS, self.settings.eval_steps, self.settings.save_steps]
+        return min(self.total_steps, *((start // period + 1) * period for period in periods if period))
+
+    def validates(self, start: int, end: int) -> bool:
+        return end == self.total_steps or _passes_multiple(start, end, self.settings.eval_steps or 1)
+
+    def must_save(self, start: int, end: int) -> bool:
+        return self.settings.save_steps > 0 and _passes_multiple(start, end, self.settings.save_steps)
+
+    def lr_factor(self, step: int) -> float:
+        workers = self.settings.workers
+        scale = {"none": 1, "linear": workers, "sqrt": math.sqrt(workers)}[self.settings.lr_scaling]
+        return scale * self._shape(step)
+
+    @cached_property
+    def _shape(self) -> Callable[[int], float]:
+        from transformers.optimization import get_scheduler
+
+        warmup = self.settings.warmup_steps
+        warmup_steps = math.ceil(warmup * self.total_steps if warmup < 1 else warmup)
+        stand_in = torch.optim.SGD([torch.zeros(1)])
+        return get_scheduler(self.settings.lr_scheduler_type, stand_in, warmup_steps, self.total_steps).lr_lambdas[0]
+
+
+def _passes_multiple(start: int, end: int, period: int) -> bool:
+    return end // period > start // period

@@ -1,0 +1,17 @@
+"""Evaluating the averaged model, each replica on its share of the validation examples."""
+
+from __future__ import annotations
+
+from sparkloom_server.inference.evaluation import add_tallies, tally_examples
+from sparkloom_server.store.store import Store
+from sparkloom_server.store.tables import StoredTable, TableReader, share, spans
+from sparkloom_server.tasks.base import Tally
+from sparkloom_server.training.trainee import Trainee
+
+
+def tally_share(store: Store, examples: StoredTable, trainee: Trainee, part: int, parts: int) -> Tally:
+    reader = TableReader(store, examples)
+    trainee.model.eval()
+    pieces = spans(reader.block_rows, *share(reader.rows, part, parts))
+    tables = (reader.block(number)[first:last] for number, first, last in pieces)
+    return add_tallies(trainee.task, (tally_examples(trainee.task, trainee.model, table) for table in tables))

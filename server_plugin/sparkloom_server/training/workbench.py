@@ -1,0 +1,74 @@
+"""A job's first and last tasks, and the built model that a worker keeps between a job's tasks."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.executor import memo
+from sparkloom_server.executor.channel import Channel
+from sparkloom_server.executor.device import claim_device
+from sparkloom_server.store.folders import put_folder
+from sparkloom_server.store.store import Files, Store
+from sparkloom_server.store.tables import TableReader
+from sparkloom_server.tasks.batching import to_device
+from sparkloom_server.tasks.blueprint import Blueprint
+from sparkloom_server.training.checkpoints import CheckpointShare, restore_model
+from sparkloom_server.training.rounds import divergence
+from sparkloom_server.training.run import Checkpoint, Run
+from sparkloom_server.training.trainee import Trainee
+from sparkloom_server.training.weights import Slice
+
+
+def trainee_for(run: Run, store: Store, device: torch.device, *, keep: bool) -> Trainee:
+    """With weights from any earlier task of the job: restore a checkpoint into it."""
+    return _trainee(run.folder, run.blueprint, run.settings, store, device, keep)
+
+
+def _trainee(
+    job_folder: str, blueprint: Blueprint, options: TrainingOptions, store: Store, device: torch.device, keep: bool
+) -> Trainee:
+    key = (job_folder, device)
+    trainee = memo.remember(key, lambda: Trainee(blueprint.open(store), options, device))
+    if not keep:
+        memo.forget(key)
+    return trainee
+
+
+def make_round_zero(
+    job_folder: str, blueprint: Blueprint, options: TrainingOptions, channel: Channel
+) -> tuple[Checkpoint, list[Slice]]:
+    """Makes new heads, resized embeddings and LoRA factors once, for all replicas to start from."""
+    memo.forget((job_folder, device := claim_device()))
+    trainee = _trainee(job_folder, blueprint, options, channel.store, device, keep=True)
+    share = CheckpointShare(channel.store, job_folder, 0)
+    for number, part in enumerate(trainee.weights.slices):
+        share.put_slice(number, part.of(trainee.weights.vector).cpu(), {})
+    return share.files, trainee.weights.slices
+
+
+def write_model(run: Run, checkpoint: Checkpoint, target: str, channel: Channel) -> Files:
+    store = channel.store
+    trainee = trainee_for(run, store, claim_device(), keep=False)
+    restore_model(store, checkpoint, trainee)
+    # The last step may leave weights that are finite, yet so large that every output is NaN.
+    batch = trainee.task.collate(TableReader(store, run.examples).slice(0, 2), training=False)
+    with torch.no_grad():
+        if not trainee.task.loss(trainee.model.eval(), to_device(batch, trainee.device)).isfinite():
+            raise divergence(checkpoint.step)
+    with tempfile.TemporaryDirectory(prefix="sparkloom-model-") as folder:
+        trainee.save(Path(folder))
+        written = put_folder(store, Path(folder), target)
+    return {**run.blueprint.files, **written} if trainee.has_adapter else written
+
+
+def merge_adapter(blueprint: Blueprint, target: str, channel: Channel) -> Files:
+    claim_device()
+    task = blueprint.plan(channel.store)
+    with tempfile.TemporaryDirectory(prefix="sparkloom-model-") as folder:
+        task.save_model(task.load_model(for_training=False), Path(folder))
+        task.save_processor(Path(folder))
+        return put_folder(channel.store, Path(folder), target)
