@@ -1,1 +1,85 @@
-from sparkloom_protos.errors import SparkloomError as SparkloomError
+"""Fine-tune and run Hugging Face models on a Spark cluster, from a client with no torch and no JVM."""
+
+from sparkloom.connection import connect
+from sparkloom.images import image_folder
+from sparkloom.job import Job, TrainingWarning
+from sparkloom.loom import Loom
+from sparkloom.lora import LoRA
+from sparkloom.model import Evaluation, Model
+from sparkloom.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
+from sparkloom.strategies import AllReduce, DiLoCo, FedAdam, FedAvg, Strategy
+from sparkloom.tables import HubDataset
+from sparkloom.tasks import (
+    CausalLM,
+    CustomTask,
+    Embedding,
+    ImageClassification,
+    MaskedLM,
+    ObjectDetection,
+    Seq2Seq,
+    Task,
+    TextClassification,
+    TokenClassification,
+)
+from sparkloom_protos import __version__
+from sparkloom_protos.errors import (
+    CorruptFileError,
+    DataError,
+    JobCancelledError,
+    NotAllowedError,
+    NotFoundError,
+    PlanError,
+    SetupError,
+    SparkloomError,
+    StoreError,
+    TrainingError,
+    UnreachableError,
+    UserCodeError,
+    WaitTimeoutError,
+)
+
+__all__ = [
+    "SGD",
+    "Adafactor",
+    "Adam",
+    "AdamW",
+    "AllReduce",
+    "CausalLM",
+    "CorruptFileError",
+    "CustomTask",
+    "DataError",
+    "DiLoCo",
+    "Embedding",
+    "Evaluation",
+    "FedAdam",
+    "FedAvg",
+    "HubDataset",
+    "ImageClassification",
+    "Job",
+    "JobCancelledError",
+    "LoRA",
+    "Loom",
+    "MaskedLM",
+    "Model",
+    "NotAllowedError",
+    "NotFoundError",
+    "ObjectDetection",
+    "Optimizer",
+    "PlanError",
+    "Seq2Seq",
+    "SetupError",
+    "SparkloomError",
+    "StoreError",
+    "Strategy",
+    "Task",
+    "TextClassification",
+    "TokenClassification",
+    "TrainingError",
+    "TrainingWarning",
+    "UnreachableError",
+    "UserCodeError",
+    "WaitTimeoutError",
+    "__version__",
+    "connect",
+    "image_folder",
+]

@@ -32,7 +32,7 @@ def build(message_type: type[M], values: Mapping[str, Any], *, owner: str) -> M:
             continue
         field = message_type.DESCRIPTOR.fields_by_name[name]
         # A lone value stands for a list of one. protobuf would split a string, and take True for 1.
-        listed = isinstance(value, str | int) and hasattr(getattr(message, name), "extend")
+        listed = isinstance(value, str | int | float) and hasattr(getattr(message, name), "extend")
         try:
             if isinstance(value, bool) != (field.type == field.TYPE_BOOL) and isinstance(value, numbers.Real):
                 raise TypeError
@@ -48,6 +48,21 @@ def as_json(name: str, value: Any) -> str | None:
         return None if value is None else json.dumps(value, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise PlanError(f"{name} must hold only plain values, as JSON does: {error}.") from None
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    """Plain values. A field that can be unset, and is, is left out."""
+    fields = message.DESCRIPTOR.fields
+    present = (field.name for field in fields if not field.has_presence or message.HasField(field.name))
+    return {name: _plain(getattr(message, name)) for name in present}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Message):
+        return as_dict(value)
+    if isinstance(value, Mapping):
+        return dict(sorted(value.items()))
+    return value if isinstance(value, str | bytes | int | float) else [_plain(item) for item in value]
 
 
 def _wanted(field: Any) -> str:
@@ -73,7 +88,7 @@ class Options:
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         if args:
-            raise PlanError(f"{cls.__name__} takes its options by name, such as {_names(cls)[0]}=...")
+            raise PlanError(f"{cls.__name__} takes its options by name: {', '.join(_names(cls)) or 'none'}.")
         refuse_unknown(cls.__name__, options, _names(cls))
         return super().__new__(cls)
 

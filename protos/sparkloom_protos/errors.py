@@ -59,7 +59,8 @@ class WaitTimeoutError(SparkloomError, TimeoutError):
     """`wait(timeout=)` ran out. The job goes on."""
 
 
-_ON_THE_WIRE = re.compile(r"\[sparkloom:(\w+)\] (.*?) \[/sparkloom\]", re.DOTALL)
+# Spark may cut a long message short, and the closing mark with it.
+_ON_THE_WIRE = re.compile(r"\[sparkloom:(\w+)\] (.*?)(?: \[/sparkloom\]|\Z)", re.DOTALL)
 
 
 def to_wire(error: SparkloomError) -> str:
@@ -70,11 +71,14 @@ def to_wire(error: SparkloomError) -> str:
 def from_wire(text: str) -> SparkloomError | None:
     """The Sparkloom error inside a Spark error's text, if there is one."""
     found = _ON_THE_WIRE.search(text)
-    if found is None:
-        return None
-    kind = globals().get(found[1])
+    return error_of_kind(found[1], found[2]) if found else None
+
+
+def error_of_kind(name: str, message: str) -> SparkloomError:
+    """A kind that only a newer peer knows becomes the base."""
+    kind = globals().get(name)
     known = isinstance(kind, type) and issubclass(kind, SparkloomError)
-    return kind(found[2]) if kind and known else SparkloomError(found[2])
+    return kind(message) if kind and known else SparkloomError(message)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -51,8 +51,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("validation_fraction", "mlm_probability"), FRACTION),
     **dict.fromkeys(("threshold", "min_p"), PROBABILITY),
     **dict.fromkeys(("top_p", "typical_p"), Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")),
-    **dict.fromkeys(("num_beams", "num_return_sequences"), Rule(lambda value: 1 <= value <= 256, "from 1 to 256")),
+    **dict.fromkeys(
+        ("num_beams", "num_return_sequences"), Rule(lambda value: 1 <= value <= 256, "from 1 to 256")
+    ),
     "temperature": Rule(lambda value: value > 0, "above 0 (for greedy decoding, pass do_sample=False)"),
+    "image_size": Rule(lambda value: 8 <= value <= 4096, "from 8 to 4096"),
+    "WatchJob.seconds": Rule(lambda value: 0 <= value <= 60, "from 0 to 60"),
     "stop_strings": Rule(bool, "a string that is not empty"),
 }
 
@@ -63,6 +67,12 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "compression": ("none", "bf16", "int8"),
     "problem_type": ("single_label_classification", "multi_label_classification", "regression"),
     "Embedding.pooling": ("mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"),
+    "ImageClassification.problem_type": ("single_label_classification", "multi_label_classification"),
+    "ImageClassification.augment": ("crop", "flip", "rotate", "color"),
+    "ObjectDetection.augment": ("flip", "color"),
+    "box_format": ("xyxy", "xywh", "cxcywh"),
+    "loss_name": ("cross_entropy", "binary_cross_entropy", "mse", "l1"),
+    "ModuleArgument.dtype": ("float32", "int64", "bool"),
     "ModelCall.method": ("predict", "generate", "forward"),
 }
 

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import re
 
-from sparkloom_protos.errors import DataError, PlanError, SetupError, SparkloomError, UnreachableError, from_wire
+import grpc
+
+from sparkloom_protos.errors import (
+    DataError,
+    PlanError,
+    SetupError,
+    SparkloomError,
+    UnreachableError,
+    from_wire,
+)
 
 _NO_PLUGIN = re.compile(r"No handler found for extension|NO_HANDLER_FOR_EXTENSION")
-_SESSION_LOST = re.compile(r"INVALID_HANDLE\.(SESSION_|OPERATION_)|NO_ACTIVE_SESSION")
-_NO_ANSWER = re.compile(r"RETRIES_EXCEEDED|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED)|closed channel")
+_SESSION_LOST = re.compile(
+    r"INVALID_HANDLE\.(SESSION_|OPERATION_)|NO_ACTIVE_SESSION|incorrect server side session"
+)
+_NO_ANSWER = re.compile(
+    r"RETRIES_EXCEEDED|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED)|closed channel"
+)
 
 
 class SessionLostError(UnreachableError):
@@ -16,7 +29,8 @@ class SessionLostError(UnreachableError):
 
 
 def translate(error: Exception) -> SparkloomError:
-    text = str(error)
+    # A bare gRPC error prints its message escaped, among much else.
+    text = f"{error.details()}\n{error.code()}" if isinstance(error, grpc.Call) else str(error)
     if ours := from_wire(text):
         return ours
     if _NO_PLUGIN.search(text):

@@ -38,7 +38,9 @@ class Config(msgspec.Struct, frozen=True, rename="camel"):
 
     @classmethod
     def from_spark(cls, properties: Mapping[str, str]) -> Config:
-        values = {key.removeprefix(PREFIX): value for key, value in properties.items() if key.startswith(PREFIX)}
+        values = {
+            key.removeprefix(PREFIX): value for key, value in properties.items() if key.startswith(PREFIX)
+        }
         known = cls.__struct_encode_fields__
         for name in values:
             if name not in known:

@@ -5,9 +5,26 @@ from typing import Any
 
 from sparkloom.options import Options
 
+_ROLES = (
+    "text",
+    "text_pair",
+    "negative",
+    "prompt",
+    "completion",
+    "messages",
+    "image",
+    "boxes",
+    "label",
+    "labels",
+)
+
 
 class Task(Options):
     """What a model is for, and which columns it reads."""
+
+    def _columns(self) -> set[str]:
+        """The columns that training reads; empty if only the server can tell."""
+        return {column for role in _ROLES if isinstance(column := getattr(self, role, None), str)}
 
     @classmethod
     def _prepare_inputs(cls, values: Sequence[Any]) -> Sequence[Any]:

@@ -57,6 +57,10 @@ class CustomTask(Task):
             "output_fn": None if self.output_fn is None else to_code("output_fn", self.output_fn),
         }
 
+    def _columns(self) -> set[str]:
+        features = {column for argument in self._message().features for column in argument.columns}
+        return features | super()._columns()
+
     def _loss(self) -> dict[str, Any]:
         if self.loss is None or (isinstance(self.loss, str) and ":" not in self.loss):
             return {"loss_name": self.loss}

@@ -13,6 +13,14 @@ class JobRef(_message.Message):
     id: str
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
+class WatchJob(_message.Message):
+    __slots__ = ("job", "seconds")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    job: JobRef
+    seconds: float
+    def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
 class JobInfo(_message.Message):
     __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step")
     class CountsEntry(_message.Message):

@@ -71,7 +71,9 @@ class Api:
     def _outcome(self, caller: Caller, command_id: str) -> Reply:
         outcome = self._outcomes.get((caller.user, command_id))
         if outcome is None:
-            raise UnreachableError("The server does not know that command; it may have restarted. Send it again.")
+            raise UnreachableError(
+                "The server does not know that command; it may have restarted. Send it again."
+            )
         return outcome.result()
 
 

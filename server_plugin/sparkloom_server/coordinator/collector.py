@@ -28,7 +28,9 @@ def _expire_job(job: Job, cutoff: float) -> None:
     with job.lock:
         record = job.record
         if record.finished_at and record.finished_at < cutoff and record.snapshot:
-            job.update(snapshot=None, prepared=None, checkpoints=[], blueprint=replace(record.blueprint, files={}))
+            job.update(
+                snapshot=None, prepared=None, checkpoints=[], blueprint=replace(record.blueprint, files={})
+            )
 
 
 def _expire_models(space: Space, cutoff: float) -> None:
@@ -41,7 +43,11 @@ def _expire_models(space: Space, cutoff: float) -> None:
 def _sweep(space: Space) -> None:
     """Deletes the folders that no record names. With any record unreadable, that cannot be known."""
     store = space.store
-    present = [f"{space.folder}/{kind}/{name}" for kind in (FILES, SNAPSHOTS, WORK) for name in store.list(f"{space.folder}/{kind}")]
+    present = [
+        f"{space.folder}/{kind}/{name}"
+        for kind in (FILES, SNAPSHOTS, WORK)
+        for name in store.list(f"{space.folder}/{kind}")
+    ]
     with space.lock:
         if space.writers or space.jobs.corrupt or space.models.corrupt or space.hub.corrupt:
             return

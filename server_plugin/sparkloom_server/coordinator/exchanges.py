@@ -52,7 +52,9 @@ class Exchanges:
                 stage.ask_to_stop()
                 pausing = True
 
-        member = partial(train_in_gang, self._run, job.rewind(), job.standing(), self._context.config.checkpoint_seconds)
+        member = partial(
+            train_in_gang, self._run, job.rewind(), job.standing(), self._context.config.checkpoint_seconds
+        )
         self._stages.run([member] * workers, None, barrier=workers > 1, watch=watch)
 
     def waves(self) -> None:
@@ -75,13 +77,17 @@ class Exchanges:
         end = run.schedule.round_end(start.step)
         train = partial(waves.train_replica, run, start, end, scratch)
         contributions: list[waves.Contribution] = self._stages.run(
-            [train] * run.settings.workers, waves.Contribution, watch=partial(self._show_progress, start.step, end)
+            [train] * run.settings.workers,
+            waves.Contribution,
+            watch=partial(self._show_progress, start.step, end),
         )
         works = [contribution.work for contribution in contributions]
         weights = mean_weights(works)
         averages = []
         for number, part in enumerate(self._slices):
-            changes = [(each.changes[number], weight) for each, weight in zip(contributions, weights, strict=True)]
+            changes = [
+                (each.changes[number], weight) for each, weight in zip(contributions, weights, strict=True)
+            ]
             averages.append(partial(waves.average_slice, run, start, end, number, part, changes))
         checkpoint = Checkpoint(end)
         for share in [each.share for each in contributions] + self._stages.run(averages, Checkpoint):
@@ -94,7 +100,9 @@ class Exchanges:
 
     def _validate(self, checkpoint: Checkpoint, scratch: str) -> dict[str, float]:
         parts = max(1, min(self._run.settings.workers, self._context.cluster.slots))
-        tallies = self._stages.run([partial(waves.validate_share, self._run, checkpoint, parts, scratch)] * parts, StoredFile)
+        tallies = self._stages.run(
+            [partial(waves.validate_share, self._run, checkpoint, parts, scratch)] * parts, StoredFile
+        )
         [metrics] = self._stages.run([partial(waves.compute_metrics, self._run, tallies)], dict[str, str])
         return {name: float(value) for name, value in metrics.items()}
 

@@ -55,7 +55,9 @@ class Commands(_Handlers):
         self._space.delete_model(reference.id)
 
     def export_model(self, request: models_pb2.ExportModel) -> Reply:
-        return Reply(files=transfers.export(self._sources, self._usable(request.model), adapter=request.adapter))
+        return Reply(
+            files=transfers.export(self._sources, self._usable(request.model), adapter=request.adapter)
+        )
 
     def upload_chunk(self, chunk: models_pb2.UploadChunk) -> None:
         transfers.receive_chunk(self._space, chunk)
@@ -70,11 +72,21 @@ class Queries(_Handlers):
     def server(self, _: Nothing) -> Reply:
         cluster = self._context.cluster
         peer = Peer(protocol_version=sparkloom_protos.PROTOCOL_VERSION, release=sparkloom_protos.__version__)
-        info = ServerInfo(server=peer, slots=cluster.slots, dynamic_allocation=cluster.dynamic_allocation, spark_version=pyspark.__version__)
+        info = ServerInfo(
+            server=peer,
+            slots=cluster.slots,
+            dynamic_allocation=cluster.dynamic_allocation,
+            spark_version=pyspark.__version__,
+        )
         return Reply(server=info)
 
     def job(self, reference: jobs_pb2.JobRef) -> Reply:
         return Reply(job=self._job(reference).describe())
+
+    def watch_job(self, request: jobs_pb2.WatchJob) -> Reply:
+        job = self._job(request.job)
+        job.wait_for_end(request.seconds)
+        return Reply(job=job.describe())
 
     def jobs(self, _: Nothing) -> Reply:
         return Reply(jobs=jobs_pb2.JobList(jobs=[job.describe() for job in self._jobs.of(self._caller.user)]))
@@ -83,11 +95,15 @@ class Queries(_Handlers):
         return Reply(history=jobs_pb2.History(rounds=list(self._job(reference).rounds)))
 
     def model(self, wanted: models_pb2.ModelName) -> Reply:
-        record = self._space.model_by_name(wanted.name, wanted.version if wanted.HasField("version") else None)
+        record = self._space.model_by_name(
+            wanted.name, wanted.version if wanted.HasField("version") else None
+        )
         return Reply(model=self._space.describe(record))
 
     def models(self, _: Nothing) -> Reply:
-        return Reply(models=models_pb2.ModelList(models=map(self._space.describe, self._space.named_models())))
+        return Reply(
+            models=models_pb2.ModelList(models=map(self._space.describe, self._space.named_models()))
+        )
 
     def read_file(self, request: models_pb2.ReadFile) -> Reply:
         return Reply(chunk=transfers.read_chunk(self._space, request))
@@ -96,7 +112,9 @@ class Queries(_Handlers):
         return rewriting.evaluation(self._context, self._caller, self._usable(request.model), request)
 
     def function(self, call: inference_pb2.ModelCall) -> Reply:
-        return Reply(function=rewriting.function(self._context, self._usable(call.model), call).SerializeToString())
+        return Reply(
+            function=rewriting.function(self._context, self._usable(call.model), call).SerializeToString()
+        )
 
     def expression(self, call: inference_pb2.ModelCall) -> bytes:
         return rewriting.expression(self._context, self._usable(call.model), call)

@@ -80,5 +80,9 @@ def _explain(space: Space, model: HubModel, error: Exception) -> SparkloomError:
         remedy = f"For your stored model, pass loom.model({model.id!r})."
     else:
         nearest = suggest(model.id, (record.repository for record in space.hub.readable()))
-        remedy = nearest if nearest.startswith("Did") else "Check the id; a private model needs token=, and a folder loom.upload."
+        remedy = (
+            nearest
+            if nearest.startswith("Did")
+            else "Check the id; a private model needs token=, and a folder loom.upload."
+        )
     return NotFoundError(f"The hub has no model {model.id!r}. {remedy}")

@@ -24,7 +24,9 @@ from sparkloom_server.training.snapshot import ReadBlocks
 _MOST_PARTITIONS = 200
 
 
-def load(context: Context, session: SparkSession, source: HubDataset, columns: Iterable[str], scratch: str) -> DataFrame:
+def load(
+    context: Context, session: SparkSession, source: HubDataset, columns: Iterable[str], scratch: str
+) -> DataFrame:
     with tempfile.TemporaryDirectory(prefix="sparkloom-dataset-") as cache:
         dataset = _load_dataset(_location(context, source.name), source, cache)
         dataset = dataset.select_columns(list({find_column(name, dataset.column_names) for name in columns}))

@@ -24,6 +24,7 @@ class Job:
         self.folder = f"{space.folder}/{WORK}/{record.id}"
         self.cancelled = threading.Event()
         self.lock = threading.RLock()
+        self._ended = threading.Condition(self.lock)
         # Whether the store refused the latest record.
         self.unsaved = False
         self.activity = ""
@@ -46,7 +47,15 @@ class Job:
         if record.prepared is None or record.settings is None:
             raise SparkloomError("The job has not been prepared.")
         prepared = record.prepared
-        return Run(record.id, self.folder, record.blueprint, record.settings, prepared.examples, prepared.validation, prepared.interleaved)
+        return Run(
+            record.id,
+            self.folder,
+            record.blueprint,
+            record.settings,
+            prepared.examples,
+            prepared.validation,
+            prepared.interleaved,
+        )
 
     def standing(self) -> Standing:
         return Standing(self.run.settings, self.rounds)
@@ -66,9 +75,21 @@ class Job:
         """Shows at once, even if the store is what failed; `save_if_needed` catches up."""
         failure = Failure(kind=type(error).__name__, message=str(error)) if error else None
         with self.lock:
-            self.record = replace(self.record, status=status, failure=failure, finished_at=time.time(), step=self.step, **changes)
+            self.record = replace(
+                self.record,
+                status=status,
+                failure=failure,
+                finished_at=time.time(),
+                step=self.step,
+                **changes,
+            )
             self.activity, self.unsaved = "", True
             self.save_if_needed()
+            self._ended.notify_all()
+
+    def wait_for_end(self, seconds: float) -> None:
+        with self._ended:
+            self._ended.wait_for(lambda: self.record.finished, seconds)
 
     def save_if_needed(self) -> None:
         with self.lock:
@@ -128,7 +149,9 @@ class Job:
             settings=record.settings,
             exchange=record.exchange,
             step=self.step,
-            total_steps=Schedule(record.settings, record.counts["examples"]).total_steps if record.settings else 0,
+            total_steps=Schedule(record.settings, record.counts["examples"]).total_steps
+            if record.settings
+            else 0,
             loss=self.loss,
             counts=record.counts,
             notes=record.notes,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 
 from sparkloom_protos.errors import NotFoundError, PlanError, TrainingError
 from sparkloom_protos.v1.training_pb2 import Train
@@ -28,11 +27,16 @@ class Jobs:
 
     def recover(self) -> None:
         """Takes up whatever was unfinished when the last coordinator ended."""
-        found = [Job(space, record) for space in self._context.spaces.every() for record in space.jobs.readable()]
+        found = [
+            Job(space, record) for space in self._context.spaces.every() for record in space.jobs.readable()
+        ]
         for job in sorted(found, key=lambda job: job.record.created_at):
             self._add(job)
             if job.record.status == SUBMITTING:
-                job.finish(FAILED, TrainingError("The server stopped while it copied the data. Submit the job again."))
+                job.finish(
+                    FAILED,
+                    TrainingError("The server stopped while it copied the data. Submit the job again."),
+                )
             elif job.record.cancel_requested and not job.record.finished:
                 job.finish(CANCELLED)
             elif not job.record.finished:
@@ -84,9 +88,8 @@ class Jobs:
                 return
             job.cancelled.set()
             job.update(cancel_requested=True)
-        deadline = time.monotonic() + _CANCEL_SECONDS
-        while not job.record.finished and job.record.status != SUBMITTING and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if job.record.status != SUBMITTING:
+            job.wait_for_end(_CANCEL_SECONDS)
 
     def resume(self, job: Job) -> None:
         with job.lock:
@@ -94,10 +97,14 @@ class Jobs:
                 raise PlanError("The job has succeeded. To train its model further, pass that to loom.train.")
             if not job.record.finished:
                 if job.cancelled.is_set():
-                    raise PlanError("The job is still being cancelled. Resume it once its status is 'cancelled'.")
+                    raise PlanError(
+                        "The job is still being cancelled. Resume it once its status is 'cancelled'."
+                    )
                 return
             if job.record.snapshot is None:
-                raise NotFoundError("The job's data is no longer kept, so it cannot be resumed. Submit it again.")
+                raise NotFoundError(
+                    "The job's data is no longer kept, so it cannot be resumed. Submit it again."
+                )
             job.update(status=QUEUED, failure=None, finished_at=None, cancel_requested=False)
             job.cancelled.clear()
             self._start(job)

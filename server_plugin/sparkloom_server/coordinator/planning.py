@@ -32,7 +32,12 @@ _DEFAULTS: dict[str, Any] = {
 }
 _MOST_CHOSEN_WORKERS = 8
 _ROWS_PER_CHOSEN_WORKER = 1000
-_NEED_VALIDATION = ("eval_steps", "early_stopping_patience", "metric_for_best_model", "load_best_model_at_end")
+_NEED_VALIDATION = (
+    "eval_steps",
+    "early_stopping_patience",
+    "metric_for_best_model",
+    "load_best_model_at_end",
+)
 _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
 
 

@@ -22,7 +22,16 @@ from sparkloom_server.store.store import normalise_uri
 from sparkloom_server.tasks.blueprint import Blueprint
 
 # Arguments of from_pretrained that choose what is loaded, rather than how text is split.
-_LOADER_ARGUMENTS = {"trust_remote_code", "token", "subfolder", "cache_dir", "config", "vocab", "merges", "revision"}
+_LOADER_ARGUMENTS = {
+    "trust_remote_code",
+    "token",
+    "subfolder",
+    "cache_dir",
+    "config",
+    "vocab",
+    "merges",
+    "revision",
+}
 
 
 def check_code(config: Config, message: Message) -> None:
@@ -32,7 +41,9 @@ def check_code(config: Config, message: Message) -> None:
         if not isinstance(part, Code):
             continue
         if not config.allow_user_code:
-            raise NotAllowedError(f"This server does not run users' code. Its operator can set {PREFIX}allowUserCode=true.")
+            raise NotAllowedError(
+                f"This server does not run users' code. Its operator can set {PREFIX}allowUserCode=true."
+            )
         if part.HasField("pickled") and part.python_version != PYTHON_VERSION:
             raise PlanError(
                 f"The function was pickled by Python {part.python_version}, and the cluster runs Python "
@@ -58,7 +69,9 @@ def check_model_options(options: ModelOptions) -> None:
     _json_object("config_overrides", options.config_overrides)
     for name in _json_object("tokenizer_options", options.tokenizer_options):
         if name in _LOADER_ARGUMENTS or name.endswith(("_file", "_files", "_path")):
-            raise PlanError(f"tokenizer_options cannot hold {name!r}. To use another tokenizer, pass tokenizer=.")
+            raise PlanError(
+                f"tokenizer_options cannot hold {name!r}. To use another tokenizer, pass tokenizer=."
+            )
 
 
 def check_model_config(config: Config, values: Mapping[str, Any]) -> None:
@@ -76,8 +89,14 @@ def allowed_uri(config: Config, uri: str) -> str:
     for root in filter(None, map(str.strip, config.allowed_roots.split(","))):
         root_place, root_path, root_query = _resolve(root)
         if place == root_place and Path(path).is_relative_to(root_path) and query in ("", root_query):
-            return Path(path).as_uri() if place == "file://" else f"{place}{path}{root_query and '?'}{root_query}"
-    raise NotAllowedError(f"{uri} is not under a root in {PREFIX}allowedRoots. Ask the operator, or use loom.upload.")
+            return (
+                Path(path).as_uri()
+                if place == "file://"
+                else f"{place}{path}{root_query and '?'}{root_query}"
+            )
+    raise NotAllowedError(
+        f"{uri} is not under a root in {PREFIX}allowedRoots. Ask the operator, or use loom.upload."
+    )
 
 
 def _resolve(uri: str) -> tuple[str, str, str]:

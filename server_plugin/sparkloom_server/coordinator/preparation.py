@@ -28,16 +28,23 @@ def prepare(context: Context, job: Job, stages: Stages) -> None:
     if record.snapshot is None:
         raise NotFoundError("The job's data is no longer kept. Submit it again.")
     calls: list[Any] = [partial(make_round_zero, job.folder, record.blueprint, record.options)]
-    tables = ((record.snapshot.training, record.options.validation_fraction), (record.snapshot.validation, 1.0))
+    tables = (
+        (record.snapshot.training, record.options.validation_fraction),
+        (record.snapshot.validation, 1.0),
+    )
     for table, held_out in tables:
         if table is not None:
             starts = block_starts(table)
             parts = min(len(starts), max(record.workers, context.cluster.slots))
             ranges = (starts[slice(*share(len(starts), part, parts))] for part in range(parts))
-            calls += [partial(encode_blocks, record.blueprint, table, each, held_out, folder) for each in ranges]
+            calls += [
+                partial(encode_blocks, record.blueprint, table, each, held_out, folder) for each in ranges
+            ]
 
     def show(stage: Stage) -> None:
-        job.activity = "loading the model and encoding the data" if stage.started else "waiting for a free slot"
+        job.activity = (
+            "loading the model and encoding the data" if stage.started else "waiting for a free slot"
+        )
 
     first, *rest = stages.run(calls, msgspec.Raw, watch=show)
     round_zero, slices = codec.decode(first, tuple[Checkpoint, list[Slice]])
@@ -45,7 +52,9 @@ def prepare(context: Context, job: Job, stages: Stages) -> None:
     examples = put_table(context.store, folder, [block for each in encoded for block in each.training])
     validation = put_table(context.store, folder, [block for each in encoded for block in each.validation])
     if not examples.rows:
-        raise DataError("No row of the training data gave an example. Check that its columns are not blank or corrupt.")
+        raise DataError(
+            "No row of the training data gave an example. Check that its columns are not blank or corrupt."
+        )
     if not validation.rows and (record.snapshot.validation or record.options.validation_fraction):
         raise DataError("No row of the validation data gave an example. Check it, or hold out more.")
 

@@ -20,13 +20,17 @@ def function(context: Context, record: ModelRecord, call: ModelCall) -> Any:
     predictor = predictor_for(record.blueprint.plan(context.store), method, call.options)
     if call.arguments:
         check_argument_count(predictor, len(call.arguments))
-    return spark.column_function(Predict(_on_executor(context, record), method, call.options), predictor.output_type)
+    return spark.column_function(
+        Predict(_on_executor(context, record), method, call.options), predictor.output_type
+    )
 
 
 def expression(context: Context, record: ModelRecord, call: ModelCall) -> bytes:
     if not call.arguments:
         raise PlanError("A model needs a column to read, such as model('text').")
-    return spark.call_expression(function(context, record, call), record.name or "model", list(call.arguments))
+    return spark.call_expression(
+        function(context, record, call), record.name or "model", list(call.arguments)
+    )
 
 
 def evaluation(context: Context, caller: Caller, record: ModelRecord, request: Evaluate) -> bytes:
@@ -43,7 +47,9 @@ def evaluation(context: Context, caller: Caller, record: ModelRecord, request: E
         frame, schema = frames.by_role(frame, {**columns, **request.columns})
         task.settle(schema)
         tallies = spark.map_in_arrow(frame, TallyPartition(model), spark.RESULT_COLUMN).repartition(1)
-        return spark.relation_of(spark.map_in_arrow(tallies, FinishEvaluation(model), spark.RESULT_COLUMN)).SerializeToString()
+        return spark.relation_of(
+            spark.map_in_arrow(tallies, FinishEvaluation(model), spark.RESULT_COLUMN)
+        ).SerializeToString()
 
 
 def _on_executor(context: Context, record: ModelRecord) -> ModelOnExecutor:

@@ -71,10 +71,15 @@ class Runner:
             except (UnreachableError, StoreError) as error:
                 # Only failures in a row count, so that a long job on spot nodes is not worn down.
                 step = job.record.checkpoints[-1].step if job.record.checkpoints else 0
-                failures, failed_at_step = (1 if step > failed_at_step else failures + 1), max(step, failed_at_step)
+                failures, failed_at_step = (
+                    (1 if step > failed_at_step else failures + 1),
+                    max(step, failed_at_step),
+                )
                 if failures > limit:
                     kind = StoreError if isinstance(error, StoreError) else TrainingError
-                    raise kind(f"{_sentence(error)} Gave up after {limit} retries; resume() tries again.") from None
+                    raise kind(
+                        f"{_sentence(error)} Gave up after {limit} retries; resume() tries again."
+                    ) from None
                 log.warning("Job %s is retried: %s", job.record.id, error)
                 job.note(f"{_sentence(error)} Going on from step {step}.")
                 job.activity = "waiting to retry"
@@ -107,11 +112,15 @@ class Runner:
         reason = "it was asked for" if options.exchange == "waves" else obstacle or self._no_gang_because
         if reason is None:
             self._use("gang", "it was asked for" if only_gang else "every worker can have a slot")
-            deadline = None if only_gang or job.record.workers == 1 else self._context.config.gang_start_seconds
+            deadline = (
+                None if only_gang or job.record.workers == 1 else self._context.config.gang_start_seconds
+            )
             try:
                 return Exchanges(self._context, job, stages, should_pause).gang(start_seconds=deadline)
             except NotStarted:
-                reason = self._no_gang_because = f"{job.record.workers} slots did not come free within {deadline:g} s"
+                reason = self._no_gang_because = (
+                    f"{job.record.workers} slots did not come free within {deadline:g} s"
+                )
         self._use("waves", reason)
         if strategy_for(job.run.settings.strategy).averages_gradients:
             self._choose_local_steps()
@@ -126,7 +135,9 @@ class Runner:
         """The server chose AllReduce for a gang that it cannot have after all."""
         job, run = self._job, self._job.run
         if job.rewind().step == 0 and job.record.prepared:
-            settings = planning.resolve(job.record.options, job.record.workers, run.examples.rows, gang=False).settings
+            settings = planning.resolve(
+                job.record.options, job.record.workers, run.examples.rows, gang=False
+            ).settings
             job.update(settings=settings, prepared=replace(job.record.prepared, interleaved=False))
         else:
             # Batches and their order stay, so that no example is skipped or seen twice.
@@ -142,7 +153,9 @@ class Runner:
         step = standing.step_to_keep or record.checkpoints[-1].step
         checkpoint = next((each for each in record.checkpoints if each.step == step), record.checkpoints[-1])
         with job.space.writing():
-            [files] = stages.run([partial(write_model, job.run, checkpoint, job.space.new_folder(FILES))], Files)
+            [files] = stages.run(
+                [partial(write_model, job.run, checkpoint, job.space.new_folder(FILES))], Files
+            )
             metrics = next((each.metrics for each in job.rounds if each.step == checkpoint.step), {})
             model = ModelRecord(
                 id=record.id,
@@ -159,14 +172,22 @@ class Runner:
                     raise Interrupted
                 job.space.publish(model)
         if standing.out_of_patience:
-            job.note(f"Stopped early at step {record.checkpoints[-1].step}: validation had ceased to improve.")
+            job.note(
+                f"Stopped early at step {record.checkpoints[-1].step}: validation had ceased to improve."
+            )
         if standing.step_to_keep:
-            job.note(f"Kept the model of step {checkpoint.step}, the best by {job.run.settings.metric_for_best_model}.")
+            job.note(
+                f"Kept the model of step {checkpoint.step}, the best by {job.run.settings.metric_for_best_model}."
+            )
 
     def _drop_corrupt_checkpoint(self, error: CorruptFileError) -> None:
         """Raises the error unless an earlier checkpoint can take the corrupt one's place."""
         job = self._job
-        spoilt = [each.step for each in job.record.checkpoints if any(file.path in str(error) for file in each.files())]
+        spoilt = [
+            each.step
+            for each in job.record.checkpoints
+            if any(file.path in str(error) for file in each.files())
+        ]
         earlier = [each for each in job.record.checkpoints if spoilt and each.step < spoilt[0]]
         if not earlier:
             raise error

@@ -25,7 +25,9 @@ from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_folder import TOKENIZERS_MODEL_CONFIG
 from sparkloom_server.training.workbench import merge_adapter
 
-_TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|merges|spiece|sentencepiece|special_tokens|added_tokens|chat_template)")
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|vocab|merges|spiece|sentencepiece|special_tokens|added_tokens|chat_template)"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Sources:
         if record.merged is not None:
             return record.merged
         stages = Stages(self._context, self._owner, self._space.new_folder(WORK))
-        [merged] = stages.run([partial(merge_adapter, record.blueprint, self._space.new_folder(FILES))], Files)
+        [merged] = stages.run(
+            [partial(merge_adapter, record.blueprint, self._space.new_folder(FILES))], Files
+        )
         with self._space.lock:
             self._space.models.save(replace(self._space.model(record.id, even_deleted=True), merged=merged))
         return merged

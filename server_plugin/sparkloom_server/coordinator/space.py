@@ -61,7 +61,9 @@ class Space:
         named = self.named_models()
         versions = {record.version: record for record in named if record.name == name}
         if not versions:
-            raise NotFoundError(f"You have no model named {name!r}. {suggest(name, (each.name for each in named))}")
+            raise NotFoundError(
+                f"You have no model named {name!r}. {suggest(name, (each.name for each in named))}"
+            )
         if version is not None and version not in versions:
             raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(map(str, versions))}.")
         return versions[max(versions) if version is None else version]

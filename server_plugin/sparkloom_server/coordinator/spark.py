@@ -138,7 +138,9 @@ def arrow_type(field: Any) -> pa.DataType:
     return to_arrow_type(field.dataType, timezone="UTC")
 
 
-def map_in_arrow(frame: DataFrame, function: Callable[..., Any], schema: pa.Schema, *, barrier: bool = False) -> DataFrame:
+def map_in_arrow(
+    frame: DataFrame, function: Callable[..., Any], schema: pa.Schema, *, barrier: bool = False
+) -> DataFrame:
     """As DataFrame.mapInArrow, without its round trip to learn the columns."""
     udf = _udf(function, pa.struct(schema), PythonEvalType.SQL_MAP_ARROW_ITER_UDF)
     udf.arguments.add().unresolved_star.SetInParent()
@@ -154,7 +156,9 @@ def collect(frame: DataFrame) -> list[dict[str, Any]]:
     return frame._to_table()[0].to_pylist()
 
 
-def column_function(function: Callable[..., Any], output: pa.DataType) -> proto.CommonInlineUserDefinedFunction:
+def column_function(
+    function: Callable[..., Any], output: pa.DataType
+) -> proto.CommonInlineUserDefinedFunction:
     return _udf(function, output, PythonEvalType.SQL_SCALAR_ARROW_ITER_UDF)
 
 
@@ -169,10 +173,14 @@ def one_value(value: bytes) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, RESULT_COLUMN) as writer:
         writer.write_batch(pa.record_batch([[value]], RESULT_COLUMN))
-    return proto.Relation(local_relation=proto.LocalRelation(data=sink.getvalue().to_pybytes())).SerializeToString()
+    return proto.Relation(
+        local_relation=proto.LocalRelation(data=sink.getvalue().to_pybytes())
+    ).SerializeToString()
 
 
-def _udf(function: Callable[..., Any], output: pa.DataType, eval_type: int) -> proto.CommonInlineUserDefinedFunction:
+def _udf(
+    function: Callable[..., Any], output: pa.DataType, eval_type: int
+) -> proto.CommonInlineUserDefinedFunction:
     spark_type = from_arrow_type(output)
     python_udf = proto.PythonUDF(
         output_type=pyspark_types_to_proto_types(spark_type),
@@ -180,4 +188,6 @@ def _udf(function: Callable[..., Any], output: pa.DataType, eval_type: int) -> p
         command=CloudPickleSerializer().dumps((function, spark_type)),
         python_ver=PYTHON_VERSION,
     )
-    return proto.CommonInlineUserDefinedFunction(function_name="sparkloom", deterministic=True, python_udf=python_udf)
+    return proto.CommonInlineUserDefinedFunction(
+        function_name="sparkloom", deterministic=True, python_udf=python_udf
+    )

@@ -89,7 +89,9 @@ class Stage:
 
 
 class Stages:
-    def __init__(self, context: Context, owner: str, folder: str, cancelled: threading.Event | None = None) -> None:
+    def __init__(
+        self, context: Context, owner: str, folder: str, cancelled: threading.Event | None = None
+    ) -> None:
         self._context = context
         self._owner = owner
         self._folder = folder
@@ -116,7 +118,9 @@ class Stages:
         entry = StageEntry(context.site, stage.folder, beat_seconds, pickle.dumps(list(calls)))
         try:
             with context.sessions.for_jobs(self._owner) as session:
-                frame = spark.map_in_arrow(session.range(0, len(calls), 1, len(calls)), entry, RESULT_SCHEMA, barrier=barrier)
+                frame = spark.map_in_arrow(
+                    session.range(0, len(calls), 1, len(calls)), entry, RESULT_SCHEMA, barrier=barrier
+                )
                 rows = _in_background(session, tag, frame)
                 try:
                     self._watch(stage, rows, watch)
@@ -140,7 +144,9 @@ class Stages:
             stage.refresh()
             watch(stage)
             if (silent := stage.silent_task(self._context.config.stall_seconds)) is not None:
-                raise UnreachableError(f"Worker {silent} gave no sign of life for {self._context.config.stall_seconds:g} s")
+                raise UnreachableError(
+                    f"Worker {silent} gave no sign of life for {self._context.config.stall_seconds:g} s"
+                )
             if failures := stage.failures():
                 failed_at = failed_at or time.monotonic()
                 if time.monotonic() - failed_at > _GRACE_SECONDS:

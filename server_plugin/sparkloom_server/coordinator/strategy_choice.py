@@ -27,7 +27,9 @@ def choose(schedule: Schedule, *, gang: bool) -> Strategy:
     if workers == 1:
         return Strategy(fedavg=FedAvg(sync_every=0, compression="none"))
     momentum = 1 - 1 / math.sqrt(workers)
-    return Strategy(diloco=DiLoCo(sync_every=_LOCAL_STEPS, outer_lr=1, outer_momentum=momentum, compression="none"))
+    return Strategy(
+        diloco=DiLoCo(sync_every=_LOCAL_STEPS, outer_lr=1, outer_momentum=momentum, compression="none")
+    )
 
 
 def describe(settings: TrainingOptions) -> str:

@@ -74,7 +74,11 @@ class Submission:
 
     def _validates(self) -> bool:
         plan = self._plan
-        table = self._earlier_snapshot().validation if plan.HasField("data_of_job") else plan.HasField("validation")
+        table = (
+            self._earlier_snapshot().validation
+            if plan.HasField("data_of_job")
+            else plan.HasField("validation")
+        )
         if table and plan.options.validation_fraction:
             raise PlanError("validation is a fraction or a table, not both.")
         return bool(table or plan.options.validation_fraction)
@@ -95,7 +99,9 @@ class Submission:
 
     def _settle(self, task: Task[Any], schema: pa.Schema) -> list[str]:
         notes = task.settle(schema)
-        planning.check_metric_for(self._plan.options, None if self._plan.hooks.HasField("metrics_fn") else task)
+        planning.check_metric_for(
+            self._plan.options, None if self._plan.hooks.HasField("metrics_fn") else task
+        )
         return notes
 
     def _earlier_snapshot(self) -> Snapshot:
@@ -122,13 +128,19 @@ class Submission:
                 classes = _with_unseen(classes, more_classes, schema, validation_schema, task)
         check_class_count(len(classes))
         counted = sorted(classes.items())
-        snapshot = Snapshot(self._folder, columns, schema.serialize().to_pybytes(), table, validation_table, counted, skipped)
+        snapshot = Snapshot(
+            self._folder, columns, schema.serialize().to_pybytes(), table, validation_table, counted, skipped
+        )
         self._context.store.delete_folder(f"{self._folder}/loaded")
         return snapshot, notes
 
-    def _frame(self, session: SparkSession, table: Table, columns: dict[str, str]) -> tuple[DataFrame, pa.Schema]:
+    def _frame(
+        self, session: SparkSession, table: Table, columns: dict[str, str]
+    ) -> tuple[DataFrame, pa.Schema]:
         if table.HasField("hub_dataset"):
-            loaded = hub_datasets.load(self._context, session, table.hub_dataset, columns.values(), f"{self._folder}/loaded")
+            loaded = hub_datasets.load(
+                self._context, session, table.hub_dataset, columns.values(), f"{self._folder}/loaded"
+            )
             return frames.by_role(loaded, columns)
         if not table.relation:
             raise PlanError("The plan has no data.")
@@ -145,7 +157,11 @@ class Submission:
         keyed = frame.withColumn("_content", functions.xxhash64(functions.lit(options.seed), *columns))
         # Numbering equal rows spreads them out; otherwise they would fill whole batches and shards.
         copy = functions.row_number().over(Window.partitionBy("_content").orderBy("_content"))
-        return keyed.withColumn("_order", functions.xxhash64("_content", copy)).orderBy("_order").select(*columns)
+        return (
+            keyed.withColumn("_order", functions.xxhash64("_content", copy))
+            .orderBy("_order")
+            .select(*columns)
+        )
 
     def _copy(self, task: Task[Any], purpose: str, frame: DataFrame) -> tuple[StoredTable, Counter[Any], int]:
         copy = CopyPartition(self._context.site, self._folder, task.class_role(), task.packages)
@@ -160,7 +176,9 @@ class Submission:
         classes = sum((Counter(dict(part.classes)) for part in parts), Counter[Any]())
         return put_table(self._context.store, self._folder, blocks), classes, skipped
 
-    def _ready(self, record: JobRecord, task: Task[Any], base: Base, snapshot: Snapshot, notes: list[str]) -> JobRecord:
+    def _ready(
+        self, record: JobRecord, task: Task[Any], base: Base, snapshot: Snapshot, notes: list[str]
+    ) -> JobRecord:
         options, cluster = self._plan.options, self._context.cluster
         labels = _labels(task, base, snapshot)
         rows = snapshot.training.rows
@@ -171,7 +189,9 @@ class Submission:
                 f"{'training' if held_out else 'validation'}. Change it, or add rows."
             )
         workers = planning.choose_workers(options, cluster, rows - held_out)
-        estimate = planning.resolve(options, workers, rows - held_out, planning.gang_is_possible(options, cluster, workers))
+        estimate = planning.resolve(
+            options, workers, rows - held_out, planning.gang_is_possible(options, cluster, workers)
+        )
         if snapshot.skipped_rows:
             notes = [*notes, f"Skipped {snapshot.skipped_rows:,} row(s) with a null in a needed column."]
         every_row = rows + (snapshot.validation.rows if snapshot.validation else 0) + snapshot.skipped_rows

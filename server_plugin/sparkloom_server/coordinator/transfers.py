@@ -18,7 +18,9 @@ from sparkloom_server.tasks.model_folder import ADAPTER_FOLDER
 
 def receive_chunk(space: Space, chunk: models_pb2.UploadChunk) -> None:
     if len(chunk.data) > CHUNK_BYTES or chunk.offset % CHUNK_BYTES or not chunk.upload_id:
-        raise PlanError(f"A chunk has an upload_id, at most {CHUNK_BYTES} bytes, and starts at a multiple of that.")
+        raise PlanError(
+            f"A chunk has an upload_id, at most {CHUNK_BYTES} bytes, and starts at a multiple of that."
+        )
     space.store.write(f"{space.folder}/{UPLOADS}/{chunk.upload_id}/{chunk.file}-{chunk.offset}", chunk.data)
 
 
@@ -45,7 +47,9 @@ def finish_upload(context: Context, space: Space, upload: models_pb2.FinishUploa
             if files[file.name].sha256 != file.sha256:
                 raise DataError(f"{file.name} did not arrive whole, so nothing was stored. Upload it again.")
         blueprint = as_it_is(context, Base(files, ""), upload.task)
-        record = space.publish(ModelRecord(upload.upload_id, upload.name, 0, blueprint, "upload", time.time()))
+        record = space.publish(
+            ModelRecord(upload.upload_id, upload.name, 0, blueprint, "upload", time.time())
+        )
     except (DataError, PlanError):
         space.store.delete_folder(target)
         space.store.delete_folder(chunks)
@@ -63,7 +67,10 @@ def export(sources: Sources, record: ModelRecord, *, adapter: bool) -> models_pb
             raise PlanError("This model was trained without lora=, so it has no adapter.")
     else:
         files = sources.full_weights(record)
-    listed = (models_pb2.FileInfo(name=name, size_bytes=file.size, sha256=file.sha256) for name, file in files.items())
+    listed = (
+        models_pb2.FileInfo(name=name, size_bytes=file.size, sha256=file.sha256)
+        for name, file in files.items()
+    )
     return models_pb2.FileList(files=listed)
 
 

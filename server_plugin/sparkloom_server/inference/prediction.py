@@ -51,7 +51,9 @@ class Predict:
         task, model = self.model.load()
         predictor = predictor_for(task, self.method, self.options)
         check_argument_count(predictor, len(arguments))
-        present = np.logical_and.reduce([column.is_valid().to_numpy(zero_copy_only=False) for column in arguments])
+        present = np.logical_and.reduce(
+            [column.is_valid().to_numpy(zero_copy_only=False) for column in arguments]
+        )
         if not present.any():
             return pa.nulls(len(present), predictor.output_type)
         rows = pa.table(dict(zip(predictor.roles, arguments, strict=False))).filter(present)

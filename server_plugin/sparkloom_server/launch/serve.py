@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--master", help="the Spark cluster (default: local[*])")
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, help="the port to listen on; 0 takes a free one (default: 15002)")
-    parser.add_argument("--store", metavar="URI", help="where jobs and models are kept (default: $SPARKLOOM_STORE)")
+    parser.add_argument(
+        "--store", metavar="URI", help="where jobs and models are kept (default: $SPARKLOOM_STORE)"
+    )
     parser.add_argument("--conf", metavar="KEY=VALUE", action="append", default=[], help="any Spark property")
     parser.add_argument(
         "--print-conf",
@@ -81,7 +83,9 @@ def _require_free_port(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
     except (OSError, OverflowError) as error:
-        raise SetupError(f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host.") from None
+        raise SetupError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host."
+        ) from None
 
 
 def _set_when_stdin_closes(stop: threading.Event) -> None:
@@ -112,7 +116,9 @@ def _start_spark(properties: Mapping[str, str], scratch: Path) -> subprocess.Pop
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr)
 
 
-def _watch(spark: subprocess.Popen[bytes], properties: Mapping[str, str], ready: Path, stop: threading.Event) -> int:
+def _watch(
+    spark: subprocess.Popen[bytes], properties: Mapping[str, str], ready: Path, stop: threading.Event
+) -> int:
     announced = False
     while not stop.is_set():
         if spark.poll() is not None:
@@ -121,7 +127,10 @@ def _watch(spark: subprocess.Popen[bytes], properties: Mapping[str, str], ready:
             if error := from_wire(ready.read_text()):
                 raise error
             host = f"[{properties[ADDRESS]}]" if ":" in properties[ADDRESS] else properties[ADDRESS]
-            print(f"Sparkloom serves {properties[f'{PREFIX}store']} at sc://{host}:{ready.read_text()}", flush=True)
+            print(
+                f"Sparkloom serves {properties[f'{PREFIX}store']} at sc://{host}:{ready.read_text()}",
+                flush=True,
+            )
             announced = True
         time.sleep(0.05)
     return 0

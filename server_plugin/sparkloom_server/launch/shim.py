@@ -38,7 +38,9 @@ def java() -> str:
     banner = subprocess.run([program, "-version"], capture_output=True, text=True, check=False).stderr
     version = re.search(r'version "(\d+)', banner)
     if version is None or int(version[1]) < _OLDEST_JAVA:
-        raise SetupError(f"A server needs Java {_OLDEST_JAVA} or later, and {program} is not. {_INSTALL_JAVA}")
+        raise SetupError(
+            f"A server needs Java {_OLDEST_JAVA} or later, and {program} is not. {_INSTALL_JAVA}"
+        )
     return program
 
 
@@ -52,7 +54,9 @@ def shim_jar() -> Path:
         if not jar.exists():
             draft = jar.with_name("shim-draft.jar")
             compiler = [program, "-cp", str(jars / "*"), "scala.tools.nsc.Main", "-usejavacp", "-nowarn"]
-            result = subprocess.run([*compiler, "-d", draft, *sources], capture_output=True, text=True, check=False)
+            result = subprocess.run(
+                [*compiler, "-d", draft, *sources], capture_output=True, text=True, check=False
+            )
             if result.returncode:
                 raise SetupError(
                     f"The shim does not compile against the Spark in {jars.parent}; it needs Spark 4.3.\n"

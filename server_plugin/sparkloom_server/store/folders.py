@@ -85,7 +85,9 @@ def _make_room(models: Path, needed: int) -> None:
     for draft in models.glob("draft-*"):
         shutil.rmtree(draft, ignore_errors=True)
     limit = float(os.environ.get("SPARKLOOM_CACHE_GB", _DEFAULT_LIMIT_GB)) * 1e9
-    folders = sorted((entry for entry in models.iterdir() if entry.is_dir()), key=lambda entry: entry.stat().st_mtime)
+    folders = sorted(
+        (entry for entry in models.iterdir() if entry.is_dir()), key=lambda entry: entry.stat().st_mtime
+    )
     sizes = [sum(file.stat().st_size for file in folder.rglob("*")) for folder in folders]
     excess = sum(sizes) + needed - limit
     for folder, size in zip(folders, sizes, strict=True):

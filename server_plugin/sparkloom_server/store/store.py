@@ -39,7 +39,9 @@ def normalise_uri(uri: str) -> str:
     if "://" not in uri and not uri.startswith("file:"):
         return Path(uri).expanduser().absolute().as_uri()
     if urlsplit(uri).password:
-        raise SetupError("A URI must not hold credentials. Give them in the environment of driver and executors.")
+        raise SetupError(
+            "A URI must not hold credentials. Give them in the environment of driver and executors."
+        )
     return uri.replace("s3a://", "s3://", 1) if uri.startswith("s3a://") else uri
 
 
@@ -90,7 +92,9 @@ class Store:
         try:
             return None if data is None else codec.decode(data, kind)
         except ValueError as error:
-            raise CorruptFileError(f"{path} in the store is corrupt ({error}). Restore or remove it.") from None
+            raise CorruptFileError(
+                f"{path} in the store is corrupt ({error}). Restore or remove it."
+            ) from None
 
     def put(self, folder: str, content: Any, suffix: str = "") -> StoredFile:
         """Stores a buffer, or an iterator of them, under a name that no other attempt can take."""
@@ -205,4 +209,6 @@ class Store:
 
 
 def _corrupt(file: StoredFile) -> CorruptFileError:
-    return CorruptFileError(f"{file.path} in the store is missing or fails its checksum. Restore it from a backup.")
+    return CorruptFileError(
+        f"{file.path} in the store is missing or fails its checksum. Restore it from a backup."
+    )

@@ -61,7 +61,11 @@ def spans(sizes: np.ndarray, start: int, stop: int) -> list[tuple[int, int, int]
     ends = np.cumsum(sizes)
     touched = np.flatnonzero((ends > start) & (ends - sizes < stop))
     return [
-        (int(piece), int(max(0, start - ends[piece] + sizes[piece])), int(sizes[piece] - max(0, ends[piece] - stop)))
+        (
+            int(piece),
+            int(max(0, start - ends[piece] + sizes[piece])),
+            int(sizes[piece] - max(0, ends[piece] - stop)),
+        )
         for piece in touched
     ]
 

@@ -85,7 +85,7 @@ class Task(ABC, Generic[Spec]):
         """Checks the types of the training columns, named by role, and fills in what they decide in
         `spec`. Also called before an evaluation. Returns notes for the user."""
 
-    def settle_pretrained(self) -> None:  # noqa: B027
+    def settle_pretrained(self) -> None:
         """Fills in `spec` and `labels` from the config of a model that is used as it is."""
 
     def class_role(self) -> str | None:

@@ -72,7 +72,10 @@ class ModelFolder:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer, with a pad token even if the model came without one."""
-        options = {**json.loads(self.options.tokenizer_options or "{}"), "trust_remote_code": self.trust_remote_code}
+        options = {
+            **json.loads(self.options.tokenizer_options or "{}"),
+            "trust_remote_code": self.trust_remote_code,
+        }
         if TOKENIZERS_MODEL_CONFIG in self.names:
             origin = self.path / TOKENIZERS_MODEL_CONFIG
             options["config"] = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=False)

@@ -55,7 +55,9 @@ def get_outer(store: Store, checkpoint: Checkpoint, number: int, device: torch.d
     return {name: tensor.to(device) for name, tensor in state.items()}
 
 
-def restore_model(store: Store, checkpoint: Checkpoint, trainee: Trainee, index: int = 0) -> dict[str, Any] | None:
+def restore_model(
+    store: Store, checkpoint: Checkpoint, trainee: Trainee, index: int = 0
+) -> dict[str, Any] | None:
     """Loads the averaged weights and one replica's integer buffers. Returns that replica's state."""
     for number, part in enumerate(trainee.weights.slices):
         part.of(trainee.weights.vector).copy_(get_weights(store, checkpoint, number))

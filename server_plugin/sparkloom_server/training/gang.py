@@ -37,7 +37,9 @@ def train_in_gang(
 ) -> None:
     size = run.settings.workers
     if size == 1 and TaskContext.get().attemptNumber() > 0:
-        raise UnreachableError("The worker was lost")  # Spark's own retry would start from a stale checkpoint.
+        raise UnreachableError(
+            "The worker was lost"
+        )  # Spark's own retry would start from a stale checkpoint.
     host = BarrierTaskContext.get().getTaskInfos()[channel.index].address if size > 1 else ""
     device = claim_device()
     # Peers meet before anything can fail, so that none waits for one that has left.
@@ -57,7 +59,9 @@ class Member:
         self._writer = writer
         self._writes: deque[Future[None]] = deque()
         self._strategy = strategy_for(run.settings.strategy)
-        self._replica = Replica(run, channel.store, trainee_for(run, channel.store, device, keep=False), peers.rank)
+        self._replica = Replica(
+            run, channel.store, trainee_for(run, channel.store, device, keep=False), peers.rank
+        )
         self._weights = self._replica.trainee.weights
         if self._strategy.averages_gradients and peers.size > 1:
             self._replica.objective = SharedGradients(self._replica)
@@ -71,7 +75,9 @@ class Member:
             for number, part in enumerate(self._weights.slices)
             if part.is_buffer or not self._strategy.averages_gradients
         }
-        self._outer = {number: get_outer(store, checkpoint, number, vector.device) for number in self._anchors}
+        self._outer = {
+            number: get_outer(store, checkpoint, number, vector.device) for number in self._anchors
+        }
 
     def train(self, start: int, standing: Standing, checkpoint_seconds: float) -> None:
         schedule, saved_at = self._run.schedule, time.monotonic()
@@ -85,7 +91,13 @@ class Member:
             due = time.monotonic() - saved_at >= checkpoint_seconds
             due, asked_to_stop = self._peers.gather((due, self._channel.stop_requested))[0]
             finished = end == schedule.total_steps or standing.out_of_patience
-            if finished or asked_to_stop or due or schedule.must_save(start, end) or standing.step_to_keep == end:
+            if (
+                finished
+                or asked_to_stop
+                or due
+                or schedule.must_save(start, end)
+                or standing.step_to_keep == end
+            ):
                 self._save(end, resumable=not finished)
                 saved_at = time.monotonic()
             if finished or asked_to_stop:
@@ -97,13 +109,17 @@ class Member:
         works = self._peers.gather(self._replica.train(start, end, self._channel.report))
         works[0].bytes_exchanged = self._average(mean_weights(works))
         if self._strategy.averages_gradients:
-            gradient_bytes = sum(4 * (part.stop - part.start) for part in self._weights.slices if not part.is_buffer)
+            gradient_bytes = sum(
+                4 * (part.stop - part.start) for part in self._weights.slices if not part.is_buffer
+            )
             works[0].bytes_exchanged += (end - start) * gradient_bytes
         if not self._weights.vector.sum().isfinite():
             raise divergence(end)
         seconds, metrics = time.perf_counter() - began, {}
         if run.validation and run.schedule.validates(start, end):
-            tally = tally_share(self._channel.store, run.validation, trainee, self._peers.rank, self._peers.size)
+            tally = tally_share(
+                self._channel.store, run.validation, trainee, self._peers.rank, self._peers.size
+            )
             metrics = trainee.task.metrics(add_tallies(trainee.task, self._peers.gather(tally)))
             metrics = self._peers.gather(metrics)[0]
         return summarise(run, end, works, seconds, metrics, "gang")

@@ -48,7 +48,9 @@ class Schedule:
         warmup = self.settings.warmup_steps
         warmup_steps = math.ceil(warmup * self.total_steps if warmup < 1 else warmup)
         stand_in = torch.optim.SGD([torch.zeros(1)])
-        return get_scheduler(self.settings.lr_scheduler_type, stand_in, warmup_steps, self.total_steps).lr_lambdas[0]
+        return get_scheduler(
+            self.settings.lr_scheduler_type, stand_in, warmup_steps, self.total_steps
+        ).lr_lambdas[0]
 
 
 def _passes_multiple(start: int, end: int, period: int) -> bool:

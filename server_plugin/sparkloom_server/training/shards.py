@@ -61,7 +61,9 @@ class Shard:
         if self._settings.group_by_length and "length" in table.column_names:
             # The short last step stays a random draw; sorted, it would always get the longest examples.
             whole = len(order) - len(order) % self._step_rows
-            order[:whole] = order[:whole][np.argsort(table["length"].to_numpy()[order[:whole]], kind="stable")]
+            order[:whole] = order[:whole][
+                np.argsort(table["length"].to_numpy()[order[:whole]], kind="stable")
+            ]
         steps = self._cut(order)
         return table, [steps[index] for index in random.permutation(len(steps))]
 

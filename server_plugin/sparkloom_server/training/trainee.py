@@ -71,7 +71,9 @@ def seed_torch(device: torch.device, *keys: int) -> None:
 
 def _freeze(model: torch.nn.Module, pattern: str) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    matching = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+    matching = [
+        name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    ]
     if not matching:
         raise PlanError(f"freeze={pattern!r} matches no parameter. {suggest(pattern, parameters)}")
     for name in matching:

@@ -84,7 +84,9 @@ def average_slice(
     return share.files
 
 
-def validate_share(run: Run, checkpoint: Checkpoint, parts: int, scratch: str, channel: Channel) -> StoredFile:
+def validate_share(
+    run: Run, checkpoint: Checkpoint, parts: int, scratch: str, channel: Channel
+) -> StoredFile:
     store = channel.store
     trainee = trainee_for(run, store, claim_device(), keep=True)
     restore_model(store, checkpoint, trainee)

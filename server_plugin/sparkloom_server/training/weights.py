@@ -55,7 +55,9 @@ class FlatWeights:
 
     def counters(self) -> dict[str, torch.Tensor]:
         """The integer buffers, which each replica keeps for itself."""
-        return {name: buffer for name, buffer in self._saved_buffers().items() if not buffer.is_floating_point()}
+        return {
+            name: buffer for name, buffer in self._saved_buffers().items() if not buffer.is_floating_point()
+        }
 
     def _saved_buffers(self) -> dict[str, torch.Tensor]:
         saved = {id(tensor) for tensor in self._model.state_dict(keep_vars=True).values()}

@@ -29,7 +29,12 @@ def trainee_for(run: Run, store: Store, device: torch.device, *, keep: bool) -> 
 
 
 def _trainee(
-    job_folder: str, blueprint: Blueprint, options: TrainingOptions, store: Store, device: torch.device, keep: bool
+    job_folder: str,
+    blueprint: Blueprint,
+    options: TrainingOptions,
+    store: Store,
+    device: torch.device,
+    keep: bool,
 ) -> Trainee:
     key = (job_folder, device)
     trainee = memo.remember(key, lambda: Trainee(blueprint.open(store), options, device))

@@ -35,7 +35,9 @@ class Strategy(Generic[Spec]):
     def compression(self, part: Slice) -> str:
         return "none" if part.is_buffer else self._compression
 
-    def update(self, part: Slice, weights: torch.Tensor, mean_change: torch.Tensor, state: OuterState) -> None:
+    def update(
+        self, part: Slice, weights: torch.Tensor, mean_change: torch.Tensor, state: OuterState
+    ) -> None:
         """Moves a slice's `weights` and `state`, in place."""
         weights.add_(mean_change if part.is_buffer else self.outer_step(mean_change, state))
 

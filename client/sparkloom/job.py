@@ -1,0 +1,150 @@
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from datetime import datetime, timezone
+from typing import Any
+
+from sparkloom.link import Link
+from sparkloom.model import Model
+from sparkloom.options import as_dict
+from sparkloom.progress import JobProgress
+from sparkloom_protos.errors import (
+    JobCancelledError,
+    NotFoundError,
+    UnreachableError,
+    WaitTimeoutError,
+    error_of_kind,
+)
+from sparkloom_protos.v1 import jobs_pb2
+
+# The server holds a poll this long, and answers sooner if the job ends.
+_POLL_SECONDS = 1.0
+_ANSWER_SECONDS = 30
+# How long `wait` rides out a server that does not answer.
+_OUTAGE_SECONDS = 900
+
+
+class TrainingWarning(UserWarning):
+    """A job will run as it was asked to, but is likely to give a poor model."""
+
+
+class Job:
+    """A training job on the server. Each property that can change asks the server anew."""
+
+    def __init__(self, link: Link, info: jobs_pb2.JobInfo, *, submitted: bool = False) -> None:
+        self._link = link
+        self._info = info
+        self._reference = jobs_pb2.JobRef(id=info.id)
+        self._warned = set() if submitted else set(info.warnings)
+        self._warn(stacklevel=4)
+
+    @property
+    def id(self) -> str:
+        return self._info.id
+
+    @property
+    def name(self) -> str:
+        """The name that its model is stored under."""
+        return self._info.name
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromtimestamp(self._info.created_at, timezone.utc)
+
+    @property
+    def status(self) -> str:
+        """One of submitting, queued, running, succeeded, failed and cancelled."""
+        return self._refresh().status
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The training options with the server's choices filled in. Empty until the data is encoded."""
+        return as_dict(self._refresh().settings)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the server chose, skipped or recovered from, and why."""
+        return list(self._refresh().notes)
+
+    def info(self) -> dict[str, Any]:
+        """All that is known of the job now, as plain values: progress, counts, settings, notes and more."""
+        return as_dict(self._refresh())
+
+    def history(self) -> list[dict[str, Any]]:
+        """For each round: the loss overall and by worker, validation metrics, throughput and times."""
+        return [as_dict(each) for each in self._link.query(history=self._reference).history.rounds]
+
+    def wait(self, *, timeout: float | None = None, progress: bool = True) -> Model:
+        """Follows the job to its end, through restarts of the server, and returns its model.
+
+        Ctrl-C and `timeout`, in seconds, only stop the waiting.
+        """
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        try:
+            with JobProgress(self.name, shown=progress) as display:
+                self._follow(deadline, display)
+        except KeyboardInterrupt:
+            print(f"sparkloom: {self._how_to_attach()}", file=sys.stderr)
+            raise
+        info = self._info
+        if info.status == "cancelled":
+            raise JobCancelledError(
+                f"Job {self.id} was cancelled. resume() goes on from its last checkpoint."
+            )
+        if info.status == "failed":
+            raise error_of_kind(info.failure.kind, info.failure.message)
+        if not info.HasField("model"):
+            raise NotFoundError(f"Job {self.id} succeeded, but its model has been deleted.")
+        return Model(self._link, info.model)
+
+    def cancel(self) -> None:
+        """Stops the job, and keeps its last checkpoint. A job that has ended is left as it is."""
+        self._link.command(cancel_job=self._reference)
+
+    def resume(self) -> Job:
+        """Goes on with a failed or cancelled job from its last checkpoint, under the same id."""
+        self._link.command(resume_job=self._reference)
+        return self
+
+    def delete(self) -> None:
+        """Removes an ended job's record, history and checkpoints. Its model stays."""
+        self._link.command(delete_job=self._reference)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r}>"
+
+    def _refresh(self) -> jobs_pb2.JobInfo:
+        self._info = self._link.query(job=self._reference).job
+        return self._info
+
+    def _follow(self, deadline: float, display: JobProgress) -> None:
+        answered_at = time.monotonic()
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            watch = jobs_pb2.WatchJob(job=self._reference, seconds=min(left, _POLL_SECONDS))
+            try:
+                self._info = self._link.query_once(min(left + 2, _ANSWER_SECONDS), watch_job=watch).job
+            except UnreachableError as error:
+                if time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                    raise UnreachableError(f"{error} {self._how_to_attach()}") from None
+                display.show_outage()
+                time.sleep(min(left, _POLL_SECONDS))
+            else:
+                answered_at = time.monotonic()
+                display.show(self._info)
+                self._warn(stacklevel=4)
+                if self._info.HasField("finished_at"):
+                    return
+            if time.monotonic() >= deadline:
+                raise WaitTimeoutError(f"The time to wait is up. {self._how_to_attach()}")
+
+    def _warn(self, stacklevel: int) -> None:
+        for text in self._info.warnings:
+            if text not in self._warned:
+                self._warned.add(text)
+                warnings.warn(text, TrainingWarning, stacklevel=stacklevel)
+
+    def _how_to_attach(self) -> str:
+        return f"The job goes on. Attach with loom.job({self.id!r}).wait(), or stop it with .cancel()."

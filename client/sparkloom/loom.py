@@ -1,0 +1,161 @@
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from sparkloom import plans, tables, transfers
+from sparkloom.job import Job
+from sparkloom.link import Link
+from sparkloom.lora import LoRA
+from sparkloom.model import Model
+from sparkloom.optimizers import Optimizer
+from sparkloom.options import build, refuse_unknown
+from sparkloom.spark import SparkSession
+from sparkloom.strategies import Strategy
+from sparkloom.tasks import Task
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import jobs_pb2, models_pb2
+
+
+class Loom:
+    """A connection to a Sparkloom server. `sl.connect` makes one."""
+
+    def __init__(self, link: Link, resources: ExitStack) -> None:
+        self._link = link
+        self._resources = resources
+
+    @property
+    def spark(self) -> SparkSession:
+        """The Spark Connect session. If `connect` opened it, a new one takes the place of one that is lost."""
+        return self._link.session
+
+    def train(
+        self,
+        model: str | Model | None,
+        data: Any,
+        *,
+        task: Task | None = None,
+        name: str | None = None,
+        epochs: float | None = None,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        seed: int | None = None,
+        validation: Any = None,
+        optimizer: Optimizer | None = None,
+        strategy: Strategy | None = None,
+        exchange: Literal["auto", "gang", "waves"] | None = None,
+        lora: LoRA | None = None,
+        freeze: str | Sequence[str] | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+        **options: Any,
+    ) -> Job:
+        """Copies the data into the server's store, and starts a job that outlives this process.
+
+        Args:
+            model: A hub id, a stored model to train further, or the URI of a folder on the cluster. None
+                for a CustomTask.
+            data: A Spark, pandas, Arrow or `datasets` table, a list of dicts, a HubDataset, or the Path of
+                a folder with a sub-folder of images for each class.
+            task: What to learn, from which columns. A stored model's own by default.
+            name: The model is stored as the next version of this name.
+            epochs: Passes over the data.
+            batch_size: Examples in one forward pass of one worker.
+            workers: Replicas of the model. There may be more than the cluster has slots.
+            seed: Decides the order of the data, new weights and dropout.
+            validation: A fraction of the data to hold out, or a table.
+            optimizer: Each worker's own, with the learning rate.
+            strategy: How the workers' models become one. By default the server chooses.
+            exchange: How tensors travel between workers.
+            lora: Trains adapters, and leaves the model's own weights as they are.
+            freeze: Patterns for the names of parameters that are not trained, such as "bert.embeddings.*".
+            config_overrides: Values for the model's config.
+            revision: The hub model's branch, tag or commit.
+            token: For a private or gated hub model. Used for this one fetch, and never stored.
+            **options: The rest are listed in docs/training.md, most under their TrainingArguments names.
+        """
+        named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
+        plan = plans.train_message(model, {**named, **options})
+        held_out = None if plans.is_fraction(validation) else validation
+        job_id, columns = uuid.uuid4().hex, plans.columns_named_by(task)
+
+        def submit(session: SparkSession) -> jobs_pb2.JobInfo:
+            plan.data.CopyFrom(tables.table_message(session, data, columns))
+            if held_out is not None:
+                plan.validation.CopyFrom(tables.table_message(session, held_out, columns))
+            return self._link.command(job_id, session, train=plan).job
+
+        try:
+            return Job(
+                self._link, self._link.in_session(submit, tables.session_of(data, held_out)), submitted=True
+            )
+        except KeyboardInterrupt:
+            print(f"sparkloom: if loom.jobs() lists {job_id}, the server had taken the job.", file=sys.stderr)
+            raise
+
+    def job(self, id: str) -> Job:
+        """Attaches to a job, from any process."""
+        reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
+        return Job(self._link, self._link.query(job=reference).job)
+
+    def jobs(self) -> list[Job]:
+        """Your jobs, newest first."""
+        return [Job(self._link, info) for info in self._link.query(jobs={}).jobs.jobs]
+
+    def model(self, name: str) -> Model:
+        """A stored model, as "topics:2", or as "topics" for the version that is the latest now."""
+        stem, colon, version = str(name).partition(":")
+        if colon and not (version.isdecimal() and len(version) < 10):
+            raise PlanError(f"A model is named as 'topics' or 'topics:2', not {name!r}.")
+        wanted = models_pb2.ModelName(name=stem, version=int(version) if colon else None)
+        return Model(self._link, self._link.query(model=wanted).model)
+
+    def models(self) -> list[Model]:
+        """Every version of your stored models, by name."""
+        return [Model(self._link, info) for info in self._link.query(models={}).models.models]
+
+    def pretrained(
+        self,
+        model: str,
+        *,
+        task: Task | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+        trust_remote_code: bool | None = None,
+        **unknown: Any,
+    ) -> Model:
+        """A hub model, or a folder on the cluster, to use as it is. By default its config names the task."""
+        refuse_unknown("pretrained", unknown, ("task", "revision", "token", "trust_remote_code"))
+        source = plans.model_source(
+            model, revision=revision, token=token, trust_remote_code=trust_remote_code
+        )
+        request = models_pb2.ImportModel(
+            source=source, task=None if task is None else plans.task_message(task)
+        )
+        return Model(self._link, self._link.command(import_model=request).model)
+
+    def upload(
+        self, folder: str | os.PathLike[str], *, name: str, task: Task | None = None, progress: bool = True
+    ) -> Model:
+        """Stores a folder that `save_pretrained` wrote on this machine, as the next version of `name`."""
+        values = {"name": name, "task": None if task is None else plans.task_message(task)}
+        request = build(models_pb2.FinishUpload, values, owner="upload")
+        return Model(self._link, transfers.upload(self._link, folder, request, progress=progress))
+
+    def close(self) -> None:
+        """Ends a session or a local server that `connect` started. Jobs on a remote server go on."""
+        self._resources.close()
+
+    def __enter__(self) -> Loom:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Loom {self._link.address}>"

@@ -1,0 +1,194 @@
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from sparkloom import spark, tables, transfers
+from sparkloom.inputs import argument_table
+from sparkloom.link import Link
+from sparkloom.options import build
+from sparkloom.spark import PEER, Column, DataFrame, SparkSession
+from sparkloom.tasks import TASKS
+from sparkloom_protos.columns import find_column, quoted
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import inference_pb2, models_pb2
+from sparkloom_protos.v1.service_pb2 import Query, Reply
+
+
+class Evaluation(dict[str, float]):
+    """Metrics by name. `counts` says how many rows there were, and how many were skipped or cut short."""
+
+    def __init__(self, message: inference_pb2.Evaluation) -> None:
+        super().__init__(sorted(message.metrics.items()))
+        self.counts: dict[str, int] = dict(message.counts)
+
+
+class Model:
+    """One fixed set of weights on the server. docs/inference.md lists the options that its methods take."""
+
+    def __init__(self, link: Link, info: models_pb2.ModelInfo) -> None:
+        self._link = link
+        self._info = info
+        self._reference = models_pb2.ModelRef(id=info.id)
+
+    @property
+    def id(self) -> str:
+        return self._info.id
+
+    @property
+    def name(self) -> str:
+        """Empty for a model from `pretrained`."""
+        return self._info.name
+
+    @property
+    def version(self) -> int:
+        return self._info.version
+
+    @property
+    def task(self) -> str:
+        """Such as "text-classification"."""
+        return str(self._info.task.WhichOneof("kind")).replace("_", "-")
+
+    @property
+    def base_model(self) -> str:
+        """The hub id and commit, the stored model or the folder that it started from."""
+        return self._info.base_model
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromtimestamp(self._info.created_at, timezone.utc)
+
+    @property
+    def job_id(self) -> str | None:
+        return self._info.job_id or None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """On the validation data of the job that made it."""
+        return dict(sorted(self._info.metrics.items()))
+
+    @property
+    def labels(self) -> list[Any]:
+        """Its classes, in the order of their logits."""
+        return json.loads(self._info.labels or "[]")
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns that `transform` reads by default."""
+        return list(self._info.input_columns)
+
+    def __call__(self, *columns: str | Column, **options: Any) -> Column:
+        """The predictions as a Column. By default it reads the columns that the model was trained on."""
+        return self._column(self._call("predict", options), columns or self.input_columns)
+
+    def transform(
+        self,
+        data: Any,
+        *,
+        input_columns: str | Sequence[str] | None = None,
+        output_column: str = "prediction",
+        **options: Any,
+    ) -> DataFrame:
+        """The data, lazily, with a column of predictions added. It works on a stream too."""
+        call = self._call("predict", options)
+        wanted = [input_columns] if isinstance(input_columns, str) else input_columns or self.input_columns
+
+        def add_column(session: SparkSession) -> DataFrame:
+            frame = tables.as_frame(session, data)
+            if output_column.casefold() in map(str.casefold, frame.columns):
+                raise PlanError(
+                    f"The data has a column {output_column!r} already. Pass another output_column."
+                )
+            column = self._column(call, [find_column(name, frame.columns) for name in wanted])
+            scored = frame.select("*", column.alias(output_column))
+            _ = scored.schema  # Analysed now, so that a wrong option is our error and not Spark's.
+            return scored
+
+        return self._link.in_session(add_column, tables.session_of(data))
+
+    def register(self, name: str, **options: Any) -> None:
+        """Makes the model a SQL function of `loom.spark`, as in SELECT topic(body).label FROM news."""
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
+            raise PlanError(f"A SQL function's name has only letters, digits and '_', unlike {name!r}.")
+        function = self._link.query(function=self._call("predict", options)).function
+        self._link.in_session(lambda session: spark.register_function(session, name, function))
+
+    def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
+        """A prediction for each input, in order, and None for None. Several inputs a row go in a tuple."""
+        return self._run(self._call("predict", options), inputs)
+
+    def generate(self, prompts: Iterable[Any] | Column, **options: Any) -> Any:
+        """What follows each prompt or chat, with the options of transformers' generate.
+
+        A list gives a list, and a Column a Column.
+        """
+        call = self._call("generate", options)
+        return self._column(call, [prompts]) if isinstance(prompts, Column) else self._run(call, prompts)
+
+    def forward(self, *, input_ids: Any, attention_mask: Any = None, **options: Any) -> Any:
+        """The logits for rows of token ids. Lists give a list; Columns, or their names, give a Column."""
+        call = self._call("forward", options)
+        given = {"input_ids": input_ids} | (
+            {} if attention_mask is None else {"attention_mask": attention_mask}
+        )
+        if isinstance(input_ids, str | Column):
+            return self._column(call, list(given.values()))
+        return self._collect(call, tables.as_arrow(given))
+
+    def evaluate(self, data: Any, **columns: str) -> Evaluation:
+        """The task's metrics over all the rows. Name a column by its role if it differs, as label="topic"."""
+        request = build(
+            inference_pb2.Evaluate, {"model": self._reference, "columns": columns}, owner="evaluate"
+        )
+
+        def run(session: SparkSession) -> bytes:
+            request.data.CopyFrom(tables.table_message(session, data))
+            return spark.collect(spark.query_frame(session, Query(client=PEER, evaluate=request)))[0][
+                0
+            ].as_py()
+
+        return Evaluation(Reply.FromString(self._link.in_session(run, tables.session_of(data))).evaluation)
+
+    def download(
+        self, folder: str | os.PathLike[str], *, adapter: bool = False, progress: bool = True
+    ) -> Path:
+        """Writes a folder that `from_pretrained` opens. A LoRA model is merged, unless `adapter` is set."""
+        request = build(
+            models_pb2.ExportModel, {"model": self._reference, "adapter": adapter}, owner="download"
+        )
+        return transfers.download(self._link, request, folder, progress=progress)
+
+    def delete(self) -> None:
+        """Removes this version. Jobs and models that were made from it keep working."""
+        self._link.command(delete_model=self._reference)
+
+    def __repr__(self) -> str:
+        return f"<Model {f'{self.name}:{self.version}' if self.name else self.base_model} {self.task}>"
+
+    def _call(self, method: str, options: dict[str, Any]) -> inference_pb2.ModelCall:
+        checked = build(inference_pb2.InferenceOptions, options, owner=method)
+        return inference_pb2.ModelCall(model=self._reference, method=method, options=checked)
+
+    def _column(self, call: inference_pb2.ModelCall, columns: Sequence[Any]) -> Column:
+        for column in columns:
+            if not isinstance(column, str | Column):
+                raise PlanError(
+                    f"A model is called on columns, not on {type(column).__name__}. Use predict()."
+                )
+        arguments = [spark.col(quoted(column)) if isinstance(column, str) else column for column in columns]
+        return spark.call_column(self.name or "model", call, arguments)
+
+    def _run(self, call: inference_pb2.ModelCall, inputs: Any) -> list[Any]:
+        return self._collect(call, argument_table(TASKS[self.task], self.input_columns, inputs))
+
+    def _collect(self, call: inference_pb2.ModelCall, arguments: Any) -> list[Any]:
+        def run(session: SparkSession) -> list[Any]:
+            frame = spark.arrow_frame(session, arguments).select(self._column(call, arguments.column_names))
+            return spark.collect(frame)[0].to_pylist()
+
+        return self._link.in_session(run)

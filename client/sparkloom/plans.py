@@ -1,0 +1,123 @@
+"""From the arguments of `train` to its message, all but the data."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from sparkloom.lora import LoRA
+from sparkloom.model import Model
+from sparkloom.optimizers import Optimizer
+from sparkloom.options import Options, as_json, build, refuse_unknown
+from sparkloom.strategies import Strategy
+from sparkloom.tasks import Task
+from sparkloom.user_code import to_code
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import models_pb2, tasks_pb2, training_pb2, user_code_pb2
+
+Kind = TypeVar("Kind", bound=Options)
+
+_SOURCE = ("revision", "token", "trust_remote_code")
+_MODEL = tuple(training_pb2.ModelOptions.DESCRIPTOR.fields_by_name)
+_HOOKS = tuple(user_code_pb2.Hooks.DESCRIPTOR.fields_by_name)
+_TRAINING = tuple(
+    name for name in training_pb2.TrainingOptions.DESCRIPTOR.fields_by_name if name != "validation_fraction"
+)
+TRAIN_OPTIONS = ("task", "name", "validation", *_SOURCE, *_MODEL, *_HOOKS, *_TRAINING)
+
+
+def train_message(model: Any, options: Mapping[str, Any]) -> training_pb2.Train:
+    refuse_unknown("train", options, TRAIN_OPTIONS)
+    given = {name: value for name, value in options.items() if value is not None}
+
+    def among(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: given[name] for name in names if name in given}
+
+    if "optimizer" in given and "optimizer_fn" in given:
+        raise PlanError("Give optimizer or optimizer_fn, not both.")
+    if "task" not in given and not isinstance(model, Model):
+        raise PlanError("train needs a task, such as task=sl.TextClassification(text='body', label='topic').")
+    values = {
+        "model": None if model is None else model_source(model, **among(_SOURCE)),
+        "task": task_message(given["task"]) if "task" in given else model._info.task,
+        "name": given.get("name"),
+        "options": _training_options(among(_TRAINING), given.get("validation")),
+        "model_options": _model_options(among(_MODEL), among(_SOURCE[1:])),
+        "hooks": user_code_pb2.Hooks(**{name: to_code(name, code) for name, code in among(_HOOKS).items()}),
+    }
+    return build(training_pb2.Train, values, owner="train")
+
+
+def is_fraction(validation: Any) -> bool:
+    return isinstance(validation, numbers.Real)
+
+
+def task_message(task: Any) -> tasks_pb2.Task:
+    return _instance("task", task, Task, "sl.TextClassification()")._within(tasks_pb2.Task)
+
+
+def columns_named_by(task: Any) -> set[str]:
+    """The columns of local data that are worth sending; empty where only the server can tell."""
+    return task._columns() if isinstance(task, Task) else set()
+
+
+def model_source(
+    model: Any,
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+    trust_remote_code: bool | None = None,
+) -> models_pb2.ModelSource:
+    values: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if isinstance(model, os.PathLike) or (isinstance(model, str) and model.startswith((".", "/", "~"))):
+        raise PlanError(
+            f"{os.fspath(model)!r} is a path. Send a folder on this machine with loom.upload, and name one on "
+            "the cluster by its URI, such as file:///models/bert."
+        )
+    if isinstance(model, str) and "://" not in model:
+        values["hub"] = build(
+            models_pb2.HubModel, {"id": model, "revision": revision, "token": token}, owner="model"
+        )
+    elif revision is not None:
+        raise PlanError("Only a hub model has a revision. For a stored one, use loom.model('name:version').")
+    elif isinstance(model, str):
+        values["folder_uri"] = model
+    elif isinstance(model, Model):
+        values["stored"] = models_pb2.ModelRef(id=model.id)
+    else:
+        raise PlanError(
+            f"A model is a hub id, a handle from loom.model, or a URI, not {type(model).__name__}."
+        )
+    return build(models_pb2.ModelSource, values, owner="model")
+
+
+def _training_options(values: dict[str, Any], validation: Any) -> training_pb2.TrainingOptions:
+    if "optimizer" in values:
+        optimizer = _instance("optimizer", values["optimizer"], Optimizer, "sl.AdamW(lr=2e-4)")
+        values["optimizer"] = optimizer._within(training_pb2.Optimizer)
+    if "strategy" in values:
+        strategy = _instance("strategy", values["strategy"], Strategy, "sl.FedAvg()")
+        values["strategy"] = strategy._within(training_pb2.Strategy)
+    if is_fraction(validation):
+        if not 0 < validation < 1:
+            raise PlanError(f"validation must be a fraction between 0 and 1, or a table, not {validation!r}.")
+        values["validation_fraction"] = validation
+    return build(training_pb2.TrainingOptions, values, owner="train")
+
+
+def _model_options(values: dict[str, Any], access: dict[str, Any]) -> training_pb2.ModelOptions:
+    for name in values.keys() & {"config_overrides", "tokenizer_options"}:
+        values[name] = as_json(name, values[name])
+    if "tokenizer" in values:
+        values["tokenizer"] = model_source(values["tokenizer"], **access)
+    if "lora" in values:
+        values["lora"] = _instance("lora", values["lora"], LoRA, "sl.LoRA(r=8)")._message()
+    return build(training_pb2.ModelOptions, values, owner="train")
+
+
+def _instance(name: str, value: Any, kind: type[Kind], example: str) -> Kind:
+    if not isinstance(value, kind):
+        raise PlanError(f"{name} must be an object such as {example}, not {value!r}.")
+    return value

@@ -1,0 +1,172 @@
+"""All that we need of pyspark, and so every use of its private names."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import grpc
+import pyarrow as pa
+from google.protobuf import any_pb2
+from google.protobuf.message import Message
+
+import sparkloom_protos
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.spark_errors import translate
+from sparkloom_protos.v1.inference_pb2 import ModelCall
+from sparkloom_protos.v1.service_pb2 import Call, Peer
+
+# We stay in Arrow, so pyspark's doubts about pandas 3 do not apply.
+warnings.filterwarnings("ignore", message="PySpark does not yet fully support pandas")
+
+with ExitStack() as _importing:
+    # Under `python -c`, pyspark takes itself for a doctest and exits, unless it sees a prompt.
+    if not hasattr(sys, "ps1"):
+        sys.ps1 = ""
+        _importing.callback(delattr, sys, "ps1")
+    try:
+        from pyspark.errors import PySparkException
+        from pyspark.sql.connect import proto
+        from pyspark.sql.connect.client.retries import DefaultPolicy
+        from pyspark.sql.connect.column import Column
+        from pyspark.sql.connect.dataframe import DataFrame
+        from pyspark.sql.connect.expressions import Expression
+        from pyspark.sql.connect.functions import col
+        from pyspark.sql.connect.plan import LogicalPlan
+        from pyspark.sql.connect.session import SparkSession
+        from pyspark.sql.pandas.types import from_arrow_schema
+    except ImportError as error:
+        raise ImportError(
+            f"Sparkloom needs a Spark Connect client ({error}). Install sparkloom[client], or "
+            "sparkloom[server] to run a server too."
+        ) from None
+
+__all__ = ["Column", "DataFrame", "SparkSession", "col"]
+
+PEER = Peer(protocol_version=sparkloom_protos.PROTOCOL_VERSION, release=sparkloom_protos.__version__)
+
+
+def open_session(url: str) -> SparkSession:
+    """A stock session, except that it gives up on a dead server in seconds, not in ten minutes."""
+    try:
+        session = SparkSession(url)
+    except (PySparkException, ValueError):
+        # Not Spark's words, which would repeat a token.
+        raise PlanError('A server\'s address looks like "sc://host:15002/;key=value".') from None
+    session.client.set_retry_policies([DefaultPolicy(max_retries=4, max_backoff=1500)])
+    # Its only work is for pyspark.ml, and it would call a local server that has already stopped.
+    atexit.unregister(getattr(session.client, "_on_exit", None))
+    # As the stock builder does, so that pyspark.sql.functions make Connect columns.
+    os.environ["SPARK_CONNECT_MODE_ENABLED"] = "1"
+    SparkSession._set_default_and_active_session(session)
+    return session
+
+
+def close_session(session: SparkSession, *, release: bool) -> None:
+    session.release_session_on_close = release
+    session.stop()
+
+
+@contextmanager
+def our_errors() -> Iterator[None]:
+    try:
+        yield
+    except (PySparkException, grpc.RpcError) as error:
+        raise translate(error) from None
+
+
+class Wire:
+    """Single calls with a deadline, on a channel of their own, to the server and as the user of a session."""
+
+    def __init__(self, session: SparkSession) -> None:
+        self._builder = session.client._builder
+        self.user = session.client._user_id or ""
+        self.address = (
+            f"sc://{self._builder.endpoint}" if hasattr(self._builder, "endpoint") else "its address"
+        )
+        self.channel: grpc.Channel = self._builder.toChannel()
+
+    def reopen(self) -> None:
+        """A channel that has failed waits longer and longer before it tries again."""
+        self.channel = self._builder.toChannel()
+
+    def execute(self, envelope: Message, session_id: str, seconds: float | None) -> tuple[bytes, str]:
+        """The value that a Query gives, and the id that changes when the server makes the session anew."""
+        request = proto.ExecutePlanRequest(session_id=session_id, client_type=self._builder.userAgent)
+        request.user_context.user_id = self.user
+        target = request.plan.command if envelope.DESCRIPTOR.name == "Command" else request.plan.root
+        target.extension.Pack(envelope)
+        stub = proto.SparkConnectServiceStub(self.channel)
+        value, incarnation = b"", ""
+        for response in stub.ExecutePlan(request, metadata=self._builder.metadata(), timeout=seconds):
+            incarnation = response.server_side_session_id
+            if response.arrow_batch.row_count:
+                value = pa.ipc.open_stream(response.arrow_batch.data).read_all()[0][0].as_py()
+        return value, incarnation
+
+
+class _Extension(LogicalPlan):
+    def __init__(self, envelope: Message) -> None:
+        super().__init__(None)
+        self._envelope = envelope
+
+    def plan(self, session: Any) -> proto.Relation:
+        return proto.Relation(extension=_packed(self._envelope))
+
+
+class _ModelCall(Expression):
+    def __init__(self, name: str, call: ModelCall, arguments: Sequence[Expression]) -> None:
+        super().__init__()
+        self._name = name
+        self._call = call
+        self._arguments = arguments
+
+    @property
+    def children(self) -> Sequence[Expression]:
+        return self._arguments
+
+    def to_plan(self, session: Any) -> proto.Expression:
+        envelope = Call(client=PEER, call=self._call)
+        envelope.call.arguments.extend(each.to_plan(session).SerializeToString() for each in self._arguments)
+        return proto.Expression(extension=_packed(envelope))
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(map(repr, self._arguments))})"
+
+
+def call_column(name: str, call: ModelCall, arguments: Sequence[Column]) -> Column:
+    return Column(_ModelCall(name, call, [argument._expr for argument in arguments]))
+
+
+def query_frame(session: SparkSession, envelope: Message) -> DataFrame:
+    return DataFrame(_Extension(envelope), session)
+
+
+def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
+    # Without rows, pyspark does not look at the table's own schema.
+    return session.createDataFrame(table, None if len(table) else from_arrow_schema(table.schema))
+
+
+def relation_bytes(frame: DataFrame) -> bytes:
+    return frame._plan.plan(frame.sparkSession.client).SerializeToString()
+
+
+def collect(frame: DataFrame) -> pa.Table:
+    return frame._to_table()[0]
+
+
+def register_function(session: SparkSession, name: str, function: bytes) -> None:
+    udf = proto.CommonInlineUserDefinedFunction.FromString(function)
+    udf.function_name = name
+    session.client.execute_command(proto.Command(register_function=udf))
+
+
+def _packed(envelope: Message) -> any_pb2.Any:
+    packed = any_pb2.Any()
+    packed.Pack(envelope)
+    return packed
