@@ -30,7 +30,7 @@ class Loom:
 
     @property
     def spark(self) -> SparkSession:
-        """The Spark Connect session. If `connect` opened it, a new one takes the place of one that is lost."""
+        """The Spark Connect session. One that `connect` opened is replaced if it is lost."""
         return self._link.session
 
     def train(

@@ -73,8 +73,8 @@ def model_source(
     values: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     if isinstance(model, os.PathLike) or (isinstance(model, str) and model.startswith((".", "/", "~"))):
         raise PlanError(
-            f"{os.fspath(model)!r} is a path. Send a folder on this machine with loom.upload, and name one on "
-            "the cluster by its URI, such as file:///models/bert."
+            f"{os.fspath(model)!r} is a path. Send a folder on this machine with loom.upload, and name "
+            "one on the cluster by its URI, such as file:///models/bert."
         )
     if isinstance(model, str) and "://" not in model:
         values["hub"] = build(

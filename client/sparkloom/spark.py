@@ -60,7 +60,8 @@ def open_session(url: str) -> SparkSession:
         raise PlanError('A server\'s address looks like "sc://host:15002/;key=value".') from None
     session.client.set_retry_policies([DefaultPolicy(max_retries=4, max_backoff=1500)])
     # Its only work is for pyspark.ml, and it would call a local server that has already stopped.
-    atexit.unregister(getattr(session.client, "_on_exit", None))
+    if on_exit := getattr(session.client, "_on_exit", None):
+        atexit.unregister(on_exit)
     # As the stock builder does, so that pyspark.sql.functions make Connect columns.
     os.environ["SPARK_CONNECT_MODE_ENABLED"] = "1"
     SparkSession._set_default_and_active_session(session)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 
 def dataset_tables(dataset: Any, rows: int = 1000) -> Iterator[pa.Table]:
-    """Images given by path get their bytes, the class -1 becomes null, and lists of classes get their names."""
+    """Images given by path get their bytes, the class -1 becomes null, and lists of classes get names."""
     from datasets.table import embed_table_storage
 
     for table in dataset.with_format("arrow").iter(rows):

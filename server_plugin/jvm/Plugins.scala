@@ -21,7 +21,8 @@ private object Envelope {
 
   def forward(message: Array[Byte], name: String, planner: SparkConnectPlanner): Option[Array[Byte]] =
     open(message, name).map { payload =>
-      Coordinator.call(name, Map("user" -> planner.userId, "session" -> planner.sessionId), payload)
+      val caller = planner.sessionHolder
+      Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
     }
 
   /** Plans nest deeper than protobuf allows by default. */

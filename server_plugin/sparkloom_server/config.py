@@ -1,4 +1,4 @@
-"""The operator's settings, which are Spark properties under `spark.sparkloom.`. docs/operations.md lists them."""
+"""The operator's settings: Spark properties under `spark.sparkloom.`, listed in docs/operations.md."""
 
 from __future__ import annotations
 

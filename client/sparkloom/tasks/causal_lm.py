@@ -33,3 +33,8 @@ class CausalLM(Task):
 
     _message_type = text_tasks_pb2.CausalLM
     _kind = "causal_lm"
+
+    def _columns(self) -> set[str]:
+        if self.prompt or self.completion:
+            return {self.prompt or "prompt", self.completion or "completion"}
+        return super()._columns() or {"text"}

@@ -85,14 +85,16 @@ def _open(name: str, payload: bytes) -> Message:
     client, ours = envelope.client, sparkloom_protos.__version__
     if client.protocol_version != sparkloom_protos.PROTOCOL_VERSION:
         raise SetupError(
-            f"The client (Sparkloom {client.release}) speaks protocol {client.protocol_version}, and the server "
-            f"(Sparkloom {ours}) protocol {sparkloom_protos.PROTOCOL_VERSION}. Install the same release on both."
+            f"The client (Sparkloom {client.release}) speaks protocol {client.protocol_version}, and the "
+            f"server (Sparkloom {ours}) protocol {sparkloom_protos.PROTOCOL_VERSION}. Install the same "
+            "release on both."
         )
     for part in rules.walk(envelope):
-        for unknown in UnknownFieldSet(part):
+        if len(unknown := UnknownFieldSet(part)):
             raise SetupError(
-                f"The server (Sparkloom {ours}) does not know field {unknown.field_number} of {part.DESCRIPTOR.name}, "
-                f"which the client (Sparkloom {client.release}) sent. Upgrade the server, or leave the option out."
+                f"The server (Sparkloom {ours}) does not know field {unknown[0].field_number} of "
+                f"{part.DESCRIPTOR.name}, which the client (Sparkloom {client.release}) sent. Upgrade the "
+                "server, or leave the option out."
             )
     rules.check(envelope)
     return envelope

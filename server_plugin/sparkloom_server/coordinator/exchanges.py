@@ -1,4 +1,4 @@
-"""The coordinator's side of the two exchanges. Each goes on from the last checkpoint, and commits new ones."""
+"""The coordinator's side of the two exchanges. Each goes on from the last checkpoint."""
 
 from __future__ import annotations
 

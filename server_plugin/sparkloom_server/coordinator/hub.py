@@ -73,8 +73,8 @@ def _explain(space: Space, model: HubModel, error: Exception) -> SparkloomError:
         return NotFoundError(f"The hub model {model.id!r} is gated. Accept its terms, and pass token=.")
     if status not in (400, 401, 403, 404) and not isinstance(error, HFValidationError):
         return UnreachableError(
-            f"The driver could not fetch {model.id!r} from the hub ({status or type(error).__name__}). Give it "
-            "access to the hub and room on its disk, or use loom.upload."
+            f"The driver could not fetch {model.id!r} from the hub ({status or type(error).__name__}). "
+            "Give it access to the hub and room on its disk, or use loom.upload."
         )
     if any(record.name == model.id.partition(":")[0] for record in space.models.readable()):
         remedy = f"For your stored model, pass loom.model({model.id!r})."

@@ -37,7 +37,7 @@ def load(
             blocks.append(put_block(context.store, scratch, table))
     read = ReadBlocks(context.site, put_table(context.store, scratch, blocks))
     numbers = session.range(0, len(blocks), 1, min(len(blocks), _MOST_PARTITIONS))
-    return spark.map_in_arrow(numbers, read, table.schema)
+    return spark.map_in_arrow(numbers, ["id"], read, table.schema)
 
 
 def _location(context: Context, name: str) -> str:

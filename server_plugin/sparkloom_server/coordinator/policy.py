@@ -61,7 +61,8 @@ def check_blueprint(config: Config, blueprint: Blueprint) -> None:
 def require_remote_code(config: Config) -> None:
     if not config.allow_remote_code:
         raise NotAllowedError(
-            f"This server does not run code from model repositories. Its operator can set {PREFIX}allowRemoteCode=true."
+            "This server does not run code from model repositories. Its operator can set "
+            f"{PREFIX}allowRemoteCode=true."
         )
 
 

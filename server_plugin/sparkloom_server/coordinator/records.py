@@ -1,4 +1,4 @@
-"""The records of jobs and models. Their JSON is the store's format: add fields with defaults, and rename none."""
+"""Records of jobs and models. Their JSON is the store's format: give new fields defaults; rename none."""
 
 from __future__ import annotations
 

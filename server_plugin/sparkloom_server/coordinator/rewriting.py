@@ -1,4 +1,4 @@
-"""Turning a model call into a stock Spark plan. Spark may ask many times, so this is cheap and changes nothing."""
+"""From a model call to a stock Spark plan. Spark may ask many times, so it is cheap and has no effects."""
 
 from __future__ import annotations
 
@@ -46,9 +46,13 @@ def evaluation(context: Context, caller: Caller, record: ModelRecord, request: E
         frames.refuse_stream(frame)
         frame, schema = frames.by_role(frame, {**columns, **request.columns})
         task.settle(schema)
-        tallies = spark.map_in_arrow(frame, TallyPartition(model), spark.RESULT_COLUMN).repartition(1)
+        tallies = spark.map_in_arrow(
+            frame, schema.names, TallyPartition(model), spark.RESULT_COLUMN
+        ).repartition(1)
         return spark.relation_of(
-            spark.map_in_arrow(tallies, FinishEvaluation(model), spark.RESULT_COLUMN)
+            spark.map_in_arrow(
+                tallies, spark.RESULT_COLUMN.names, FinishEvaluation(model), spark.RESULT_COLUMN
+            )
         ).SerializeToString()
 
 

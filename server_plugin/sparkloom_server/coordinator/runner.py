@@ -156,7 +156,7 @@ class Runner:
             [files] = stages.run(
                 [partial(write_model, job.run, checkpoint, job.space.new_folder(FILES))], Files
             )
-            metrics = next((each.metrics for each in job.rounds if each.step == checkpoint.step), {})
+            metrics = next((dict(each.metrics) for each in job.rounds if each.step == checkpoint.step), {})
             model = ModelRecord(
                 id=record.id,
                 name=record.name,
@@ -176,9 +176,8 @@ class Runner:
                 f"Stopped early at step {record.checkpoints[-1].step}: validation had ceased to improve."
             )
         if standing.step_to_keep:
-            job.note(
-                f"Kept the model of step {checkpoint.step}, the best by {job.run.settings.metric_for_best_model}."
-            )
+            metric = job.run.settings.metric_for_best_model
+            job.note(f"Kept the model of step {checkpoint.step}, the best by {metric}.")
 
     def _drop_corrupt_checkpoint(self, error: CorruptFileError) -> None:
         """Raises the error unless an earlier checkpoint can take the corrupt one's place."""

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from pyspark.sql.connect.types import pyspark_types_to_proto_types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.util import PythonEvalType
 
+from sparkloom_protos.columns import quoted
 from sparkloom_protos.errors import SparkloomError
 from sparkloom_protos.spark_errors import translate
 from sparkloom_server.coordinator.cluster import Cluster
@@ -139,11 +140,17 @@ def arrow_type(field: Any) -> pa.DataType:
 
 
 def map_in_arrow(
-    frame: DataFrame, function: Callable[..., Any], schema: pa.Schema, *, barrier: bool = False
+    frame: DataFrame,
+    columns: Iterable[str],
+    function: Callable[..., Any],
+    schema: pa.Schema,
+    *,
+    barrier: bool = False,
 ) -> DataFrame:
     """As DataFrame.mapInArrow, without its round trip to learn the columns."""
     udf = _udf(function, pa.struct(schema), PythonEvalType.SQL_MAP_ARROW_ITER_UDF)
-    udf.arguments.add().unresolved_star.SetInParent()
+    for name in columns:
+        udf.arguments.add().unresolved_attribute.unparsed_identifier = quoted(name)
     mapped = proto.MapPartitions(input=relation_of(frame), func=udf, is_barrier=barrier)
     return DataFrame(_Given(proto.Relation(map_partitions=mapped)), frame.sparkSession)
 

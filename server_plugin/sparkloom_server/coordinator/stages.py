@@ -119,7 +119,7 @@ class Stages:
         try:
             with context.sessions.for_jobs(self._owner) as session:
                 frame = spark.map_in_arrow(
-                    session.range(0, len(calls), 1, len(calls)), entry, RESULT_SCHEMA, barrier=barrier
+                    session.range(0, len(calls), 1, len(calls)), ["id"], entry, RESULT_SCHEMA, barrier=barrier
                 )
                 rows = _in_background(session, tag, frame)
                 try:

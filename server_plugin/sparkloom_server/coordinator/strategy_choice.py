@@ -33,8 +33,8 @@ def choose(schedule: Schedule, *, gang: bool) -> Strategy:
 
 
 def describe(settings: TrainingOptions) -> str:
-    strategy = strategy_for(settings.strategy)
-    return f"Chose {strategy.spec.DESCRIPTOR.name} for {settings.workers} worker(s) with a batch of {settings.batch_size} each."
+    name = strategy_for(settings.strategy).spec.DESCRIPTOR.name
+    return f"Chose {name} for {settings.workers} worker(s) with a batch of {settings.batch_size} each."
 
 
 def warnings(given: TrainingOptions, schedule: Schedule) -> list[str]:

@@ -165,7 +165,7 @@ class Submission:
 
     def _copy(self, task: Task[Any], purpose: str, frame: DataFrame) -> tuple[StoredTable, Counter[Any], int]:
         copy = CopyPartition(self._context.site, self._folder, task.class_role(), task.packages)
-        rows = spark.collect(spark.map_in_arrow(frame, copy, spark.RESULT_COLUMN))
+        rows = spark.collect(spark.map_in_arrow(frame, task.training_columns(), copy, spark.RESULT_COLUMN))
         parts: list[CopiedPartition] = [codec.decode(row["result"], CopiedPartition) for row in rows]
         parts.sort(key=lambda part: part.partition)
         blocks = [block for part in parts for block in part.blocks]

@@ -1,4 +1,4 @@
-"""Metrics over any number of rows: each partition adds up a tally, and one task turns the sum into metrics."""
+"""Metrics over any number of rows: each partition adds up a tally, and one task sums those."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ def _start_spark(properties: Mapping[str, str], scratch: Path) -> subprocess.Pop
         # Keeps Spark's other ports, and the gang's, on loopback too.
         environment.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         environment.setdefault("SPARK_SCALA_VERSION", "2.13")
-    command = [
+    command: list[str | Path] = [
         *(spark_home() / "bin" / "spark-submit", "--class", _SERVER_CLASS, "--name", "Sparkloom"),
         *("--properties-file", scratch / "spark.conf", "--load-spark-defaults"),
     ]

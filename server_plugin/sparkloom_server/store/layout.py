@@ -44,7 +44,8 @@ def require_visible(uri: str, store_id: str) -> None:
         found: Format | None = Store(uri).read_json(_FORMAT_FILE, Format)
     except StoreError as error:
         raise StoreError(
-            f"An executor cannot read the store. Give executors its credentials with spark.executorEnv.*. {error}"
+            "An executor cannot read the store. Give executors its credentials with "
+            f"spark.executorEnv.*. {error}"
         ) from None
     if found is None or found.store_id != store_id:
         raise SetupError(

@@ -79,9 +79,12 @@ class Store:
 
     def read(self, path: str) -> bytes | None:
         """None if there is no such file."""
-        with self._explained("read", path), suppress(FileNotFoundError):
-            with self._filesystem.open_input_stream(self._full(path), compression=None) as stream:
-                return stream.read()
+        with (
+            self._explained("read", path),
+            suppress(FileNotFoundError),
+            self._filesystem.open_input_stream(self._full(path), compression=None) as stream,
+        ):
+            return stream.read()
         return None
 
     def write_json(self, path: str, value: Any, *, durable: bool = False) -> None:
@@ -136,10 +139,13 @@ class Store:
                 yield chunk
 
     def read_chunk(self, file: StoredFile, offset: int) -> bytes:
-        with self._explained("read", file.path), suppress(FileNotFoundError):
-            with self._filesystem.open_input_file(self._full(file.path)) as source:
-                if source.size() == file.size:
-                    return source.read_at(CHUNK_BYTES, min(offset, file.size))
+        with (
+            self._explained("read", file.path),
+            suppress(FileNotFoundError),
+            self._filesystem.open_input_file(self._full(file.path)) as source,
+        ):
+            if source.size() == file.size:
+                return source.read_at(CHUNK_BYTES, min(offset, file.size))
         raise _corrupt(file)
 
     def list(self, folder: str, *, recursive: bool = False) -> dict[str, fs.FileInfo]:

@@ -25,7 +25,7 @@ def kind_of(message: tasks_pb2.Task) -> str:
 def infer_task(config: Mapping[str, Any], file_names: list[str]) -> tasks_pb2.Task:
     """The task that a pretrained model was made for."""
     # Later tasks first: a sentence-transformers model may also name a plain architecture.
-    for field in reversed(tasks_pb2.Task.DESCRIPTOR.fields):
-        if task_class(field.name).recognises(config, file_names):
-            return tasks_pb2.Task(**{field.name: {}})
+    for kind in reversed([field.name for field in tasks_pb2.Task.DESCRIPTOR.fields]):
+        if task_class(kind).recognises(config, file_names):
+            return tasks_pb2.Task(**{kind: {}})
     raise PlanError("The model's config does not say what it is for. Pass task=, such as sl.CausalLM().")

@@ -7,6 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch.utils.serialization import config as serialization
 
 from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.training.replica import Replica
@@ -41,7 +42,7 @@ class CheckpointShare:
     def put_replica(self, index: int, state: dict[str, Any]) -> None:
         # An optimizer's state nests, and may hold plain values, which safetensors cannot.
         buffer = io.BytesIO()
-        with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             torch.save(state, buffer)
         self.files.replicas[index] = self._store.put(self._folder, buffer.getbuffer(), ".pt")
 

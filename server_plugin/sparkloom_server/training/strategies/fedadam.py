@@ -11,7 +11,7 @@ from sparkloom_server.training.strategies.base import OuterState, Strategy
 
 
 class FedAdam(Strategy[training_pb2.FedAdam]):
-    """Adam on the mean change, without bias correction, and with the second moment starting at tau squared."""
+    """Adam on the mean change, without bias correction. The second moment starts at tau squared."""
 
     defaults: ClassVar[dict[str, Any]] = {
         "sync_every": 16,
