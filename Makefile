@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: install java demo test test-pretrained lint protos check-protos
+
+install: java .venv/.installed
+
+java:
+	@bash scripts/require_java.sh
+
+# torch goes first and alone, so that pip keeps a build that is already at hand.
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "A server needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt torch
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[server,dev]'
+	touch $@
+
+# The oldest client that is supported. Its protoc writes code that every later protobuf accepts.
+.venv-oldest/.installed: pyproject.toml
+	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(PIP_INSTALL) -e '.[client]' pyspark-client==4.0.0 protobuf==5.28.3 grpcio-tools==1.68.1
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install .venv-oldest/.installed
+	$(BIN)/python -m pytest -q -m 'not pretrained'
+
+test-pretrained: install
+	$(BIN)/python -m pytest -q -m pretrained
+
+lint: .venv/.installed check-protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+protos: .venv-oldest/.installed
+	bash protos/generate.sh
+
+check-protos: .venv-oldest/.installed
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && bash protos/generate.sh "$$fresh" && \
+	diff -r -x '*.proto' -x '__*' "$$fresh/sparkloom_protos/v1" protos/sparkloom_protos/v1 || \
+	{ echo "The generated code is out of date. Run: make protos"; exit 1; }
