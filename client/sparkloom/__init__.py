@@ -8,6 +8,7 @@ from sparkloom.lora import LoRA
 from sparkloom.model import Evaluation, Model
 from sparkloom.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
 from sparkloom.strategies import AllReduce, DiLoCo, FedAdam, FedAvg, Strategy
+from sparkloom.sweeps import Sweep
 from sparkloom.tables import HubDataset
 from sparkloom.tasks import (
     CausalLM,
@@ -71,6 +72,7 @@ __all__ = [
     "SparkloomError",
     "StoreError",
     "Strategy",
+    "Sweep",
     "Task",
     "TextClassification",
     "TokenClassification",

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from sparkloom.lora import LoRA
 from sparkloom.model import Model
-from sparkloom.optimizers import Optimizer
+from sparkloom.optimizers import AdamW, Optimizer
 from sparkloom.options import Options, as_json, build, refuse_unknown
 from sparkloom.strategies import Strategy
 from sparkloom.tasks import Task
+from sparkloom.training_arguments import options_from
 from sparkloom.user_code import to_code
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2, tasks_pb2, training_pb2, user_code_pb2
@@ -25,18 +27,33 @@ _HOOKS = tuple(user_code_pb2.Hooks.DESCRIPTOR.fields_by_name)
 _TRAINING = tuple(
     name for name in training_pb2.TrainingOptions.DESCRIPTOR.fields_by_name if name != "validation_fraction"
 )
-TRAIN_OPTIONS = ("task", "name", "validation", *_SOURCE, *_MODEL, *_HOOKS, *_TRAINING)
+_OF_OPTIMIZER = {"learning_rate": "lr", "weight_decay": "weight_decay"}
+TRAIN_OPTIONS = (
+    "task",
+    "name",
+    "validation",
+    "training_arguments",
+    *_OF_OPTIMIZER,
+    *_SOURCE,
+    *_MODEL,
+    *_HOOKS,
+    *_TRAINING,
+)
 
 
 def train_message(model: Any, options: Mapping[str, Any]) -> training_pb2.Train:
     refuse_unknown("train", options, TRAIN_OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
+    if "training_arguments" in given:
+        given = _over(options_from(given["training_arguments"]), given)
+    if given.keys() & _OF_OPTIMIZER.keys():
+        given["optimizer"] = _with_shorthands(given)
 
     def among(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
 
     if "optimizer" in given and "optimizer_fn" in given:
-        raise PlanError("Give optimizer or optimizer_fn, not both.")
+        raise PlanError("optimizer_fn makes the whole optimizer. Leave out optimizer and learning_rate.")
     if "task" not in given and not isinstance(model, Model):
         raise PlanError("train needs a task, such as task=sl.TextClassification(text='body', label='topic').")
     values = {
@@ -91,6 +108,28 @@ def model_source(
             f"A model is a hub id, a handle from loom.model, or a URI, not {type(model).__name__}."
         )
     return build(models_pb2.ModelSource, values, owner="model")
+
+
+def _over(arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """An option given by name replaces all that TrainingArguments say on the same matter."""
+    same_matter = {
+        "optimizer": ("optimizer", *_OF_OPTIMIZER),
+        "optimizer_fn": ("optimizer", *_OF_OPTIMIZER),
+        "global_batch_size": ("batch_size",),
+        "epochs": ("max_steps",),
+    }
+    replaced = {other for name in given for other in same_matter.get(name, ())}
+    return {name: value for name, value in arguments.items() if name not in replaced} | given
+
+
+def _with_shorthands(given: dict[str, Any]) -> Optimizer:
+    optimizer = _instance("optimizer", given.get("optimizer", AdamW()), Optimizer, "sl.AdamW(lr=2e-4)")
+    for name, field in _OF_OPTIMIZER.items():
+        if name in given:
+            if getattr(optimizer, field) is not None:
+                raise PlanError(f"Give {name}, or {field} in the optimizer, not both.")
+            optimizer = replace(optimizer, **{field: given[name]})
+    return optimizer
 
 
 def _training_options(values: dict[str, Any], validation: Any) -> training_pb2.TrainingOptions:

@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from sparkloom_protos.errors import PlanError
+from sparkloom_protos.metrics import greater_is_better
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.coordinator import strategy_choice
 from sparkloom_server.coordinator.cluster import Cluster
@@ -24,6 +25,7 @@ _DEFAULTS: dict[str, Any] = {
     "exchange": "auto",
     "warmup_steps": 0,
     "lr_scheduler_type": "linear",
+    "lr_scaling": "none",
     "max_grad_norm": 1.0,
     "shuffle": True,
     "reshuffle": True,
@@ -38,7 +40,6 @@ _NEED_VALIDATION = (
     "metric_for_best_model",
     "load_best_model_at_end",
 )
-_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,9 @@ def gang_is_possible(options: TrainingOptions, cluster: Cluster, workers: int) -
     return options.exchange != "waves" and cluster.why_no_gang(workers) is None
 
 
-def resolve(options: TrainingOptions, workers: int, examples: int, gang: bool) -> Resolved:
+def resolve(
+    options: TrainingOptions, workers: int, examples: int, gang: bool, trained_values: int = 0
+) -> Resolved:
     settings = TrainingOptions(workers=workers)
     settings.MergeFrom(options)
     _fill(settings, _DEFAULTS)
@@ -103,11 +106,12 @@ def resolve(options: TrainingOptions, workers: int, examples: int, gang: bool) -
         settings.batch_size = settings.global_batch_size // passes
 
     chosen = not settings.HasField("strategy")
-    strategy_choice.fill_batch(settings, gang=gang, scale_lr=chosen)
+    strategy_choice.fill_batch(settings, examples)
     settings.global_batch_size = settings.batch_size * passes
     schedule = Schedule(settings, examples)
     if chosen:
-        settings.strategy.CopyFrom(strategy_choice.choose(schedule, gang=gang))
+        settings.strategy.CopyFrom(strategy_choice.choose(schedule, gang=gang, trained_values=trained_values))
+        strategy_choice.fit_to_choice(settings, options)
     strategy = strategy_for(settings.strategy)
     _fill(strategy.spec, strategy.defaults)
     # Rounds that the user did not choose are too short to validate each one.
@@ -115,7 +119,7 @@ def resolve(options: TrainingOptions, workers: int, examples: int, gang: bool) -
         _fill(settings, {"eval_steps": schedule.steps_per_epoch})
     if settings.early_stopping_patience or settings.load_best_model_at_end or settings.metric_for_best_model:
         _fill(settings, {"metric_for_best_model": "loss", "load_best_model_at_end": True})
-        _fill(settings, {"greater_is_better": not settings.metric_for_best_model.endswith(_LOWER_IS_BETTER)})
+        _fill(settings, {"greater_is_better": greater_is_better(settings.metric_for_best_model)})
 
     notes = [strategy_choice.describe(settings)] if chosen else []
     return Resolved(settings, notes, strategy_choice.warnings(options, schedule))

@@ -12,17 +12,20 @@ from sparkloom_server.coordinator.records import ModelRecord
 from sparkloom_server.coordinator.shim_socket import Caller
 from sparkloom_server.inference.evaluation import FinishEvaluation, TallyPartition
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.inference.prediction import Predict, check_argument_count, predictor_for
+from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
 
 
 def function(context: Context, record: ModelRecord, call: ModelCall) -> Any:
     method = call.method or "predict"
-    predictor = predictor_for(record.blueprint.plan(context.store), method, call.options)
+    task = record.blueprint.plan(context.store)
+    predictor = predictor_for(task, method, call.options)
     if call.arguments:
         check_argument_count(predictor, len(call.arguments))
-    return spark.column_function(
-        Predict(_on_executor(context, record), method, call.options), predictor.output_type
-    )
+    predict = Predict(_on_executor(context, record), method, call.options)
+    udf = spark.column_function(predict, predictor.output_type)
+    # Otherwise a filter on a sample would test one draw and return another.
+    udf.deterministic = is_repeatable(task, method, call.options)
+    return udf
 
 
 def expression(context: Context, record: ModelRecord, call: ModelCall) -> bytes:

@@ -1,4 +1,8 @@
-"""The batch, learning-rate scaling and strategy that keep several workers as good as one."""
+"""The batch, learning-rate scaling and strategy that keep several workers as good as one.
+
+What costs accuracy is taking fewer optimizer steps, so workers share one worker's batch unless steps are
+plentiful. docs/strategies.md states the rule and its measurements.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +13,91 @@ from sparkloom_server.training.schedule import Schedule
 from sparkloom_server.training.strategies import strategy_for
 
 _ONE_WORKERS_BATCH = 32
-_SMALLEST_BATCH = 4
+_PLENTY_OF_STEPS = 2000
+_FEW_ROUNDS = 20
 _LOCAL_STEPS = 8
+_WARM_UP_SHARE = 0.1
+# Past a gigabyte of gradients, sending them at every step outweighs the step on most networks.
+_LARGE_MODEL_VALUES = 250_000_000
 
 
-def fill_batch(settings: TrainingOptions, *, gang: bool, scale_lr: bool) -> None:
-    if not settings.batch_size:
-        settings.batch_size = max(_SMALLEST_BATCH, _ONE_WORKERS_BATCH // settings.workers)
-    if not settings.lr_scaling:
-        settings.lr_scaling = "none"
+def fill_batch(settings: TrainingOptions, examples: int) -> None:
+    if settings.batch_size:
+        return
+    passes = settings.workers * settings.gradient_accumulation_steps
+    steps_at_full_batch = settings.epochs * examples / (_ONE_WORKERS_BATCH * passes)
+    plentiful = not settings.max_steps and steps_at_full_batch >= _PLENTY_OF_STEPS
+    settings.batch_size = _ONE_WORKERS_BATCH if plentiful else max(1, _ONE_WORKERS_BATCH // settings.workers)
 
 
-def choose(schedule: Schedule, *, gang: bool) -> Strategy:
-    workers = schedule.settings.workers
-    if gang:
+def choose(schedule: Schedule, *, gang: bool, trained_values: int = 0) -> Strategy:
+    workers, steps = schedule.settings.workers, schedule.total_steps
+    if gang and (workers == 1 or trained_values < _LARGE_MODEL_VALUES or steps < _PLENTY_OF_STEPS):
         return Strategy(allreduce=AllReduce())
     if workers == 1:
         return Strategy(fedavg=FedAvg(sync_every=0, compression="none"))
-    momentum = 1 - 1 / math.sqrt(workers)
+    # The mean of K changes is shorter than one worker's path over the same examples, and momentum
+    # lengthens it by 1 / (1 - momentum). It takes rounds to build up, so a short job gets less.
+    gain = min(workers**0.75, math.ceil(steps / _LOCAL_STEPS) ** 0.3)
+    momentum = round(1 - 1 / gain, 3)
     return Strategy(
         diloco=DiLoCo(sync_every=_LOCAL_STEPS, outer_lr=1, outer_momentum=momentum, compression="none")
     )
 
 
+def fit_to_choice(settings: TrainingOptions, given: TrainingOptions) -> None:
+    """Sets what goes with the strategy that `choose` gave, unless the user has."""
+    if not given.HasField("warmup_steps") and settings.lr_scheduler_type != "constant":
+        settings.warmup_steps = _WARM_UP_SHARE
+    full_batches = settings.batch_size >= _ONE_WORKERS_BATCH and not given.global_batch_size
+    if (
+        settings.strategy.HasField("allreduce")
+        and settings.workers > 1
+        and full_batches
+        and not given.lr_scaling
+    ):
+        settings.lr_scaling = "sqrt"
+    kind = settings.optimizer.WhichOneof("kind")
+    if (
+        settings.strategy.HasField("diloco")
+        and kind in ("adam", "adamw")
+        and not getattr(given.optimizer, kind).betas
+    ):
+        # Momentum inside momentum overshoots.
+        getattr(settings.optimizer, kind).betas[0] = 0.0
+
+
 def describe(settings: TrainingOptions) -> str:
-    name = strategy_for(settings.strategy).spec.DESCRIPTOR.name
-    return f"Chose {name} for {settings.workers} worker(s) with a batch of {settings.batch_size} each."
+    strategy = strategy_for(settings.strategy)
+    if settings.workers == 1:
+        return f"Training on one worker, with a batch of {settings.batch_size}."
+    interval = f" every {strategy.sync_every} steps" if strategy.sync_every else ""
+    scaling = {"sqrt": "the square root of ", "linear": ""}.get(settings.lr_scaling)
+    return (
+        f"Chose {strategy.spec.DESCRIPTOR.name}{interval} for {settings.workers} workers, with a batch of "
+        f"{settings.batch_size} each"
+        + ("." if scaling is None else f", and lr multiplied by {scaling}{settings.workers}.")
+    )
 
 
 def warnings(given: TrainingOptions, schedule: Schedule) -> list[str]:
-    return []
+    settings, steps = schedule.settings, schedule.total_steps
+    if settings.workers == 1:
+        return []
+    found = []
+    shared_batch = max(1, _ONE_WORKERS_BATCH // settings.workers)
+    large_batch = settings.global_batch_size >= 2 * max(_ONE_WORKERS_BATCH, settings.workers)
+    if large_batch and steps < _PLENTY_OF_STEPS / 2 and not given.max_steps:
+        found.append(
+            f"A global batch of {settings.global_batch_size} leaves only {steps} optimizer step(s), which "
+            f"often gives a worse model than one worker would. Try batch_size={shared_batch}, or more epochs."
+        )
+    strategy = strategy_for(settings.strategy)
+    rounds = math.ceil(steps / (strategy.sync_every or schedule.steps_per_epoch))
+    if given.HasField("strategy") and not strategy.averages_gradients and rounds < min(_FEW_ROUNDS, steps):
+        found.append(
+            f"{strategy.spec.DESCRIPTOR.name} will average {settings.workers} workers only {rounds} time(s), "
+            "which often gives a worse model than one worker would. Leave strategy out, or try "
+            f"sl.DiLoCo(sync_every={max(1, min(_LOCAL_STEPS, steps // _FEW_ROUNDS))})."
+        )
+    return found

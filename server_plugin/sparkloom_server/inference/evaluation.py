@@ -16,6 +16,7 @@ from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1.inference_pb2 import Evaluation
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.executor.failures import errors_on_the_wire
+from sparkloom_server.inference.class_report import add_class_report
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.store.tables import without_missing
 from sparkloom_server.tasks.base import Tally, Task
@@ -81,6 +82,7 @@ class FinishEvaluation:
                 raise no_rows_to_evaluate()
             counts = sum((Counter(counts) for _, counts in parts), Counter[str]())
             reply = Reply(evaluation=Evaluation(metrics=task.metrics(tally), counts=counts))
+            add_class_report(reply.evaluation, task.labels, tally)
         yield pa.record_batch({"result": [reply.SerializeToString()]})
 
 

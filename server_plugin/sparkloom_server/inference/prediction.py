@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ def predictor_for(task: Task[Any], method: str, options: InferenceOptions) -> Pr
             known = ", ".join(sorted(predictor.options))
             raise PlanError(f"This {name} model has no use for {field.name}. Its options are: {known}.")
     return predictor
+
+
+def is_repeatable(task: Task[Any], method: str, options: InferenceOptions) -> bool:
+    """Whether a row always gets the same answer. Only then may it be computed twice, or shared."""
+    if not task.generates_text or method == "forward" or options.HasField("seed"):
+        return True
+    of_model = task.folder.read_json("generation_config.json") or task.folder.config
+    return not (options.do_sample if options.HasField("do_sample") else of_model.get("do_sample"))
 
 
 def check_argument_count(predictor: Predictor, count: int) -> None:
@@ -57,8 +66,27 @@ class Predict:
         if not present.any():
             return pa.nulls(len(present), predictor.output_type)
         rows = pa.table(dict(zip(predictor.roles, arguments, strict=False))).filter(present)
+        places = np.arange(len(rows))
+        if is_repeatable(task, self.method, self.options):
+            rows, places = _distinct(rows)
         with torch.inference_mode():
-            output = predictor.run(model, rows)
-        if isinstance(output, pa.ChunkedArray):
-            output = output.combine_chunks()
-        return output.take(pa.array(np.cumsum(present) - 1, mask=~present))
+            output = _run_in_memory(predictor, model, rows)
+        return output.take(pa.array(places[np.cumsum(present) - 1], mask=~present))
+
+
+def _distinct(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """A column of texts without its repeats, and where each row is found in that."""
+    if rows.num_columns > 1 or not pa.types.is_string(rows[0].type):
+        return rows, np.arange(len(rows))
+    encoded = rows[0].combine_chunks().dictionary_encode()
+    return pa.table([encoded.dictionary], rows.column_names), encoded.indices.to_numpy()
+
+
+def _run_in_memory(predictor: Predictor, model: torch.nn.Module, rows: pa.Table) -> pa.Array:
+    """Halves the rows for as long as a GPU has no room for them."""
+    # Not in an except block, whose traceback would keep the failed batch's tensors alive.
+    with suppress(*([torch.OutOfMemoryError] if len(rows) > 1 else [])):
+        output = predictor.run(model, rows)
+        return output.combine_chunks() if isinstance(output, pa.ChunkedArray) else output
+    halves = (rows[: len(rows) // 2], rows[len(rows) // 2 :])
+    return pa.concat_arrays([_run_in_memory(predictor, model, half) for half in halves])

@@ -22,7 +22,9 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+        # Only from pinned memory does the copy overlap with the GPU's work.
+        pins = device.type == "cuda" and value.is_cpu
+        return (value.pin_memory() if pins else value).to(device, non_blocking=True)
     if isinstance(value, Mapping):
         return {key: to_device(item, device) for key, item in value.items()}
     if isinstance(value, list):

@@ -15,6 +15,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.tasks.base import Batch, Encoded, Predictor, Tally
 from sparkloom_server.tasks.batching import device_of, similar_lengths, to_device
 from sparkloom_server.tasks.classification import MultiLabel, Regression, SingleLabel
+from sparkloom_server.tasks.first_token import classifier_logits
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text import TextTask, is_list, require_text
 
@@ -88,7 +89,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification]):
                 similar_lengths(examples["length"].to_numpy(), device_of(model), options.batch_size)
             )
             logits = [
-                model(**to_device(self.model_inputs(examples.take(batch)), device_of(model))).logits
+                classifier_logits(model, to_device(self.model_inputs(examples.take(batch)), device_of(model)))
                 for batch in batches
             ]
             in_row_order = np.argsort(np.concatenate(batches))
@@ -133,7 +134,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification]):
         return self.tokenize(*texts)
 
     def _logits(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        return model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+        return classifier_logits(model, {name: value for name, value in batch.items() if name != "labels"})
 
 
 TASK = TextClassification

@@ -65,7 +65,7 @@ class Replica:
         self.objective = Objective(trainee, run.settings.bf16)
         self._run = run
         self._strategy = strategy_for(run.settings.strategy)
-        self._shard = Shard(self.examples, run.settings, index, interleaved=run.interleaved)
+        self.shard = Shard(self.examples, run.settings, index, interleaved=run.interleaved)
         model = trainee.model
         self._optimizer = trainee.task.make_optimizer(model) or make_optimizer(run.settings.optimizer, model)
         self._base_lrs = [group["lr"] for group in self._optimizer.param_groups]
@@ -112,7 +112,7 @@ class Replica:
             group["lr"] = base_lr * schedule.lr_factor(step)
         work.learning_rate = float(self._optimizer.param_groups[0]["lr"])
 
-        tables = self._shard.batches(*divmod(step, schedule.steps_per_epoch))
+        tables = self.shard.batches(*divmod(step, schedule.steps_per_epoch))
         batches = [task.collate(table, training=True) for table in tables]
         weight = float(sum(task.weight(batch) for batch in batches))
         self._optimizer.zero_grad()

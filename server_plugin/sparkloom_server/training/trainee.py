@@ -34,8 +34,8 @@ class Trainee:
         if options.gradient_checkpointing:
             if not getattr(self.model, "supports_gradient_checkpointing", False):
                 raise PlanError("This model does not support gradient_checkpointing. Leave it out.")
-            enable: Any = self.model.gradient_checkpointing_enable
-            enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            enable: Any = self.model.activation_checkpointing_enable
+            enable(activation_checkpointing_kwargs={"use_reentrant": False})
         if options.bf16 and not _has_bf16(device):
             raise PlanError(f"bf16 was asked for, but an executor's {device.type} lacks it. Leave it out.")
         self.weights = FlatWeights(self.model.to(device))

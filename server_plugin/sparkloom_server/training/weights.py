@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from sparkloom_protos.errors import PlanError
+from sparkloom_server.training.compression import GROUP
 
 # 16 MB: what one averaging task holds a few of, however large the model or the gang.
 SLICE_VALUES = 4 << 20
+_SMALLEST_SLICE = 1 << 16
+_FEWEST_SLICES = 8
 
 
 @dataclass(frozen=True)
@@ -65,4 +69,8 @@ class FlatWeights:
 
 
 def _cut(start: int, stop: int, is_buffer: bool) -> list[Slice]:
-    return [Slice(at, min(at + SLICE_VALUES, stop), is_buffer) for at in range(start, stop, SLICE_VALUES)]
+    # A small model still gets several slices, for tasks to share. Each is whole groups for compression.
+    size = min(
+        SLICE_VALUES, max(_SMALLEST_SLICE, math.ceil((stop - start) / (_FEWEST_SLICES * GROUP)) * GROUP)
+    )
+    return [Slice(at, min(at + size, stop), is_buffer) for at in range(start, stop, size)]

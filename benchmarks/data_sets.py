@@ -1,0 +1,32 @@
+"""The public data sets that the benchmarks read, as lists of rows. docs/benchmarks.md credits them."""
+
+import csv
+from pathlib import Path
+
+
+def ag_news(data: Path) -> list[dict]:
+    with (data / "ag_news" / "test.csv").open(newline="", encoding="utf-8") as file:
+        return [
+            {"text": f"{title} {body}", "label": int(topic) - 1} for topic, title, body in csv.reader(file)
+        ]
+
+
+def banking77(data: Path, split: str) -> list[dict]:
+    with (data / "banking77" / f"{split}.csv").open(newline="", encoding="utf-8") as file:
+        return [{"text": row["text"], "label": row["category"]} for row in csv.DictReader(file)]
+
+
+def wnut17(data: Path, name: str) -> list[dict]:
+    rows, pairs = [], []
+    for line in [*(data / "wnut17" / name).read_text(encoding="utf-8").split("\n"), ""]:
+        if line.strip():
+            pairs.append(line.rsplit("\t", 1))
+        elif pairs:
+            rows.append({"text": [word for word, _ in pairs], "label": [tag for _, tag in pairs]})
+            pairs = []
+    return rows
+
+
+def wikitext2(data: Path, split: str) -> list[dict]:
+    lines = (data / "wikitext2" / f"{split}.txt").read_text(encoding="utf-8").split("\n")
+    return [{"text": line.strip()} for line in lines if line.strip()]

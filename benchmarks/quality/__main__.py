@@ -1,0 +1,93 @@
+"""Do more workers give a worse model? Run: python -m benchmarks.quality --data FOLDER"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+import sparkloom as sl
+from benchmarks.quality.problems import PROBLEMS, save_pruned_model
+from benchmarks.quality.simulation import simulate
+
+DEFAULTS = {
+    "1 worker": {"workers": 1, "gang": True},
+    "2, gang": {"workers": 2, "gang": True},
+    "8, gang": {"workers": 8, "gang": True},
+    "2, waves": {"workers": 2, "gang": False},
+    "8, waves": {"workers": 8, "gang": False},
+}
+_EIGHT = {"workers": 8, "gang": True}
+STRATEGIES = {
+    "FedAvg()": {**_EIGHT, "strategy": sl.FedAvg()},
+    "FedAvg(sync_every=16)": {**_EIGHT, "strategy": sl.FedAvg(sync_every=16)},
+    "FedAdam()": {**_EIGHT, "strategy": sl.FedAdam()},
+    "DiLoCo()": {**_EIGHT, "strategy": sl.DiLoCo()},
+    'DiLoCo(compression="int8")': {**_EIGHT, "strategy": sl.DiLoCo(compression="int8")},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--strategies", action="store_true", help="compare named strategies on 8 workers")
+    parser.add_argument(
+        "--results", type=Path, default=Path("build/quality.jsonl"), help="runs in it are not redone"
+    )
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    arguments.results.parent.mkdir(exist_ok=True)
+    arguments.results.touch()
+    set_ups = STRATEGIES if arguments.strategies else DEFAULTS
+    for seed in range(arguments.seeds):
+        for name in arguments.problems:
+            _run_missing(name, seed, set_ups, arguments.data, arguments.results)
+    for name in arguments.problems:
+        _report(name, set_ups, _read(arguments.results))
+
+
+def _read(results: Path) -> list[dict]:
+    return [json.loads(line) for line in results.read_text().splitlines()]
+
+
+def _run_missing(name: str, seed: int, set_ups: dict, data: Path, results: Path) -> None:
+    done = {run["set_up"] for run in _read(results) if (run["problem"], run["seed"]) == (name, seed)}
+    if not (missing := [set_up for set_up in set_ups if set_up not in done]):
+        return
+    problem = PROBLEMS[name]
+    training, test = problem.rows(data)
+    options = {
+        "task": problem.task,
+        "epochs": problem.epochs,
+        "optimizer": sl.AdamW(lr=problem.lr),
+        "seed": seed,
+    }
+    with tempfile.TemporaryDirectory() as model:
+        save_pruned_model(training + test, Path(model))
+        for set_up in missing:
+            measured = simulate(Path(model), training, test, **options, **set_ups[set_up])
+            with results.open("a") as file:
+                print(json.dumps({"problem": name, "set_up": set_up, "seed": seed, **measured}), file=file)
+
+
+def _report(name: str, set_ups: dict, runs: list[dict]) -> None:
+    metric = PROBLEMS[name].metric
+    print(f"\n| {name} | {metric} | by seed | MB sent by a worker | CPU seconds |\n|---|---|---|---|---|")
+    for set_up in set_ups:
+        mine = [run for run in runs if (run["problem"], run["set_up"]) == (name, set_up)]
+        scores = [run[metric] * (1 if metric == "perplexity" else 100) for run in mine]
+        print(
+            f"| {set_up} | {statistics.mean(scores):.2f} | {' '.join(f'{score:.1f}' for score in scores)} | "
+            f"{mine[0]['bytes'] / 1e6:.0f} | {statistics.median(run['cpu_seconds'] for run in mine):.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Replicas in one process, through the server's own planning, encoding, training loop and strategies."""
+
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from sparkloom import plans
+from sparkloom_server.coordinator import planning
+from sparkloom_server.inference.evaluation import tally_examples
+from sparkloom_server.store.folders import put_folder
+from sparkloom_server.store.store import Store
+from sparkloom_server.store.tables import put_block, put_table
+from sparkloom_server.tasks.blueprint import Blueprint
+from sparkloom_server.tasks.labels import Labels
+from sparkloom_server.training.compression import packed_bytes, unpack
+from sparkloom_server.training.replica import Replica
+from sparkloom_server.training.rounds import mean_weights
+from sparkloom_server.training.run import Run
+from sparkloom_server.training.shards import Shard
+from sparkloom_server.training.strategies import strategy_for
+from sparkloom_server.training.trainee import Trainee
+
+
+def simulate(model: Path, training: list[dict], test: list[dict], *, gang: bool, **options) -> dict:
+    """`options` are those of loom.train."""
+    plan = plans.train_message(model.as_uri(), options)
+    training = random.Random(plan.options.seed).sample(training, len(training))
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(folder)
+        blueprint = _settled(Blueprint(plan.task, put_folder(store, model, "model")), store, training + test)
+        task = blueprint.open(store)
+        block = put_block(store, "examples", task.encode(pa.Table.from_pylist(training)).examples)
+        settings = planning.resolve(plan.options, plan.options.workers, block.rows, gang).settings
+        shares_gradients = strategy_for(settings.strategy).averages_gradients
+        run = Run(
+            "job", "job", blueprint, settings, put_table(store, "examples", [block]), None, shares_gradients
+        )
+        began = time.process_time()
+        trainee, sent = (_share_gradients if shares_gradients else _average_changes)(run, store)
+        seconds = time.process_time() - began
+        examples = task.encode_for_evaluation(pa.Table.from_pylist(test)).examples
+        metrics = task.metrics(tally_examples(trainee.task, trainee.model.eval(), examples))
+    return {**metrics, "bytes": sent, "cpu_seconds": seconds, "steps": run.schedule.total_steps}
+
+
+def _settled(blueprint: Blueprint, store: Store, rows: list[dict]) -> Blueprint:
+    task, table = blueprint.plan(store), pa.Table.from_pylist(rows)
+    task.settle(table.schema)
+    labels = None
+    if role := task.class_role():
+        values = pc.list_flatten(table[role]) if pa.types.is_list(table[role].type) else table[role]
+        labels = Labels(sorted(pc.unique(values).to_pylist()), str(values.type))
+    return replace(blueprint, task=blueprint.settled_by(task), labels=labels)
+
+
+def _replica(run: Run, store: Store, index: int) -> Replica:
+    return Replica(run, store, Trainee(run.blueprint.open(store), run.settings, torch.device("cpu")), index)
+
+
+class _EveryShard:
+    def __init__(self, shards: list[Shard]) -> None:
+        self._shards = shards
+
+    def batches(self, epoch: int, step: int) -> list[pa.Table]:
+        return [table for shard in self._shards for table in shard.batches(epoch, step)]
+
+
+def _share_gradients(run: Run, store: Store) -> tuple[Trainee, int]:
+    """Replicas that never part are one model, on which each one's gradient adds up."""
+    replica, workers = _replica(run, store, 0), run.settings.workers
+    replica.shard = _EveryShard(
+        [Shard(replica.examples, run.settings, k, interleaved=True) for k in range(workers)]
+    )
+    mean_weights([replica.train(0, run.schedule.total_steps, lambda *_: None)])
+    return replica.trainee, run.schedule.total_steps * replica.trainee.weights.vector.nbytes * (workers > 1)
+
+
+def _average_changes(run: Run, store: Store) -> tuple[Trainee, int]:
+    replicas = [_replica(run, store, index) for index in range(run.settings.workers)]
+    strategy, weights = strategy_for(run.settings.strategy), replicas[0].trainee.weights
+    anchor, outer = weights.vector.clone(), {part: {} for part in weights.slices}
+    step = sent = 0
+    while step < run.schedule.total_steps:
+        start, step = step, run.schedule.round_end(step)
+        shares = mean_weights([replica.train(start, step, lambda *_: None) for replica in replicas])
+        for part in weights.slices:
+            changes = [replica.packed_change(part, part.of(anchor)) for replica in replicas]
+            mean = sum(unpack(change) * share for change, share in zip(changes, shares, strict=True))
+            strategy.update(part, part.of(anchor), mean[: part.stop - part.start], outer[part])
+            sent += packed_bytes(changes[0])
+        for replica in replicas:
+            replica.trainee.weights.vector.copy_(anchor)
+    return replicas[0].trainee, sent

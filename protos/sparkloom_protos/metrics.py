@@ -1,0 +1,6 @@
+_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
+
+
+def greater_is_better(metric: str) -> bool:
+    """Judged by the name's ending, so that it serves the user's own metrics too."""
+    return not metric.endswith(_LOWER_IS_BETTER)

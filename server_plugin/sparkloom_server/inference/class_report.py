@@ -1,0 +1,27 @@
+"""Each class's own scores, and which classes are taken for which, from a classifier's tally."""
+
+from __future__ import annotations
+
+import json
+
+from sparkloom_protos.v1.inference_pb2 import Evaluation
+from sparkloom_server.tasks.base import Tally
+from sparkloom_server.tasks.labels import Labels
+
+
+def add_class_report(evaluation: Evaluation, labels: Labels | None, tally: Tally) -> None:
+    if labels is None or not any(name.startswith("truth/") for name in tally):
+        return
+    for number, label in enumerate(labels.values):
+        truth, guessed, hit = (tally.get(f"{kind}/{number}", 0) for kind in ("truth", "guessed", "hit"))
+        evaluation.classes.add(
+            label=json.dumps(label),
+            precision=hit / max(guessed, 1),
+            recall=hit / max(truth, 1),
+            f1=2 * hit / max(truth + guessed, 1),
+            support=truth,
+        )
+    for name, count in tally.items():
+        if name.startswith("confusion/"):
+            truth, predicted = map(int, name.split("/")[1:])
+            evaluation.confusion.add(truth=truth, predicted=predicted, count=count)
