@@ -21,6 +21,7 @@ from sparkloom_protos.v1 import models_pb2
 
 # Tells a folder that holds only an earlier download, which a new one may replace.
 _CHECKSUMS = ".sparkloom-download.json"
+_CARD = "README.md"
 
 
 def upload(
@@ -51,7 +52,12 @@ def upload(
 
 
 def download(
-    link: Link, request: models_pb2.ExportModel, folder: str | os.PathLike[str], *, progress: bool
+    link: Link,
+    request: models_pb2.ExportModel,
+    folder: str | os.PathLike[str],
+    *,
+    progress: bool,
+    card: str = "",
 ) -> Path:
     """The folder appears whole or not at all."""
     target = Path(folder).expanduser().resolve()
@@ -64,7 +70,11 @@ def download(
             with _byte_bar(target.name, sum(file.size_bytes for file in files), progress) as bar:
                 for file in files:
                     _fetch(link, request.model, file, draft, bar)
-            (draft / _CHECKSUMS).write_text(json.dumps({file.name: file.sha256 for file in files}))
+            checksums = {file.name: file.sha256 for file in files}
+            if card:
+                (draft / _CARD).write_text(card, encoding="utf-8")
+                checksums[_CARD] = _sha256(draft / _CARD)
+            (draft / _CHECKSUMS).write_text(json.dumps(checksums))
             _move_into(draft, target)
     except OSError as error:
         if error.errno is None:

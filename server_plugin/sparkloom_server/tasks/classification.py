@@ -67,7 +67,8 @@ class SingleLabel:
         truth, guesses = targets.tolist(), logits.argmax(-1).tolist()
         hits = [label for label, guess in zip(truth, guesses, strict=True) if label == guess]
         loss = functional.cross_entropy(logits.float(), targets, reduction="sum")
-        return _class_tally(truth, guesses, hits, rows=len(truth), exact=len(hits), loss=loss.item())
+        pairs = Counter(f"confusion/{label}/{guess}" for label, guess in zip(truth, guesses, strict=True))
+        return _class_tally(truth, guesses, hits, rows=len(truth), exact=len(hits), loss=loss.item(), **pairs)
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         """Precision, recall and F1 are means over the classes that occur or are predicted."""
