@@ -1,11 +1,15 @@
 from __future__ import annotations
 
+import os
 import sys
 import time
 import warnings
+from contextlib import suppress
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
+from sparkloom import tracking, views
 from sparkloom.link import Link
 from sparkloom.model import Model
 from sparkloom.options import as_dict
@@ -13,6 +17,7 @@ from sparkloom.progress import JobProgress
 from sparkloom_protos.errors import (
     JobCancelledError,
     NotFoundError,
+    SparkloomError,
     UnreachableError,
     WaitTimeoutError,
     error_of_kind,
@@ -22,8 +27,13 @@ from sparkloom_protos.v1 import jobs_pb2
 # The server holds a poll this long, and answers sooner if the job ends.
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 30
+_SHOW_SECONDS = 3
 # How long `wait` rides out a server that does not answer.
 _OUTAGE_SECONDS = 900
+_WORDING = {
+    "attach": "The job goes on. Attach with loom.job({id!r}).wait(), or stop it with .cancel().",
+    "resume": "resume() goes on from its last checkpoint.",
+}
 
 
 class TrainingWarning(UserWarning):
@@ -37,6 +47,8 @@ class Job:
         self._link = link
         self._info = info
         self._reference = jobs_pb2.JobRef(id=info.id)
+        # The command line has its own words for what to do next.
+        self._wording = _WORDING
         self._warned = set() if submitted else set(info.warnings)
         self._warn(stacklevel=4)
 
@@ -76,6 +88,21 @@ class Job:
         """For each round: the loss overall and by worker, validation metrics, throughput and times."""
         return [as_dict(each) for each in self._link.query(history=self._reference).history.rounds]
 
+    def plot(self) -> Any:
+        """A matplotlib Figure of the loss and the validation metrics by step. Needs sparkloom[notebook]."""
+        return tracking.plot(self._info, self.history())
+
+    def to_mlflow(self, *, experiment: str = "sparkloom", tracking_uri: str | None = None) -> str:
+        """Logs the settings and the history as a run, and gives its id. Needs sparkloom[mlflow].
+
+        Called again, it adds the new rounds to the same run. By default the URI is MLflow's own setting.
+        """
+        return tracking.to_mlflow(self._refresh(), self.history(), experiment, tracking_uri)
+
+    def to_tensorboard(self, log_dir: str | os.PathLike[str]) -> Path:
+        """Writes the history to this job's folder under `log_dir`, anew. Needs sparkloom[tensorboard]."""
+        return tracking.to_tensorboard(self._info, self.history(), log_dir)
+
     def wait(self, *, timeout: float | None = None, progress: bool = True) -> Model:
         """Follows the job to its end, through restarts of the server, and returns its model.
 
@@ -91,7 +118,7 @@ class Job:
         info = self._info
         if info.status == "cancelled":
             raise JobCancelledError(
-                f"Job {self.id} was cancelled. resume() goes on from its last checkpoint."
+                f"Job {self.id} was cancelled. {self._wording['resume'].format(id=self.id)}"
             )
         if info.status == "failed":
             raise error_of_kind(info.failure.kind, info.failure.message)
@@ -114,6 +141,11 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.name!r}>"
+
+    def _repr_html_(self) -> str:
+        with suppress(SparkloomError):  # What was last known is better than a traceback.
+            self._info = self._link.query_once(_SHOW_SECONDS, job=self._reference).job
+        return views.job_html(self._info)
 
     def _refresh(self) -> jobs_pb2.JobInfo:
         self._info = self._link.query(job=self._reference).job
@@ -147,4 +179,4 @@ class Job:
                 warnings.warn(text, TrainingWarning, stacklevel=stacklevel)
 
     def _how_to_attach(self) -> str:
-        return f"The job goes on. Attach with loom.job({self.id!r}).wait(), or stop it with .cancel()."
+        return self._wording["attach"].format(id=self.id)

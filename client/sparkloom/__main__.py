@@ -1,0 +1,5 @@
+import sys
+
+from sparkloom.cli import main
+
+sys.exit(main())

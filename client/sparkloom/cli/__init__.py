@@ -1,0 +1,61 @@
+"""The `sparkloom` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cache
+
+from sparkloom.cli import console, inference, jobs, models, operator, train
+from sparkloom.cli.parser import Parser
+from sparkloom.local import server_command
+from sparkloom_protos import __version__
+from sparkloom_protos.errors import SparkloomError
+
+_EXAMPLES = """\
+sparkloom train news.csv --model google/bert_uncased_L-2_H-128_A-2 --task text-classification \\
+    --text body --label topic --name topics
+sparkloom predict topics new.csv --output scored.csv
+sparkloom train --help"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and gives its exit code."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with console.plain_warnings():
+            _run(arguments)
+            sys.stdout.flush()
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return console.INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return console.BROKEN_PIPE
+    except (SparkloomError, OSError) as error:
+        return console.report(error)
+    return 0
+
+
+@cache
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="sparkloom",
+        description="Fine-tune and run Hugging Face models on a Spark cluster.",
+        examples=_EXAMPLES,
+    )
+    parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
+    for module in (train, inference, jobs, models, operator):
+        module.add_commands(parser)
+    return parser
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments and arguments[0] in operator.ON_THE_SERVER:
+        command = server_command(*arguments)
+        os.execv(command[0], command)
+    parsed = build_parser().parse_args(arguments or ["--help"])
+    parsed.run(parsed)

@@ -1,0 +1,83 @@
+"""Naming a task or a model on the command line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from sparkloom.cli import flags
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.loom import Loom
+from sparkloom.model import Model
+from sparkloom.tasks import TASKS, Task
+from sparkloom_protos.errors import PlanError
+
+TASK_FLAGS = flags.Family("task", TASKS)
+HUB_OPTIONS = ("revision", "trust_remote_code")
+
+
+def add_task_flags(parser: Parser, purpose: str, *, without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("the task")
+    group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{purpose} One of {', '.join(TASKS)}.")
+    TASK_FLAGS.add_to(group, without=without)
+
+
+def task_from(arguments: Arguments, *, without: Collection[str] = ()) -> Task | None:
+    values = {name: value for name, value in TASK_FLAGS.given(arguments).items() if name not in without}
+    if "task" not in arguments:
+        if values:
+            raise PlanError(f"{flags.flag_of(next(iter(values)))} needs --task.")
+        return None
+    if len(values.get("features", ())) == 1:
+        values["features"] = values["features"][0]
+    if values.get("label") == "":
+        values["label"] = None
+    return TASK_FLAGS.make(arguments.task, values)
+
+
+def add_hub_flags(group: Any) -> None:
+    group.add_argument("--revision", metavar="TEXT", help=flags.documented(Loom.train)["revision"])
+    group.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="Runs the model's own code, if the server's operator allows that.",
+    )
+    group.add_argument(
+        "--token-from-env",
+        metavar="NAME",
+        help="The environment variable with a token for a private or gated model, such as HF_TOKEN.",
+    )
+
+
+def hub_options(arguments: Arguments) -> dict[str, Any]:
+    """A token is never a flag's value, which other users of the machine and the shell's history would see."""
+    options = flags.given(arguments, HUB_OPTIONS)
+    if "token_from_env" in arguments:
+        options["token"] = os.environ.get(arguments.token_from_env)
+        if not options["token"]:
+            raise PlanError("--token-from-env takes the name of an environment variable that is set.")
+    return options
+
+
+def refuse_path(model: str) -> None:
+    if model.startswith((".", "/", "~")):
+        raise PlanError(
+            f"{model!r} is a path. Store the folder with `sparkloom models upload FOLDER --name NAME`, "
+            "or name a folder on the cluster by its URI, such as file:///models/bert."
+        )
+
+
+def is_stored(name: str) -> bool:
+    """A stored model's name has no slash, and a hub id or a URI has one."""
+    refuse_path(name)
+    return "/" not in name
+
+
+def open_model(loom: Loom, arguments: Arguments, task: Task | None = None) -> Model:
+    options = hub_options(arguments)
+    if not is_stored(arguments.model):
+        return loom.pretrained(arguments.model, task=task, **options)
+    if options or task:
+        raise PlanError(f"{arguments.model!r} is a stored model, whose task and weights are settled.")
+    return loom.model(arguments.model)

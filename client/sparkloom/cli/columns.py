@@ -1,0 +1,152 @@
+"""From the cells of a file, which may all be text, to the types that a task reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom import tables
+from sparkloom.files import Rows, TableFile, labels
+from sparkloom.files.numbers import is_missing, parse_number, parse_numbers
+from sparkloom.files.records import as_text
+from sparkloom.files.table import shorten, warn
+from sparkloom.images import image_bytes
+from sparkloom.tasks import TASKS
+from sparkloom.tasks.base import _ROLES
+from sparkloom_protos.errors import DataError
+from sparkloom_protos.v1 import tasks_pb2
+
+ROLES = (*_ROLES, "features")
+Place = Callable[[int], str]
+Values = list[Any]
+
+
+def spec_of(task: tasks_pb2.Task) -> Any:
+    return getattr(task, str(task.WhichOneof("kind")))
+
+
+def roles_of(task: tasks_pb2.Task) -> dict[str, str]:
+    """From each column that training reads to its role."""
+    spec = spec_of(task)
+    if task.HasField("custom_task"):
+        features = {column: "features" for argument in spec.features for column in argument.columns}
+        return features | ({spec.label: "label"} if spec.HasField("label") else {})
+    named = {role: getattr(spec, role) for role in _ROLES if hasattr(spec, role)}
+    kind = TASKS[str(task.WhichOneof("kind")).replace("_", "-")]
+    read = kind(**{role: column for role, column in named.items() if column})._columns()
+    return {column or role: role for role, column in named.items() if (column or role) in read}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converter:
+    file: TableFile
+    task: tasks_pb2.Task
+    # What the paths of images are relative to.
+    folder: Path
+    decimal: str | None = None
+    label_separator: str | None = None
+    # A model's classes, or those of the training data, whose type the labels must take.
+    known_labels: Sequence[Any] = ()
+
+    def table(self, rows: Rows, roles: Mapping[str, str], sources: Mapping[str, str] = {}) -> pa.Table:
+        """A column for each key of `roles`, from the file's of that name, or of the name in `sources`."""
+        arrays = {}
+        for name, role in roles.items():
+            column = rows.table[self.file.column(sources.get(name, name))]
+            ready = pa.types.is_string(column.type) and self._reader(role) == self._text
+            values = column if ready else self._reader(role)(column.to_pylist(), rows.place)
+            arrays[name] = tables.as_array(name, values)
+        return pa.table(arrays)
+
+    def _reader(self, role: str) -> Callable[[Values, Place], Values]:
+        by_task = {
+            ("token_classification", "text"): self._text_or_lists,
+            ("token_classification", "label"): self._tags,
+            ("seq2seq", "label"): self._text,
+            ("custom_task", "label"): self._targets,
+        }
+        by_role = {
+            "label": self._labels,
+            "labels": self._label_lists,
+            "image": self._images,
+            "features": self._numbers,
+            **dict.fromkeys(("boxes", "messages"), self._lists),
+        }
+        return by_task.get((str(self.task.WhichOneof("kind")), role)) or by_role.get(role, self._text)
+
+    def _text(self, values: Values, place: Place) -> Values:
+        return [value if isinstance(value, list) else as_text(value) for value in values]
+
+    def _text_or_lists(self, values: Values, place: Place) -> Values:
+        lists = labels.lists_if_all(self._text(values, place))
+        return labels.map_labels(lists, as_text)
+
+    def _lists(self, values: Values, place: Place) -> Values:
+        lists = [labels.parse_list(value) if isinstance(value, str) else value for value in values]
+        for index, (value, parsed) in enumerate(zip(values, lists, strict=True)):
+            if value is not None and not isinstance(parsed, list):
+                raise DataError(f"{place(index)}: {shorten(value)!r} is not a list. Write it as JSON.")
+        return lists
+
+    def _images(self, values: Values, place: Place) -> Values:
+        images = []
+        for index, value in enumerate(values):
+            path = self.folder / Path(value).expanduser() if isinstance(value, str) else None
+            try:
+                images.append(image_bytes(path or value))
+            except DataError as error:
+                raise DataError(f"{place(index)}: {error}") from None
+        return images
+
+    def _numbers(self, values: Values, place: Place) -> Values:
+        values = labels.lists_if_all(values)
+        if any(isinstance(value, list | dict) for value in values):
+            return values
+        return parse_numbers(values, place, decimal=self.decimal, commas_likely=self.file.delimiter == ";")
+
+    def _targets(self, values: Values, place: Place) -> Values:
+        classes = self.task.custom_task.loss_name == "cross_entropy"
+        return self._classes(values, place) if classes else self._numbers(values, place)
+
+    def _tags(self, values: Values, place: Place) -> Values:
+        lists = [each.split() if isinstance(each, str) else each for each in labels.lists_if_all(values)]
+        return self._classes(lists, place)
+
+    def _label_lists(self, values: Values, place: Place) -> Values:
+        return self._classes(labels.split_labels(values, self.label_separator), place)
+
+    def _labels(self, values: Values, place: Place) -> Values:
+        problem = spec_of(self.task).problem_type
+        if problem == "multi_label_classification" or self.label_separator:
+            return self._label_lists(values, place)
+        if problem == "regression":
+            return self._numbers(values, place)
+        if not problem and self.task.HasField("text_classification") and _are_fractions(values):
+            warn(
+                f"{self.file.name}: the labels are read as numbers to predict. If they name classes, pass "
+                "--problem-type single_label_classification."
+            )
+            return self._numbers(values, place)
+        return self._classes(values if problem else labels.lists_if_all(values), place)
+
+    def _classes(self, values: Values, place: Place) -> Values:
+        if self.known_labels:
+            values = labels.like_known(values, self.known_labels)
+        # A model whose labels are words takes integers as their ids.
+        settled = set(map(as_text, labels.flat(values))) <= set(self.known_labels)
+        if self.file.delimiter and not settled:
+            values = labels.integers_if_exact(values)
+        labels.check_labels(values, place)
+        return values
+
+
+def _are_fractions(values: Values) -> bool:
+    """Whether cells of text are all numbers, and not all whole ones."""
+    texts = {value for value in values if isinstance(value, str) and not is_missing(value)}
+    numeric = any(all(parse_number(text, mark) is not None for text in texts) for mark in ".,")
+    return numeric and any(re.search("[.,]", text) for text in texts)

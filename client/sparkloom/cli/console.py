@@ -1,0 +1,69 @@
+"""Results go to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sparkloom.cli.parser import Arguments
+from sparkloom.connection import connect
+from sparkloom.files import FileWarning
+from sparkloom.files.writers import to_json
+from sparkloom.job import TrainingWarning
+from sparkloom.loom import Loom
+from sparkloom.progress import printable
+from sparkloom_protos import errors
+
+INTERRUPTED, BROKEN_PIPE = 130, 141
+# Any other failure is 1.
+EXIT_CODES: dict[type[Exception], int] = {
+    errors.PlanError: 2,
+    errors.DataError: 3,
+    errors.NotFoundError: 4,
+    errors.NotAllowedError: 5,
+    errors.UnreachableError: 6,
+    errors.SetupError: 7,
+    errors.JobCancelledError: 8,
+    errors.WaitTimeoutError: 124,
+}
+
+
+def open_loom(arguments: Arguments) -> Loom:
+    return connect(getattr(arguments, "remote", None))
+
+
+def is_watched(arguments: Arguments) -> bool:
+    return "quiet" not in arguments and sys.stderr.isatty()
+
+
+def say(text: str) -> None:
+    print(f"sparkloom: {printable(text)}", file=sys.stderr)
+
+
+def report(error: Exception) -> int:
+    if isinstance(error, OSError) and error.strerror:
+        say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
+    else:
+        say(str(error))
+    return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Ours take one line each. Those of libraries are for programmers."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for ours in (FileWarning, TrainingWarning):
+            warnings.simplefilter("default", ours)
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        yield
+
+
+def show(arguments: Arguments, result: Any, text: str) -> None:
+    """The result for a program, or the text for a person."""
+    shown = to_json(result, indent=2) if "json" in arguments else printable(text)
+    if shown:
+        print(shown, flush=True)

@@ -1,0 +1,231 @@
+"""`sparkloom predict`, `generate` and `evaluate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom import display, spark
+from sparkloom.cli import catalogue, console, flags, reading
+from sparkloom.cli.columns import ROLES, roles_of
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.files import WRITE_FORMATS, Rows, TableFile, WriteOptions, write_table
+from sparkloom.files.formats import format_of_name
+from sparkloom.files.records import table_of_records
+from sparkloom.files.table import BATCH_ROWS, unique_name
+from sparkloom.files.writers import output_format
+from sparkloom.model import Model
+from sparkloom.options import build
+from sparkloom.progress import progress_bar
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+
+_OPTIONS = tuple(name for name in InferenceOptions.DESCRIPTOR.fields_by_name if name != "logits_to_keep")
+_INPUT_ROLES = ("text", "text_pair", "prompt", "messages", "image", "features")
+# Images fill memory, and generation is slow enough to need finer progress.
+_ROWS_PER_CALL = dict.fromkeys(("causal-lm", "seq2seq", "image-classification", "object-detection"), 512)
+_EXAMPLES = {
+    "predict": """\
+sparkloom predict topics news.csv --output scored.xlsx
+sparkloom predict topics:2 --input "Stocks fell" --all-scores --json
+cat lines.txt | sparkloom predict sentence-transformers/all-MiniLM-L6-v2 - --task embedding --json""",
+    "generate": """\
+sparkloom generate distilbert/distilgpt2 --input "Once upon" --max-new-tokens 20
+sparkloom generate helper questions.jsonl --messages chat --output answers.jsonl""",
+    "evaluate": """\
+sparkloom evaluate topics held_out.csv
+sparkloom evaluate topics other.xlsx --text headline --label section --json""",
+}
+
+
+def add_commands(root: Parser) -> None:
+    for run in (predict, generate):
+        parser = _add_command(root, run, _INPUT_ROLES)
+        add = parser.add_argument
+        add("--input", action="append", metavar="TEXT", help="One input, in place of FILE. May be repeated.")
+        add = parser.add_argument_group("output").add_argument
+        add(
+            "-o", "--output", metavar="FILE", help="Its ending gives the format. By default, standard output."
+        )
+        add(
+            "--output-format",
+            choices=WRITE_FORMATS,
+            help="For standard output, csv, tsv or jsonl by default.",
+        )
+        add("--output-column", metavar="NAME", help='By default "prediction".')
+        add("--verbatim", action="store_true", help="Puts no ' before CSV text that looks like a formula.")
+        group = parser.add_argument_group("inference", "A flag without help is as in transformers' generate.")
+        flags.add_message(group, InferenceOptions, _OPTIONS)
+    _add_command(root, evaluate, ROLES)
+
+
+def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
+    parser = root.command(run.__name__, run, "MODEL FILE", examples=_EXAMPLES[run.__name__])
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="A stored model, as topics or topics:2; with a slash, a hub id or a URI.",
+    )
+    parser.add_argument(
+        "file", metavar="FILE", nargs=None if run is evaluate else "?", help=reading.FILE_HELP
+    )
+    group = parser.add_argument_group("columns", "By default, those that the model was trained on.")
+    for role in roles:
+        several = (
+            {"type": flags.listed(str), "metavar": "A,B"} if role == "features" else {"metavar": "COLUMN"}
+        )
+        group.add_argument(flags.flag_of(role), **several)
+    group = parser.add_argument_group("hub models")
+    group.add_argument(
+        "--task", choices=catalogue.TASK_FLAGS.kinds, metavar="TASK", help="By default its config names it."
+    )
+    catalogue.add_hub_flags(group)
+    reading.add_reading_flags(parser)
+    return parser
+
+
+def predict(arguments: Arguments) -> None:
+    """Write a file's rows, each with the model's prediction."""
+    _score(arguments, "predict")
+
+
+def generate(arguments: Arguments) -> None:
+    """Write a file's rows, each with the text that the model writes for it."""
+    _score(arguments, "generate")
+
+
+def evaluate(arguments: Arguments) -> None:
+    """Print a model's metrics on a labelled file, with a report for each class."""
+    task = catalogue.task_from(arguments, without=ROLES)
+    with console.open_loom(arguments) as loom:
+        model = catalogue.open_model(loom, arguments, task)
+        spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
+        added = flags.given(arguments, [role for role in ROLES if role not in roles_of(spec).values()])
+        if added:
+            spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
+        result = model.evaluate(
+            reading.read_examples(arguments.file, arguments, spec, model.labels, named), **added
+        )
+    console.show(arguments, {"metrics": result, "counts": result.counts}, display.text_fields(result))
+
+
+def _reading_also(task: Any, columns: dict[str, Any]) -> Any:
+    changed = type(task)()
+    changed.CopyFrom(task)
+    spec = getattr(changed, changed.WhichOneof("kind"))
+    for role, column in columns.items():
+        if not hasattr(spec, role):
+            raise PlanError(f"A {spec.DESCRIPTOR.name} model has no use for {flags.flag_of(role)}.")
+        setattr(spec, role, column)
+    return changed
+
+
+def _named_columns(arguments: Arguments, roles: dict[str, str]) -> dict[str, str]:
+    """From each of the model's columns to the one that the flags put in its place, or to itself."""
+    named = {name: getattr(arguments, role, name) for name, role in roles.items()}
+    if "features" in arguments and (trained := [name for name, role in roles.items() if role == "features"]):
+        if len(trained) != len(arguments.features):
+            raise PlanError(f"--features must name {len(trained)} column(s), for {', '.join(trained)}.")
+        named |= dict(zip(trained, arguments.features, strict=True))
+    return named
+
+
+def _inputs(model: Model, arguments: Arguments) -> list[tuple[str, str]]:
+    """The role and the column of each of the model's arguments."""
+    trained = roles_of(model._info.task)
+    roles = {name: trained.get(name, "text") for name in model.input_columns}
+    named = _named_columns(arguments, roles)
+    inputs = [(role, named[name]) for name, role in roles.items()]
+    for role, column in flags.given(arguments, _INPUT_ROLES).items():
+        if role in roles.values():
+            continue
+        if role == "text_pair" and model.task == "text-classification":
+            inputs.append((role, column))
+        elif role in ("text", "prompt", "messages") and model.task in ("causal-lm", "seq2seq"):
+            inputs = [(role, column)]
+        else:
+            raise PlanError(f"A {model.task} model has no use for {flags.flag_of(role)}.")
+    return inputs
+
+
+def _score(arguments: Arguments, method: str) -> None:
+    if ("file" in arguments) == ("input" in arguments):
+        raise PlanError(f"{method} needs a FILE (- for standard input) or --input TEXT, and not both.")
+    options = flags.given(arguments, _OPTIONS)
+    build(InferenceOptions, options, owner=method)
+    output, stated = getattr(arguments, "output", "-"), getattr(arguments, "output_format", None)
+    if "json" in arguments and not stated and not format_of_name(output):
+        stated = "jsonl"
+    if output != "-":
+        stated = output_format(output, stated)
+    task = catalogue.task_from(arguments, without=(*ROLES, *_OPTIONS))
+    with console.open_loom(arguments) as loom:
+        model = catalogue.open_model(loom, arguments, task)
+        inputs = _inputs(model, arguments)
+        with _open_input(arguments, inputs) as file:
+            writing = WriteOptions(
+                format=stated or _usual_format(file),
+                delimiter=file.delimiter if file.format == "csv" and file.delimiter else ",",
+                byte_order_mark=file.from_windows and output != "-",
+                guard_formulas="verbatim" not in arguments,
+            )
+            score = partial(_predictions, model, model._call(method, options))
+            write_table(output, _scored(file, model, inputs, score, arguments), writing)
+
+
+def _open_input(arguments: Arguments, inputs: list[tuple[str, str]]) -> AbstractContextManager[TableFile]:
+    if "file" in arguments:
+        return reading.open_file(arguments.file, arguments, [column for _, column in inputs])
+    if len(inputs) > 1:
+        raise PlanError(f"This model reads {len(inputs)} columns, so it needs a FILE rather than --input.")
+    records = [(number, {inputs[0][1]: text}) for number, text in enumerate(arguments.input, 1)]
+    return nullcontext(table_of_records("--input", "text", "number", lambda: records))
+
+
+def _usual_format(file: TableFile) -> str:
+    if file.format in ("json", "jsonl", "parquet", "conll"):
+        return "jsonl"
+    return "tsv" if file.format == "tsv" else "csv"
+
+
+def _scored(
+    file: TableFile, model: Model, inputs: list[tuple[str, str]], score: Any, arguments: Arguments
+) -> Iterator[pa.Table]:
+    """The file's rows with their predictions, a batch at a time, so that memory does not grow with it."""
+    name = getattr(arguments, "output_column", None) or unique_name("prediction", file.schema.names)
+    if name in file.schema.names:
+        raise PlanError(f"{file.name} has a column {name!r} already. Pass another --output-column.")
+    sources = {
+        f"input_{n}": reading.source_column(file, column, role) for n, (role, column) in enumerate(inputs)
+    }
+    roles = {key: role for key, (role, _) in zip(sources, inputs, strict=True)}
+    converter = reading.converter_for(file, getattr(arguments, "file", "-"), arguments, model._info.task)
+    with progress_bar(
+        file.name, shown=console.is_watched(arguments), total=file.num_rows, unit="row", delay=1, leave=False
+    ) as bar:
+        for rows in _batches(file, _ROWS_PER_CALL.get(model.task, BATCH_ROWS)):
+            yield rows.table.append_column(name, score(converter.table(rows, roles, sources)))
+            bar.update(len(rows.table))
+
+
+def _batches(file: TableFile, size: int) -> Iterator[Rows]:
+    if not file.num_rows:
+        yield Rows(file.schema.empty_table(), str)
+    for rows in file.batches():
+        for start in range(0, len(rows.table), size):
+            yield Rows(rows.table.slice(start, size), partial(_place_from, rows, start))
+
+
+def _place_from(rows: Rows, start: int, index: int) -> str:
+    return rows.place(start + index)
+
+
+def _predictions(model: Model, call: Any, arguments: pa.Table) -> pa.ChunkedArray:
+    column = model._column(call, arguments.column_names)
+    return model._link.in_session(
+        lambda session: spark.collect(spark.arrow_frame(session, arguments).select(column))[0]
+    )

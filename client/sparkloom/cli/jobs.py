@@ -1,0 +1,124 @@
+"""`sparkloom jobs`."""
+
+from __future__ import annotations
+
+import os
+
+from sparkloom import display
+from sparkloom.cli import console, flags
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.job import Job
+from sparkloom.loom import Loom
+from sparkloom_protos.errors import NotFoundError, PlanError
+
+_EXAMPLES = """\
+sparkloom jobs
+sparkloom jobs watch 3f2a
+sparkloom jobs show 3f2a --json"""
+_WORDING = {
+    "attach": "The job goes on. Follow it with `sparkloom jobs watch {id}`, or stop it with `jobs cancel`.",
+    "resume": "`sparkloom jobs resume {id}` goes on from its last checkpoint.",
+}
+
+
+def add_commands(root: Parser) -> None:
+    parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
+    parser.command("list", list_jobs)
+    for run in (watch, show, cancel, resume, delete):
+        command = parser.command(run.__name__, run, "ID")
+        command.add_argument(
+            "id", metavar="ID", help="The job's id, or enough of its start to tell it apart."
+        )
+        if run in (watch, resume):
+            add_waiting_flags(command, detach=run is resume)
+
+
+def add_waiting_flags(parser: Parser, *, detach: bool) -> None:
+    parser.add_argument(
+        "--timeout", type=flags.number, metavar="SECONDS", help="Stops waiting; the job goes on."
+    )
+    if detach:
+        parser.add_argument("--detach", action="store_true", help="Prints the job's id, and does not wait.")
+
+
+def refuse_detaching_from_local(arguments: Arguments) -> None:
+    remote = getattr(arguments, "remote", None) or os.environ.get("SPARK_REMOTE") or "local"
+    if "detach" in arguments and remote.startswith("local"):
+        raise PlanError("--detach needs a server that outlives this command. Pass --remote sc://host:15002.")
+
+
+def follow(job: Job, arguments: Arguments) -> None:
+    if "detach" in arguments:
+        console.show(arguments, display.job_details(job._info), job.id)
+        return
+    job._wording = _WORDING
+    job.wait(timeout=getattr(arguments, "timeout", None), progress=console.is_watched(arguments))
+    details = display.job_details(job._info)
+    counts = {name: count for name, count in details["counts"].items() if count}
+    summary = {"model": details["model"], "job": job.id, **counts, "loss": details["loss"]}
+    validated = {f"eval_{name}": value for name, value in details["metrics"].items()}
+    console.show(arguments, details, display.text_fields(summary | validated))
+
+
+def list_jobs(arguments: Arguments) -> None:
+    """List your jobs, newest first, or act on one."""
+    with console.open_loom(arguments) as loom:
+        rows = [display.job_row(job._info) for job in loom.jobs()]
+    console.show(arguments, rows, display.text_table(rows))
+
+
+def watch(arguments: Arguments) -> None:
+    """Follow a job to its end. Ctrl-C only stops the watching."""
+    with console.open_loom(arguments) as loom:
+        follow(_find(loom, arguments.id), arguments)
+
+
+def show(arguments: Arguments) -> None:
+    """Print a job's state, settings, notes and history."""
+    with console.open_loom(arguments) as loom:
+        job = _find(loom, arguments.id)
+        info, history = job._info, job.history()
+    details = {**display.job_details(info), "settings": display.settings_of(info.settings)}
+    parts = (
+        display.text_fields(details),
+        "\n".join([*info.notes, *info.warnings]),
+        display.text_table([display.round_row(entry) for entry in history]),
+    )
+    more = {"notes": list(info.notes), "warnings": list(info.warnings), "history": history}
+    console.show(arguments, details | more, "\n\n".join(filter(None, parts)))
+
+
+def cancel(arguments: Arguments) -> None:
+    """Stop a job, and keep its last checkpoint."""
+    with console.open_loom(arguments) as loom:
+        job = _find(loom, arguments.id)
+        job.cancel()
+        console.show(arguments, display.job_details(job._refresh()), "")
+
+
+def resume(arguments: Arguments) -> None:
+    """Go on with a failed or cancelled job from its last checkpoint."""
+    refuse_detaching_from_local(arguments)
+    with console.open_loom(arguments) as loom:
+        job = _find(loom, arguments.id).resume()
+        job._refresh()
+        follow(job, arguments)
+
+
+def delete(arguments: Arguments) -> None:
+    """Remove an ended job's record, history and checkpoints. Its model stays."""
+    with console.open_loom(arguments) as loom:
+        job = _find(loom, arguments.id)
+        job.delete()
+    console.show(arguments, {"deleted": job.id}, "")
+
+
+def _find(loom: Loom, start: str) -> Job:
+    if len(start) >= 32:
+        return loom.job(start)
+    matches = [job for job in loom.jobs() if start and job.id.startswith(start)]
+    if len(matches) > 1:
+        raise PlanError(f"The ids of {len(matches)} jobs start with {start!r}. Give more of it.")
+    if not matches:
+        raise NotFoundError(f"No job's id starts with {start!r}. `sparkloom jobs` lists yours.")
+    return matches[0]

@@ -1,0 +1,77 @@
+"""`sparkloom models`."""
+
+from __future__ import annotations
+
+from sparkloom import display
+from sparkloom.cli import catalogue, console
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom_protos.errors import PlanError
+
+_EXAMPLES = """\
+sparkloom models
+sparkloom models download topics:2 ./topics
+sparkloom models upload ./my-bert --name mine --task text-classification"""
+_NAME_HELP = "As topics:2, or as topics for the latest version."
+
+
+def add_commands(root: Parser) -> None:
+    parser = root.command("models", list_models, "[COMMAND]", examples=_EXAMPLES)
+    parser.command("list", list_models)
+    parser.command("show", show, "NAME").add_argument("model", metavar="NAME", help=_NAME_HELP)
+
+    command = parser.command("download", download, "NAME FOLDER")
+    command.add_argument("model", metavar="NAME", help=_NAME_HELP)
+    command.add_argument("folder", metavar="FOLDER", help="New, empty, or holding an earlier download.")
+    command.add_argument("--adapter", action="store_true", help="A LoRA model's adapter alone, not merged.")
+
+    command = parser.command("upload", upload, "FOLDER --name NAME")
+    command.add_argument("folder", metavar="FOLDER", help="As save_pretrained writes it.")
+    command.add_argument("--name", required=True, help="It is stored as the next version of this name.")
+    catalogue.add_task_flags(command, "By default the model's config names it.")
+
+    parser.command("delete", delete, "NAME:VERSION").add_argument("model", metavar="NAME:VERSION")
+
+
+def list_models(arguments: Arguments) -> None:
+    """List every version of your stored models, or act on one."""
+    with console.open_loom(arguments) as loom:
+        rows = [display.model_row(model._info) for model in loom.models()]
+    console.show(arguments, rows, display.text_table(rows))
+
+
+def show(arguments: Arguments) -> None:
+    """Print a model's task, columns, labels and metrics."""
+    with console.open_loom(arguments) as loom:
+        details = display.model_details(loom.model(arguments.model)._info)
+    console.show(arguments, details, display.text_fields(details))
+
+
+def download(arguments: Arguments) -> None:
+    """Write a model, with its card, to a folder that from_pretrained opens."""
+    with console.open_loom(arguments) as loom:
+        folder = loom.model(arguments.model).download(
+            arguments.folder, adapter="adapter" in arguments, progress=console.is_watched(arguments)
+        )
+    console.show(arguments, {"folder": str(folder)}, str(folder))
+
+
+def upload(arguments: Arguments) -> None:
+    """Store a model's folder from this machine."""
+    task = catalogue.task_from(arguments)
+    with console.open_loom(arguments) as loom:
+        model = loom.upload(
+            arguments.folder, name=arguments.name, task=task, progress=console.is_watched(arguments)
+        )
+    console.show(arguments, display.model_details(model._info), display.model_title(model._info))
+
+
+def delete(arguments: Arguments) -> None:
+    """Remove one version of a model."""
+    with console.open_loom(arguments) as loom:
+        model = loom.model(arguments.model)
+        title = display.model_title(model._info)
+        # Or a command that is run twice would take two versions.
+        if ":" not in arguments.model:
+            raise PlanError(f"Name the version to delete. The latest is {title}.")
+        model.delete()
+    console.show(arguments, {"deleted": title}, "")

@@ -1,0 +1,33 @@
+"""`sparkloom doctor`, and the commands that belong to the server's package."""
+
+from __future__ import annotations
+
+import importlib
+
+from sparkloom.cli import console
+from sparkloom.cli.parser import Arguments, Parser
+
+ON_THE_SERVER = {
+    "serve": "Run a Spark Connect server with Sparkloom.",
+    "tokens": "Give users tokens for a server, or take them back.",
+}
+
+
+def add_commands(root: Parser) -> None:
+    root.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")
+    for name, description in ON_THE_SERVER.items():
+        root.heading(name, description, "...")
+
+
+def doctor(arguments: Arguments) -> None:
+    """Check the client, the server and the executors, and say how to fix what is wrong."""
+    checks = importlib.import_module("sparkloom.doctor").diagnose(getattr(arguments, "remote", None))
+    lines = []
+    for check in checks:
+        lines.append(f"{'ok  ' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
+        if check.fix and not check.ok:
+            lines.append(f"      {check.fix}")
+    results = [{name: getattr(check, name) for name in ("name", "ok", "detail", "fix")} for check in checks]
+    console.show(arguments, results, "\n".join(lines))
+    if not all(check.ok for check in checks):
+        raise SystemExit(1)

@@ -1,0 +1,76 @@
+"""argparse, with examples in its help and mistakes reported in a line."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import textwrap
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn
+
+from sparkloom_protos.errors import PlanError, suggest
+
+Arguments = argparse.Namespace
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that was not given is absent from the result, so that the server's default holds."""
+
+    def __init__(self, *, examples: str = "", **options: Any) -> None:
+        super().__init__(
+            epilog=examples and f"examples:\n{textwrap.indent(examples, '  ')}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            # An abbreviation in someone's script would break when a flag is added.
+            allow_abbrev=False,
+            **options,
+        )
+
+    def command(
+        self, name: str, run: Callable[[Arguments], None], operands: str = "", *, examples: str = ""
+    ) -> Parser:
+        """A sub-command that talks to a server. The docstring of `run` describes it."""
+        parser = self.heading(name, run.__doc__ or "", f"{operands} [options]".strip(), examples=examples)
+        parser.set_defaults(run=run)
+        parser.add_argument(
+            "--remote",
+            metavar="URL",
+            help="The server, as sc://host:15002. By default $SPARK_REMOTE, and without that a local one.",
+        )
+        parser.add_argument("--json", action="store_true", help="Prints the result as JSON.")
+        parser.add_argument("-q", "--quiet", action="store_true", help="Shows no progress and no notes.")
+        return parser
+
+    def heading(self, name: str, description: str, usage: str, *, examples: str = "") -> Parser:
+        return self._commands.add_parser(
+            name,
+            prog=f"{self.prog} {name}",
+            usage=f"%(prog)s {usage}",
+            help=description,
+            description=description,
+            examples=examples,
+        )
+
+    @cached_property
+    def _commands(self) -> Any:
+        return self.add_subparsers(title="commands", metavar="COMMAND")
+
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        return self._option_string_actions
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        for flag in (each.partition("=")[0] for each in unknown if each.startswith("--")):
+            self.error(f"there is no flag {flag}. {suggest(flag.replace('_', '-'), self.flags)}")
+        if unknown:
+            self.error(f"{unknown[0]!r} was not expected. Put quotes around a value with spaces.")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        if wrong := re.fullmatch(r"(.*)invalid choice: '(.*)' \(choose from (.*)\)", message):
+            choices = [choice.strip("'") for choice in wrong[3].split(", ")]
+            message = f"{wrong[1]}there is no {wrong[2]!r}. {suggest(wrong[2], choices)}"
+        ending = "" if message.endswith((".", "?")) else "."
+        raise PlanError(f"{message}{ending} See `{self.prog} --help`.")

@@ -1,0 +1,102 @@
+"""The flags that say how a file is read."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom.cli import console, flags
+from sparkloom.cli.columns import Converter, roles_of
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.files import READ_FORMATS, ReadOptions, TableFile, open_table
+from sparkloom_protos.errors import DataError
+from sparkloom_protos.v1 import tasks_pb2
+
+FILE_HELP = "A file or folder on this machine, or - for standard input."
+
+
+def character(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError
+    return text
+
+
+def add_reading_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("reading files", "What is left out is worked out.").add_argument
+    add("--format", choices=READ_FORMATS)
+    add("--encoding", metavar="NAME", help="Such as cp1251 or shift_jis.")
+    add("--delimiter", type=character, metavar="CHARACTER", help='Between fields; "tab" for a tab.')
+    add("--quoted", action=argparse.BooleanOptionalAction, help="Whether quotes enclose values.")
+    add(
+        "--header", action=argparse.BooleanOptionalAction, help="Without one, the columns are 1, 2 and so on."
+    )
+    add(
+        "--columns",
+        type=flags.listed(str),
+        metavar="A,B",
+        help="Names for the columns, if there is no header.",
+    )
+    add("--sheet", metavar="NAME", help="Which sheet of a workbook.")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="The decimal mark: . or ,")
+    add("--label-separator", metavar="TEXT", help="Between the labels in a cell that has several.")
+
+
+@contextmanager
+def open_file(location: str, arguments: Arguments, wanted: Iterable[str]) -> Iterator[TableFile]:
+    options = ReadOptions(
+        **flags.given(arguments, ("format", "encoding", "delimiter", "quoted", "header", "sheet")),
+        names=tuple(getattr(arguments, "columns", ())),
+        wanted=tuple(wanted),
+        progress=console.is_watched(arguments),
+    )
+    with open_table(location, options) as file:
+        yield file
+
+
+def converter_for(
+    file: TableFile,
+    location: str,
+    arguments: Arguments,
+    task: tasks_pb2.Task,
+    known_labels: Sequence[Any] = (),
+) -> Converter:
+    path = Path(location).expanduser()
+    return Converter(
+        file=file,
+        task=task,
+        folder=path if path.is_dir() else path.parent,
+        known_labels=known_labels,
+        **flags.given(arguments, ("decimal", "label_separator")),
+    )
+
+
+def source_column(file: TableFile, name: str, role: str) -> str:
+    """Plain text, CoNLL and folders of images have no header, so their columns are named for their roles."""
+    unnamed = file.format in ("text", "conll", "images") and name not in file.schema.names
+    if unnamed and file.format == "text" and role in ("prompt", "messages"):
+        return "text"
+    return role if unnamed and role in file.schema.names else file.column(name)
+
+
+def read_examples(
+    location: str,
+    arguments: Arguments,
+    task: tasks_pb2.Task,
+    known_labels: Sequence[Any] = (),
+    renamed: dict[str, str] | None = None,
+) -> pa.Table:
+    """The columns that training reads, under the task's names. `renamed` maps them to the file's."""
+    roles = roles_of(task)
+    wanted = {name: (renamed or {}).get(name, name) for name in roles}
+    with open_file(location, arguments, wanted.values()) as file:
+        sources = {name: source_column(file, wanted[name], role) for name, role in roles.items()}
+        if not file.num_rows:
+            raise DataError(f"{file.name} has no rows.")
+        converter = converter_for(file, location, arguments, task, known_labels)
+        return converter.table(file.read(list(sources.values())), roles, sources)

@@ -1,0 +1,173 @@
+"""`sparkloom train`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom import plans
+from sparkloom.cli import catalogue, console, flags, jobs, plan_files, reading
+from sparkloom.cli.columns import roles_of
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.files import labels
+from sparkloom.loom import Loom
+from sparkloom.lora import LoRA
+from sparkloom.optimizers import SGD, Adafactor, Adam, AdamW
+from sparkloom.strategies import AllReduce, DiLoCo, FedAdam, FedAvg
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import tasks_pb2, training_pb2, user_code_pb2
+
+_OPTIMIZERS = flags.Family("optimizer", {kind._kind: kind for kind in (AdamW, Adam, SGD, Adafactor)})
+_STRATEGIES = flags.Family(
+    "strategy", {kind._kind: kind for kind in (FedAvg, FedAdam, DiLoCo, AllReduce)}, {"betas": "outer_betas"}
+)
+_LORA = flags.Family(
+    "lora",
+    {"lora": LoRA},
+    {each.name: f"lora_{each.name.removeprefix('lora_')}" for each in dataclasses.fields(LoRA)},
+)
+# The options of `Loom.train` that are a field's plain value.
+_PLAIN = {
+    message: [
+        name
+        for name in message.DESCRIPTOR.fields_by_name
+        if name in plans.TRAIN_OPTIONS and name not in ("optimizer", "strategy", "lora")
+    ]
+    for message in (training_pb2.TrainingOptions, training_pb2.ModelOptions, user_code_pb2.Hooks)
+}
+_SHORTHANDS = {"lr": "learning_rate", "weight_decay": "weight_decay"}
+_EXAMPLES = """\
+sparkloom train news.csv --model google/bert_uncased_L-2_H-128_A-2 --task text-classification \\
+    --text body --label topic --name topics --epochs 2 --lr 2e-4 --validation 0.1
+sparkloom train chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --task causal-lm \\
+    --messages messages --lora --name helper --remote sc://spark.example.com:15002 --detach
+sparkloom train more.csv --from-model topics --name topics
+sparkloom train news.csv --model ... --save-plan topics.json
+sparkloom train --plan topics.json --seed 1"""
+
+
+def add_commands(root: Parser) -> None:
+    parser = root.command("train", train, "FILE --model ID --task TASK", examples=_EXAMPLES)
+    jobs.add_waiting_flags(parser, detach=True)
+    parser.add_argument("--plan", metavar="FILE", help="Takes flags from a JSON file. Those given here win.")
+    parser.add_argument(
+        "--save-plan", metavar="FILE", help="Writes the flags to a JSON file, and runs nothing."
+    )
+    _add_plan_flags(parser)
+
+
+def _add_plan_flags(parser: Parser) -> None:
+    known = flags.documented(Loom.train)
+    add = parser.add_argument_group("data and model").add_argument
+    add("file", nargs="?", metavar="FILE", help=reading.FILE_HELP)
+    add("--validation", metavar="FRACTION|FILE", help="A share of the data to hold out, or another file.")
+    add("--name", help=known["name"])
+    add("--model", metavar="ID", help="A hub id, or the URI of a folder on the cluster.")
+    add("--from-model", metavar="NAME", help="A stored model to train further, as topics or topics:2.")
+    add("--training-arguments", metavar="FILE", help="transformers' TrainingArguments, saved as JSON.")
+    catalogue.add_hub_flags(parser.add_argument_group("hub models"))
+    catalogue.add_task_flags(parser, "What to learn. With --from-model, that model's task by default.")
+    titles = (
+        ("training", "A flag without help is as in transformers' TrainingArguments."),
+        ("changes to the model", None),
+        ("your own code", "Each is module:function, installed on the executors."),
+    )
+    for title, (message, names) in zip(titles, _PLAIN.items(), strict=True):
+        flags.add_message(parser.add_argument_group(*title), message, names, known)
+    for family in (_OPTIMIZERS, _STRATEGIES):
+        group = parser.add_argument_group(f"the {family.name}")
+        group.add_argument(f"--{family.name}", choices=family.kinds, help=known[family.name])
+        family.add_to(group)
+        if family is _OPTIMIZERS:
+            group.add_argument("--learning-rate", dest="lr", type=flags.number, metavar="X", help="--lr.")
+    group = parser.add_argument_group("LoRA", "Any of these turns it on.")
+    group.add_argument("--lora", action=argparse.BooleanOptionalAction, help=known["lora"])
+    _LORA.add_to(group)
+    reading.add_reading_flags(parser)
+
+
+def train(arguments: Arguments) -> None:
+    """Fine-tune a model on a file, and store the result."""
+    plan_parser = Parser(prog="sparkloom train", add_help=False)
+    _add_plan_flags(plan_parser)
+    if "plan" in arguments:
+        arguments = Arguments(**{**vars(plan_files.load(arguments.plan, plan_parser)), **vars(arguments)})
+    options = _options(arguments)
+    if "save_plan" in arguments:
+        plan_files.save(arguments.save_plan, arguments, plan_parser)
+        return
+    if "file" not in arguments:
+        raise PlanError("train needs a FILE, or - for standard input. See `sparkloom train --help`.")
+    jobs.refuse_detaching_from_local(arguments)
+    options |= catalogue.hub_options(arguments)
+    with ExitStack() as stack:
+        # A fault in the file shows before a server is started, unless only the server knows the task.
+        loom, model, known = None, getattr(arguments, "model", None), []
+        if "from_model" in arguments:
+            loom = stack.enter_context(console.open_loom(arguments))
+            model = loom.model(arguments.from_model)
+            known = model.labels
+        task = plans.train_message(model, options).task
+        data = reading.read_examples(arguments.file, arguments, task, known)
+        if "validation" in arguments and "validation" not in options:
+            options["validation"] = reading.read_examples(
+                arguments.validation, arguments, *_as_in(data, task)
+            )
+        loom = loom or stack.enter_context(console.open_loom(arguments))
+        job = loom.train(model, data, **options)
+        if console.is_watched(arguments):
+            print(f"sparkloom: job {job.id}", file=sys.stderr)
+        jobs.follow(job, arguments)
+
+
+def _options(arguments: Arguments) -> dict[str, Any]:
+    """The arguments of `Loom.train`, checked as far as that needs neither files nor a server."""
+    if "model" in arguments and "from_model" in arguments:
+        raise PlanError("Give --model or --from-model, not both.")
+    if "task" not in arguments and "from_model" not in arguments:
+        raise PlanError(
+            "train needs --task, such as --task text-classification. See `sparkloom train --help`."
+        )
+    if "model" in arguments:
+        catalogue.refuse_path(arguments.model)
+    elif "from_model" not in arguments and arguments.task != "custom-task":
+        raise PlanError("train needs --model with a hub id, or --from-model with a stored model's name.")
+    options = flags.given(
+        arguments, ["name", "training_arguments", *(name for names in _PLAIN.values() for name in names)]
+    )
+    options["task"] = catalogue.task_from(arguments)
+    for family, usual in ((_OPTIMIZERS, "adamw"), (_STRATEGIES, "fedavg")):
+        given = family.given(arguments)
+        if family.name not in arguments and given.keys() <= _SHORTHANDS.keys():
+            # These two leave the rest of an optimizer in --training-arguments as it is.
+            options |= {_SHORTHANDS[name]: value for name, value in given.items()}
+        else:
+            options[family.name] = family.make(getattr(arguments, family.name, usual), given)
+    if getattr(arguments, "lora", _LORA.given(arguments)):
+        options["lora"] = _LORA.make("lora", _LORA.given(arguments))
+    if plan_files.is_number(getattr(arguments, "validation", "")):
+        options["validation"] = float(arguments.validation)
+    if options["task"]:
+        plans.train_message(getattr(arguments, "model", None), options)
+    return options
+
+
+def _as_in(data: pa.Table, task: tasks_pb2.Task) -> tuple[tasks_pb2.Task, list[Any]]:
+    """The task and the labels with which another file's labels take the type of those in `data`."""
+    columns = [data[name] for name, role in roles_of(task).items() if role in ("label", "labels")]
+    settled = tasks_pb2.Task()
+    settled.CopyFrom(task)
+    if task.HasField("text_classification") and not task.text_classification.problem_type:
+        kind = columns[0].type
+        settled.text_classification.problem_type = (
+            "regression"
+            if pa.types.is_floating(kind)
+            else f"{'multi' if pa.types.is_list(kind) else 'single'}_label_classification"
+        )
+    found = (label for column in columns for label in labels.flat(column.to_pylist()))
+    return settled, list(dict.fromkeys(label for label in found if isinstance(label, str | int)))

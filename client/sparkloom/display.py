@@ -1,0 +1,126 @@
+"""What is worth showing of a job or a model, as plain values for terminals, notebooks and model cards."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from google.protobuf.message import Message
+
+from sparkloom.options import as_dict
+from sparkloom.progress import printable
+from sparkloom_protos.v1.jobs_pb2 import JobInfo
+from sparkloom_protos.v1.models_pb2 import ModelInfo
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    if isinstance(value, datetime):
+        return f"{value.astimezone():%Y-%m-%d %H:%M}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(cell, value))
+    return "" if value is None else str(value)
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested names joined by dots, less the values that are empty."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{name}.")
+        elif value not in (None, "", []):
+            flat[prefix + name] = value
+    return flat
+
+
+def text_fields(values: Mapping[str, Any]) -> str:
+    return text_grid(flattened(values).items())
+
+
+def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return text_grid([names, *([row.get(name) for name in names] for row in rows)]) if rows else ""
+
+
+def text_grid(rows: Iterable[Iterable[Any]]) -> str:
+    grid = [[printable(cell(value)).replace("\n", r"\n") for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in grid)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(seconds), timezone.utc)
+
+
+def task_name(model: ModelInfo) -> str:
+    return str(model.task.WhichOneof("kind")).replace("_", "-")
+
+
+def model_title(model: ModelInfo) -> str:
+    return f"{model.name}:{model.version}" if model.name else model.base_model
+
+
+def settings_of(settings: Message) -> dict[str, Any]:
+    """With the optimizer and the strategy each as its `name` and its options."""
+    values = as_dict(settings)
+    for key in ("optimizer", "strategy"):
+        for name, options in values.get(key, {}).items():
+            values[key] = {"name": name, **options}
+    return values
+
+
+def job_row(job: JobInfo) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "name": job.name,
+        "status": job.status,
+        "step": job.step,
+        "total_steps": job.total_steps,
+        "loss": job.loss if job.HasField("loss") else None,
+        "created_at": moment(job.created_at),
+    }
+
+
+def job_details(job: JobInfo) -> dict[str, Any]:
+    return {
+        **job_row(job),
+        "finished_at": moment(job.finished_at) if job.HasField("finished_at") else None,
+        "activity": job.activity,
+        "failure": job.failure.message or None,
+        "base_model": job.base_model,
+        "model": model_title(job.model) if job.HasField("model") else None,
+        "metrics": dict(sorted(job.model.metrics.items())),
+        "counts": dict(sorted(job.counts.items())),
+        "exchange": job.exchange,
+    }
+
+
+def model_row(model: ModelInfo) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "version": model.version or None,
+        "task": task_name(model),
+        "size_bytes": model.size_bytes,
+        "created_at": moment(model.created_at),
+        "base_model": model.base_model,
+    }
+
+
+def model_details(model: ModelInfo) -> dict[str, Any]:
+    return {
+        **model_row(model),
+        "job_id": model.job_id or None,
+        "input_columns": list(model.input_columns),
+        "labels": json.loads(model.labels or "[]"),
+        "has_adapter": model.has_adapter,
+        "metrics": dict(sorted(model.metrics.items())),
+    }
+
+
+def round_row(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """From an entry of `Job.history`."""
+    shown = {name: entry[name] for name in ("step", "epoch", "loss", "examples_per_second")}
+    return shown | {f"eval_{name}": value for name, value in entry["metrics"].items()}

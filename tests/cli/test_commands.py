@@ -1,0 +1,148 @@
+"""The commands against the shared server."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import openpyxl
+import pyarrow.parquet as pq
+import pytest
+
+from sparkloom.cli import inference
+from tests.tasks.text_models import causal
+from tests.topics import tiny_encoder, topic_rows
+
+NUMBERS = {"animals": "1", "people": "2", "places": "3"}
+
+
+def write_csv(name, header, rows, delimiter=",", encoding="utf-8"):
+    with Path(name).open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, delimiter=delimiter).writerows([header, *rows])
+
+
+def test_a_model_from_a_file_to_its_deletion(cli, loom):
+    rows = [(row["text"], NUMBERS[row["label"]]) for row in topic_rows(120)]
+    write_csv("train.csv", ["Body ", "TOPIC"], [*rows, ("", "1")], ";", "utf-16")
+    write_csv("held.csv", ["body", "topic"], rows[:30])
+    plan = "train train.csv --task text-classification --text body --label topic --name from-cli --workers 1"
+    plan += " --epochs 6 --batch-size 8 --lr 5e-3 --validation held.csv --save-plan plan.json --model"
+    cli(plan, tiny_encoder().as_uri()).ok()
+
+    trained = cli("train --plan plan.json --seed 3 --json")
+    job = trained.json()
+    assert trained.err == ""
+    assert (job["model"], job["counts"]["skipped_rows"]) == ("from-cli:1", 1)
+    assert job["metrics"]["accuracy"] > 0.9
+    shown = cli("jobs show --json", job["id"][:12]).json()
+    assert (shown["settings"]["seed"], shown["settings"]["optimizer"]["lr"]) == (3, 5e-3)
+    assert shown["history"] == json.loads(json.dumps(loom.job(job["id"]).history()))
+    assert job["id"] in cli("jobs").ok().out
+    assert "from-cli:1" in cli("jobs watch", job["id"]).ok().out
+
+    assert cli("models show from-cli --json").json()["labels"] == [1, 2, 3]
+    evaluation = cli("evaluate from-cli held.csv --json").json()
+    assert evaluation["metrics"]["accuracy"] == pytest.approx(job["metrics"]["accuracy"])
+    from_lines = cli("predict from-cli - --json", stdin=b"cat dog\nparis rome\n").json_lines()
+    assert [row["prediction"]["label"] for row in from_lines] == [1, 3]
+
+    cli("models download from-cli saved").ok()
+    assert cli("models upload saved --name from-cli").ok().out == "from-cli:2\n"
+    assert "The latest is from-cli:2" in cli("models delete from-cli").err
+    cli("models delete from-cli:2").ok()
+    assert [each["version"] for each in cli("models --json").json() if each["name"] == "from-cli"] == [1]
+    cli("jobs delete", job["id"]).ok()
+    assert cli("jobs show", job["id"]).code == 4
+
+
+def test_a_job_is_left_running_then_cancelled_and_resumed(cli, topics, server):
+    write_csv("more.csv", ["text", "label"], [row.values() for row in topic_rows(12)])
+    start = "train more.csv --from-model topics --name cli-long --max-steps 1000000 --workers 1 --detach"
+    job = cli(start, "--remote", server.url).ok().out.strip()
+    try:
+        waited = cli("jobs watch --timeout 0.1", job)
+        assert waited.code == 124
+        assert f"sparkloom jobs watch {job}" in waited.err
+        cli("jobs cancel", job).ok()
+        watched = cli("jobs watch", job)
+        assert watched.code == 8
+        assert f"sparkloom jobs resume {job}" in watched.err
+        resumed = cli("jobs resume --detach --json", job, "--remote", server.url).json()
+        assert resumed["status"] in ("queued", "running")
+    finally:
+        cli("jobs cancel", job)
+        cli("jobs watch", job)
+
+
+def test_output_keeps_rows_order_and_columns_across_batches(cli, topics, monkeypatch):
+    monkeypatch.setitem(inference._ROWS_PER_CALL, "text-classification", 16)
+    texts = [row["text"] for row in topic_rows(40, seed=5)]
+    texts[7] = ""
+    write_csv(
+        "in.csv",
+        ["id", "Headline", "prediction"],
+        [(f"{n:03}", text, "NA") for n, text in enumerate(texts)],
+        ";",
+    )
+    scored = cli("predict topics in.csv --text headline").csv(";")
+    assert list(scored[0]) == ["id", "Headline", "prediction", "prediction_2_label", "prediction_2_score"]
+    assert [(row["id"], row["Headline"], row["prediction"]) for row in scored] == [
+        (f"{n:03}", text, "NA") for n, text in enumerate(texts)
+    ]
+    expected = topics.predict([text or None for text in texts])
+    assert [row["prediction_2_label"] for row in scored] == [
+        each["label"] if each else "" for each in expected
+    ]
+
+
+def test_the_name_of_the_output_gives_its_format(cli, topics):
+    write_csv("in.csv", ["text"], [["=cat + dog"]])
+    assert cli("predict topics in.csv --output out.xlsx").ok().out == ""
+    cell = openpyxl.load_workbook("out.xlsx").active["A2"]
+    assert (cell.value, cell.data_type) == ("=cat + dog", "s")
+    write_csv("empty.csv", ["text"], [])
+    cli("predict topics empty.csv -o out.parquet").ok()
+    empty = pq.read_table("out.parquet")
+    assert (len(empty), empty.schema.field("prediction").type.names) == (0, ["label", "score"])
+
+
+def test_a_failure_leaves_the_old_output(cli, topics):
+    Path("out.csv").write_text("old")
+    failed = cli("predict topics --input cat --num-beams 2 -o out.csv")
+    assert (failed.code, len(failed.err.splitlines())) == (2, 1)
+    assert "num_beams" in failed.err
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("out.csv", "old")]
+
+
+def test_generate_equals_the_python_call(cli, loom):
+    uri = causal().as_uri()
+    rows = cli("generate --input cat --input dog --max-new-tokens 4 --json", uri).json_lines()
+    assert [row["prediction"] for row in rows] == loom.pretrained(uri).generate(
+        ["cat", "dog"], max_new_tokens=4
+    )
+
+
+def test_unknown_names_get_the_nearest(cli, topics):
+    write_csv("in.csv", ["txet"], [["cat"]])
+    model, column = cli("predict topcs in.csv"), cli("predict topics in.csv")
+    assert (model.code, column.code) == (4, 3)
+    assert "Did you mean 'topics'?" in model.err
+    assert "Did you mean 'txet'?" in column.err
+
+
+def test_a_real_process_prints_only_its_result(server, topics):
+    command = [
+        sys.executable,
+        "-m",
+        "sparkloom",
+        "models",
+        "show",
+        "topics",
+        "--json",
+        "--remote",
+        server.url,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout)["labels"] == topics.labels
