@@ -7,18 +7,9 @@ import torch
 import transformers
 
 import sparkloom as sl
-from tests.tasks.text_models import tiny, word_pieces
-from tests.topics import TOPIC_WORDS, topic_rows
+from tests.topics import LABELS, tiny_classifier, topic_rows
 
-LABELS = tuple(TOPIC_WORDS)
 LR = 0.05
-
-
-def classifier():
-    """It has its head already, so that round 0 is the folder's own weights."""
-    return tiny(
-        "bert", "AutoModelForSequenceClassification", word_pieces, tags=LABELS, classifier_dropout=0.0
-    )
 
 
 def load(folder):
@@ -46,7 +37,7 @@ def local_steps(model, tokenizer, shard, batch_size):
 def test_rounds_are_the_mean_weighted_by_examples(loom, tmp_path, exchange, sizes):
     rows = topic_rows(sum(sizes))
     job = loom.train(
-        classifier().as_uri(),
+        tiny_classifier().as_uri(),
         rows,
         task=sl.TextClassification(),
         workers=len(sizes),
@@ -61,7 +52,7 @@ def test_rounds_are_the_mean_weighted_by_examples(loom, tmp_path, exchange, size
     )
     trained = job.wait(timeout=300, progress=False)
 
-    expected, tokenizer = load(classifier())
+    expected, tokenizer = load(tiny_classifier())
     shards = [rows[sum(sizes[:index]) :][:size] for index, size in enumerate(sizes)]
     for _ in range(2):
         states = [local_steps(expected, tokenizer, shard, 2) for shard in shards]
@@ -73,7 +64,7 @@ def test_rounds_are_the_mean_weighted_by_examples(loom, tmp_path, exchange, size
 
     downloaded, _ = load(trained.download(tmp_path / "model"))
     torch.testing.assert_close(downloaded.state_dict(), expected.state_dict(), atol=2e-6, rtol=1e-5)
-    assert (downloaded.classifier.weight - load(classifier())[0].classifier.weight).abs().max() > 1e-3
+    assert (downloaded.classifier.weight - load(tiny_classifier())[0].classifier.weight).abs().max() > 1e-3
 
 
 def test_a_download_gives_the_same_logits_in_plain_transformers(topics, tmp_path):

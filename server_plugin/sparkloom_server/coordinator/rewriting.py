@@ -10,7 +10,7 @@ from sparkloom_server.coordinator import frames, policy, spark
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.records import ModelRecord
 from sparkloom_server.coordinator.shim_socket import Caller
-from sparkloom_server.inference.evaluation import FinishEvaluation, TallyPartition
+from sparkloom_server.inference.evaluation import STEP_SCHEMA, FinishEvaluation, TallyPartition
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
 
@@ -49,14 +49,10 @@ def evaluation(context: Context, caller: Caller, record: ModelRecord, request: E
         frames.refuse_stream(frame)
         frame, schema = frames.by_role(frame, {**columns, **request.columns})
         task.settle(schema)
-        tallies = spark.map_in_arrow(
-            frame, schema.names, TallyPartition(model), spark.RESULT_COLUMN
-        ).repartition(1)
-        return spark.relation_of(
-            spark.map_in_arrow(
-                tallies, spark.RESULT_COLUMN.names, FinishEvaluation(model), spark.RESULT_COLUMN
-            )
-        ).SerializeToString()
+        tallies = spark.map_in_arrow(frame, schema.names, TallyPartition(model), STEP_SCHEMA).repartition(1)
+        reply = spark.map_in_arrow(tallies, STEP_SCHEMA.names, FinishEvaluation(model), STEP_SCHEMA)
+        checked = reply.selectExpr("IF(error IS NULL, result, raise_error(error)) AS result")
+        return spark.relation_of(checked).SerializeToString()
 
 
 def _on_executor(context: Context, record: ModelRecord) -> ModelOnExecutor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +12,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from sparkloom_protos.errors import DataError
+from sparkloom_protos.errors import DataError, from_wire, to_wire
 from sparkloom_protos.v1.inference_pb2 import Evaluation
 from sparkloom_protos.v1.service_pb2 import Reply
-from sparkloom_server.executor.failures import errors_on_the_wire
+from sparkloom_server.executor.failures import explain
 from sparkloom_server.inference.class_report import add_class_report
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.store.tables import without_missing
 from sparkloom_server.tasks.base import Tally, Task
 from sparkloom_server.tasks.batching import device_of, similar_lengths, to_device
 
+STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
 _ROWS_PER_BATCH_WITHOUT_LENGTHS = 16
 
 
@@ -51,39 +52,54 @@ def tally_examples(task: Task[Any], model: torch.nn.Module, examples: pa.Table) 
 
 
 @dataclass(frozen=True)
-class TallyPartition:
+class _Step:
+    """Gives one row. An error is returned, since Spark discards a warm Python worker that raises."""
+
     model: ModelOnExecutor
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        row: dict[str, Any] = {}
+        try:
+            row["result"] = self._compute(batches)
+        except Exception as error:
+            row["error"] = to_wire(explain(error))
+            deque(batches, maxlen=0)
+        yield pa.RecordBatch.from_pylist([row], STEP_SCHEMA)
+
+    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
+        raise NotImplementedError
+
+
+class TallyPartition(_Step):
+    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
         tally: Tally = {}
         counts = Counter[str]()
         for batch in batches:
-            with errors_on_the_wire():
-                rows = without_missing(pa.Table.from_batches([batch]))
-                counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
-                if len(rows):
-                    task, model = self.model.load()
-                    encoded = task.encode_for_evaluation(rows)
-                    counts.update(encoded.counts)
-                    tally = add_tallies(task, [tally, tally_examples(task, model, encoded.examples)])
-        yield pa.record_batch({"result": [json.dumps([tally, counts]).encode()]})
+            rows = without_missing(pa.Table.from_batches([batch]))
+            counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
+            if len(rows):
+                task, model = self.model.load()
+                encoded = task.encode_for_evaluation(rows)
+                counts.update(encoded.counts)
+                tally = add_tallies(task, [tally, tally_examples(task, model, encoded.examples)])
+        return json.dumps([tally, counts]).encode()
 
 
-@dataclass(frozen=True)
-class FinishEvaluation:
-    model: ModelOnExecutor
-
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        parts = [json.loads(text) for batch in batches for text in batch.column(0).to_pylist()]
-        with errors_on_the_wire():
-            task = self.model.task()
-            tally = add_tallies(task, (tally for tally, _ in parts))
-            if not tally:
-                raise no_rows_to_evaluate()
-            counts = sum((Counter(counts) for _, counts in parts), Counter[str]())
-            reply = Reply(evaluation=Evaluation(metrics=task.metrics(tally), counts=counts))
-            add_class_report(reply.evaluation, task.labels, tally)
-        yield pa.record_batch({"result": [reply.SerializeToString()]})
+class FinishEvaluation(_Step):
+    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
+        parts = []
+        for row in (row for batch in batches for row in batch.to_pylist()):
+            if error := from_wire(row["error"] or ""):
+                raise error
+            parts.append(json.loads(row["result"]))
+        task = self.model.task()
+        tally = add_tallies(task, (tally for tally, _ in parts))
+        if not tally:
+            raise no_rows_to_evaluate()
+        counts = sum((Counter(counts) for _, counts in parts), Counter[str]())
+        reply = Reply(evaluation=Evaluation(metrics=task.metrics(tally), counts=counts))
+        add_class_report(reply.evaluation, task.labels, tally)
+        return reply.SerializeToString()
 
 
 def no_rows_to_evaluate() -> DataError:

@@ -1,0 +1,112 @@
+"""Sparkloom beside its peers, one after another. Run alone: python -m benchmarks.speed --data FOLDER"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.speed.work import RESULT_MARK, WORKS
+
+ROOT = Path(__file__).parents[2]
+# From a contender's module to what its own environment holds beside torch. None means ours.
+CONTENDERS = {
+    "on_sparkloom": None,
+    "bare": None,
+    "trainer": None,
+    "on_spark": None,
+    "on_ray": ["ray[data,train]", "accelerate", f"transformers=={version('transformers')}"],
+    "on_sparkformers": ["sparkformers==0.4.0"],
+}
+_ON_LOOPBACK = {
+    "SPARK_LOCAL_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", type=int, help="only this many, to see that everything runs")
+    arguments = parser.parse_args()
+    options = [
+        f"--data={arguments.data.resolve()}",
+        f"--repeats={arguments.repeats}",
+        "--works",
+        *arguments.works,
+    ]
+    options += [f"--rows={arguments.rows}"] if arguments.rows else []
+    pythons = {contender: _python_for(contender) for contender in arguments.contenders}
+    (ROOT / "build").mkdir(exist_ok=True)
+    results = []
+    for contender, python in pythons.items():
+        results += _run(contender, python, options)
+        (ROOT / "build" / "speed.json").write_text(json.dumps(results))
+    for work in arguments.works:
+        _report(work, [result for result in results if result["work"] == work])
+
+
+def _python_for(contender: str) -> str:
+    if (packages := CONTENDERS[contender]) is None:
+        return sys.executable
+    home = ROOT / f".venv-{contender.removeprefix('on_')}"
+    if not (home / ".installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        for each in ([f"torch=={version('torch').partition('+')[0]}"], packages):
+            subprocess.run([home / "bin" / "pip", "install", "--quiet", *each], check=True)
+        (home / ".installed").touch()
+    return str(home / "bin" / "python")
+
+
+def _run(contender: str, python: str, options: list[str]) -> list[dict]:
+    path = os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])
+    environment = {
+        **os.environ,
+        **_ON_LOOPBACK,
+        "PYSPARK_PYTHON": python,
+        "PYTHONPATH": str(ROOT),
+        "PATH": path,
+    }
+    log = ROOT / "build" / f"{contender}.log"
+    with log.open("w") as output:
+        command = [python, "-m", f"benchmarks.speed.contenders.{contender}", *options]
+        ended = subprocess.run(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, timeout=4 * 3600
+        )
+    if ended.returncode:
+        print(f"{contender} failed; see {log}", file=sys.stderr)
+    lines = log.read_text(errors="replace").splitlines()
+    return [json.loads(line.removeprefix(RESULT_MARK)) for line in lines if line.startswith(RESULT_MARK)]
+
+
+def _report(work: str, results: list[dict]) -> None:
+    """Ratios and agreement are against the first contender."""
+    quality = "accuracy" if work == "train" else "same output"
+    print(f"\n| {work} | seconds | ratio | {quality} | first call, 8 rows |\n|---|---|---|---|---|")
+    for result in results:
+        seconds = statistics.median(result["seconds"])
+        share = (
+            result["accuracy"] if work == "train" else _agreement(result["outputs"], results[0]["outputs"])
+        )
+        ratio = seconds / statistics.median(results[0]["seconds"])
+        print(f"| {result['name']} | {seconds:.1f} | {ratio:.2f} | {share:.1%} | {result['cold']:.1f} |")
+
+
+def _agreement(outputs: list, others: list) -> float:
+    # transformers shows the comma or full stop that ended a text, and Sparkloom does not.
+    plain = [
+        [each.rstrip(",.") if isinstance(each, str) else each for each in side] for side in (outputs, others)
+    ]
+    return statistics.mean(one == other for one, other in zip(*plain, strict=True))
+
+
+if __name__ == "__main__":
+    main()

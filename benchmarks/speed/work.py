@@ -1,0 +1,76 @@
+"""The work that every contender does, and how one reports. Imported in the peers' own environments too."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import data_sets
+
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT = "distilbert/distilgpt2"
+WORKERS, EPOCHS, BATCH, LR, CLASSES = 2, 5, 16, 2e-4, 4
+# Uneven stops at the first comma or full stop, which comes after 1 to 60 tokens.
+DECODING = {
+    "generate": {"max_new_tokens": 20},
+    "uneven": {"max_new_tokens": 60, "eos_token_id": [11, 13, 50256]},
+}
+WORKS = ("train", "score", *DECODING)
+RESULT_MARK = "RESULT "
+_WARM_UP_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    work: str
+    # Timed. Takes rows for train, and otherwise texts. Gives labels' ids, continuations, or a model.
+    run: Callable
+    # Not timed. From train's result and texts to labels' ids.
+    classify: Callable | None = None
+
+
+def inputs_for(work: str, data: Path) -> list:
+    rows = data_sets.ag_news(data)
+    if work == "train":
+        return rows[:1800]
+    if work == "score":
+        return [row["text"] for row in rows[:1000]]
+    return [" ".join(row["text"].split()[: 5 + number % 25]) for number, row in enumerate(rows[:128])]
+
+
+def measure(entries: list[Entry]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--works", nargs="+")
+    parser.add_argument("--repeats", type=int)
+    parser.add_argument("--rows", type=int)
+    arguments = parser.parse_args()
+    test = data_sets.ag_news(arguments.data)[-2000:][: arguments.rows]
+    for entry in (each for each in entries if each.work in arguments.works):
+        inputs = inputs_for(entry.work, arguments.data)[: arguments.rows]
+        cold_seconds, _ = _timed(entry.run, inputs[:_WARM_UP_ROWS])
+        runs = [_timed(entry.run, inputs) for _ in range(arguments.repeats)]
+        result = {
+            "name": entry.name,
+            "work": entry.work,
+            "cold": cold_seconds,
+            "seconds": [run[0] for run in runs],
+        }
+        if entry.classify:
+            guesses = entry.classify(runs[-1][1], [row["text"] for row in test])
+            result["accuracy"] = sum(
+                guess == row["label"] for guess, row in zip(guesses, test, strict=True)
+            ) / len(test)
+        else:
+            result["outputs"] = runs[-1][1]
+        print(f"\n{RESULT_MARK}{json.dumps(result)}", flush=True)
+
+
+def _timed(run: Callable, inputs: list) -> tuple[float, object]:
+    began = time.perf_counter()
+    result = run(inputs)
+    return time.perf_counter() - began, result
