@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import posixpath
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+from sparkloom_protos.errors import StoreError
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.job import Job
 from sparkloom_server.coordinator.space import FILES, SNAPSHOTS, UPLOADS, WORK, Space
 
+log = logging.getLogger(__name__)
+
+_ABANDONED_DRAFT_SECONDS = 60
 # An upload is many calls, so only its age can tell that it was given up.
 _ABANDONED_UPLOAD_SECONDS = 24 * 3600
 
@@ -17,17 +24,31 @@ _ABANDONED_UPLOAD_SECONDS = 24 * 3600
 def collect(context: Context, jobs: list[Job]) -> None:
     cutoff = time.time() - context.config.retention_hours * 3600
     for job in jobs:
-        job.save_if_needed()
-        _expire_job(job, cutoff)
+        with _logging_failure():
+            job.save_if_needed()
+            _expire_job(job, cutoff)
     for space in context.spaces.every():
-        _expire_models(space, cutoff)
-        _sweep(space)
+        with _logging_failure():
+            _expire_models(space, cutoff)
+            _sweep(space)
+            for kind in ("jobs", "models", "hub", "history"):
+                context.store.delete_drafts(f"{space.folder}/{kind}", _ABANDONED_DRAFT_SECONDS)
+    context.store.delete_drafts("", _ABANDONED_DRAFT_SECONDS)
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    """On a full disk a record cannot be rewritten, and that is when the rest must still be collected."""
+    try:
+        yield
+    except StoreError as error:
+        log.warning("Collecting old files: %s", error)
 
 
 def _expire_job(job: Job, cutoff: float) -> None:
     with job.lock:
         record = job.record
-        if record.finished_at and record.finished_at < cutoff and record.snapshot:
+        if record.finished_at and record.finished_at < cutoff and (record.snapshot or record.blueprint.files):
             job.update(
                 snapshot=None, prepared=None, checkpoints=[], blueprint=replace(record.blueprint, files={})
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -95,7 +96,8 @@ class Job:
         with self.lock:
             try:
                 if self.unsaved:
-                    self.space.store.write_json(self._history_path, self.rounds)
+                    if self._rounds is not None:
+                        self.space.store.write_json(self._history_path, self._rounds)
                     self.update()
             except StoreError:
                 pass
@@ -127,6 +129,15 @@ class Job:
         for name in store.list(f"{self.folder}/{CHECKPOINTS}"):
             if int(name) < checkpoint.step and all(each.step != int(name) for each in kept):
                 store.delete_folder(f"{self.folder}/{CHECKPOINTS}/{name}")
+
+    def discard_uncommitted(self) -> None:
+        """Frees the room that earlier attempts took. Only while no stage of the job runs."""
+        store, checkpoints = self.space.store, f"{self.folder}/{CHECKPOINTS}"
+        committed = {str(each.step) for each in self.record.checkpoints}
+        with suppress(StoreError):
+            store.delete_folder(f"{self.folder}/stages")
+            for name in store.list(checkpoints).keys() - committed:
+                store.delete_folder(f"{checkpoints}/{name}")
 
     def erase(self) -> None:
         with self.lock:

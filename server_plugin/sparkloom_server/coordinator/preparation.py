@@ -1,54 +1,46 @@
-"""A job's first stage: one task makes round 0 while the others encode the snapshot."""
+"""A job's first stage: its tasks encode the snapshot, and the first also makes round 0."""
 
 from __future__ import annotations
 
 from collections import Counter
 from functools import partial
-from typing import Any
-
-import msgspec
 
 from sparkloom_protos.errors import DataError, NotFoundError
 from sparkloom_server.coordinator import planning
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.job import Job
-from sparkloom_server.coordinator.records import Prepared
+from sparkloom_server.coordinator.records import Prepared, Snapshot
 from sparkloom_server.coordinator.stages import Stage, Stages
-from sparkloom_server.store import codec
 from sparkloom_server.store.tables import put_table, share
-from sparkloom_server.training.encoding import EncodedRange, block_starts, encode_blocks
-from sparkloom_server.training.run import Checkpoint
+from sparkloom_server.tasks import kind_of, task_class
+from sparkloom_server.training.encoding import RowsToEncode, block_starts
 from sparkloom_server.training.strategies import strategy_for
-from sparkloom_server.training.weights import Slice
-from sparkloom_server.training.workbench import make_round_zero
+from sparkloom_server.training.workbench import PreparedShare, prepare_share
 
 
 def prepare(context: Context, job: Job, stages: Stages) -> None:
     record, folder = job.record, f"{job.folder}/examples"
     if record.snapshot is None:
         raise NotFoundError("The job's data is no longer kept. Submit it again.")
-    calls: list[Any] = [partial(make_round_zero, job.folder, record.blueprint, record.options)]
-    tables = (
-        (record.snapshot.training, record.options.validation_fraction),
-        (record.snapshot.validation, 1.0),
-    )
-    for table, held_out in tables:
-        if table is not None:
-            starts = block_starts(table)
-            parts = min(len(starts), max(record.workers, context.cluster.slots))
-            ranges = (starts[slice(*share(len(starts), part, parts))] for part in range(parts))
-            calls += [
-                partial(encode_blocks, record.blueprint, table, each, held_out, folder) for each in ranges
-            ]
+    slots = context.cluster.slots
+    ranges = _share_rows(record.snapshot, record.options.validation_fraction, record.workers, slots)
+    # With more slots than workers, training may land on other processes than these.
+    builders = max(1, slots) if slots <= record.workers else 1
+    calls = [
+        partial(prepare_share, job.folder, record.blueprint, record.options, each, builders)
+        for each in ranges
+    ]
 
     def show(stage: Stage) -> None:
         job.activity = (
             "loading the model and encoding the data" if stage.started else "waiting for a free slot"
         )
 
-    first, *rest = stages.run(calls, msgspec.Raw, watch=show)
-    round_zero, slices = codec.decode(first, tuple[Checkpoint, list[Slice]])
-    encoded: list[EncodedRange] = [codec.decode(result, EncodedRange) for result in rest]
+    packages = task_class(kind_of(record.blueprint.task)).packages
+    shares: list[PreparedShare] = stages.run(calls, PreparedShare, watch=show, packages=packages)
+    round_zero, slices = shares[0].round_zero, shares[0].slices
+    # Table by table, so that the order does not depend on the number of tasks.
+    encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
     examples = put_table(context.store, folder, [block for each in encoded for block in each.training])
     validation = put_table(context.store, folder, [block for each in encoded for block in each.validation])
     if not examples.rows:
@@ -72,6 +64,22 @@ def prepare(context: Context, job: Job, stages: Stages) -> None:
         notes=[*job.record.notes, *_count_notes(found), *resolved.notes],
         warnings=resolved.warnings if examples.rows != record.snapshot.training.rows else record.warnings,
     )
+
+
+def _share_rows(snapshot: Snapshot, held_out: float, workers: int, slots: int) -> list[list[RowsToEncode]]:
+    """For each task, its range of each table."""
+    tables = [(snapshot.training, held_out), *([(snapshot.validation, 1.0)] if snapshot.validation else [])]
+    blocks = max(len(block_starts(table)) for table, _ in tables)
+    tasks = max(1, min(workers, slots), min(blocks, max(workers, slots)))
+    return [
+        [
+            RowsToEncode(
+                table, (starts := block_starts(table))[slice(*share(len(starts), task, tasks))], part
+            )
+            for table, part in tables
+        ]
+        for task in range(tasks)
+    ]
 
 
 def _count_notes(counts: Counter[str]) -> list[str]:

@@ -19,13 +19,13 @@ from sparkloom_protos.v1.training_pb2 import ModelOptions, TrainingOptions
 from sparkloom_server.coordinator import planning, policy, strategy_choice
 from sparkloom_server.coordinator.admission import Admission
 from sparkloom_server.coordinator.context import Context
-from sparkloom_server.coordinator.exchanges import Exchanges
+from sparkloom_server.coordinator.exchanges import Exchange
 from sparkloom_server.coordinator.job import Job
 from sparkloom_server.coordinator.preparation import prepare
 from sparkloom_server.coordinator.records import CANCELLED, FAILED, RUNNING, SUCCEEDED, ModelRecord
 from sparkloom_server.coordinator.shim_socket import unexpected
 from sparkloom_server.coordinator.space import FILES
-from sparkloom_server.coordinator.stages import Interrupted, NotStarted, Stages
+from sparkloom_server.coordinator.stages import Interrupted, NotStarted, Overdue, Stages
 from sparkloom_server.store.store import Files
 from sparkloom_server.training.strategies import strategy_for
 from sparkloom_server.training.workbench import write_model
@@ -48,8 +48,10 @@ class Runner:
         try:
             self._run_with_retries()
         except Interrupted:
+            job.discard_uncommitted()
             job.finish(CANCELLED)
         except Exception as error:
+            job.discard_uncommitted()
             job.finish(FAILED, error if isinstance(error, SparkloomError) else unexpected(error))
         else:
             job.finish(SUCCEEDED, checkpoints=[], prepared=None)
@@ -64,8 +66,11 @@ class Runner:
         while job.space.models.get(job.record.id) is None:
             try:
                 with self._admission.slots_for(job):
+                    job.discard_uncommitted()
                     job.update(status=RUNNING)
                     self._advance(Stages(self._context, job.record.owner, job.folder, job.cancelled))
+            except Overdue:
+                log.info("Job %s still waits for a slot", job.record.id)
             except CorruptFileError as error:
                 self._drop_corrupt_checkpoint(error)
             except (UnreachableError, StoreError) as error:
@@ -83,7 +88,7 @@ class Runner:
                 log.warning("Job %s is retried: %s", job.record.id, error)
                 job.note(f"{_sentence(error)} Going on from step {step}.")
                 job.activity = "waiting to retry"
-                if job.cancelled.wait(min(_LONGEST_BACKOFF_SECONDS, 0.25 * 2**failures)):
+                if job.cancelled.wait(min(_LONGEST_BACKOFF_SECONDS, 0.5 * 3 ** min(failures - 1, 9))):
                     raise Interrupted from None
 
     def _advance(self, stages: Stages) -> None:
@@ -93,38 +98,47 @@ class Runner:
         policy.check_blueprint(config, job.record.blueprint)
         if job.record.prepared is None:
             prepare(self._context, job, stages)
-        if not self._trained():
-            self._train(stages)
-        if self._trained():
-            self._publish(stages)
+        while not self._trained():
+            if self._train(stages):
+                return
+        self._publish(stages)
 
     def _trained(self) -> bool:
         job = self._job
         return job.rewind().step == job.run.schedule.total_steps or job.standing().out_of_patience
 
-    def _train(self, stages: Stages) -> None:
-        job, options = self._job, self._job.record.options
+    def _train(self, stages: Stages) -> bool:
+        """Runs one stage. Returns whether the job has been asked to give up its slots."""
+        job, options, config = self._job, self._job.record.options, self._context.config
         should_pause = partial(self._admission.should_pause, job)
         only_gang = options.exchange == "gang" or options.strategy.HasField("allreduce")
-        obstacle = self._context.cluster.why_no_gang(job.record.workers)
-        if only_gang and obstacle:
-            raise UnreachableError(f"Too few slots: {obstacle}")
-        reason = "it was asked for" if options.exchange == "waves" else obstacle or self._no_gang_because
+        if only_gang:
+            self._await_executors()
+        reason = "it was asked for" if options.exchange == "waves" else None
+        if not (only_gang or reason):
+            reason = self._context.cluster.why_no_gang(job.record.workers) or self._no_gang_because
         if reason is None:
             self._use("gang", "it was asked for" if only_gang else "every worker can have a slot")
-            deadline = (
-                None if only_gang or job.record.workers == 1 else self._context.config.gang_start_seconds
-            )
+            deadline = None if only_gang or job.record.workers == 1 else config.gang_start_seconds
             try:
-                return Exchanges(self._context, job, stages, should_pause).gang(start_seconds=deadline)
+                return Exchange(self._context, job, stages, should_pause).gang(start_seconds=deadline)
             except NotStarted:
-                reason = self._no_gang_because = (
-                    f"{job.record.workers} slots did not come free within {deadline:g} s"
-                )
+                reason = f"{job.record.workers} slots did not come free within {deadline:g} s"
+                self._no_gang_because = reason
         self._use("waves", reason)
         if strategy_for(job.run.settings.strategy).averages_gradients:
             self._choose_local_steps()
-        return Exchanges(self._context, job, stages, should_pause).waves()
+        return Exchange(self._context, job, stages, should_pause).wave()
+
+    def _await_executors(self) -> None:
+        """A lost executor takes a while to be replaced."""
+        job, deadline = self._job, time.monotonic() + self._context.config.gang_start_seconds
+        while obstacle := self._context.cluster.why_no_gang(job.record.workers):
+            if time.monotonic() > deadline:
+                raise UnreachableError(f"Too few slots: {obstacle}")
+            job.activity = "waiting for executors"
+            if job.cancelled.wait(0.2):
+                raise Interrupted
 
     def _use(self, exchange: str, reason: str) -> None:
         if self._job.record.exchange != exchange:
@@ -175,7 +189,7 @@ class Runner:
             job.note(
                 f"Stopped early at step {record.checkpoints[-1].step}: validation had ceased to improve."
             )
-        if standing.step_to_keep:
+        if standing.step_to_keep == checkpoint.step:
             metric = job.run.settings.metric_for_best_model
             job.note(f"Kept the model of step {checkpoint.step}, the best by {metric}.")
 

@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -17,7 +18,7 @@ from sparkloom_protos.errors import SetupError, SparkloomError, StoreError, Unre
 from sparkloom_protos.spark_errors import summary
 from sparkloom_server.coordinator import spark
 from sparkloom_server.coordinator.context import Context
-from sparkloom_server.executor.channel import BEATS, DONE, EVENTS, STOP, Beat, Channel
+from sparkloom_server.executor.channel import BEATS, CREW, DONE, EVENTS, STOP, Beat, Channel
 from sparkloom_server.executor.entry import FAILED, RESULT_SCHEMA, StageEntry
 from sparkloom_server.store import codec
 
@@ -26,6 +27,9 @@ _GRACE_SECONDS = 3
 _INTERRUPT_SECONDS = 30
 # Many tasks beat less often, so that together they write about this many files a second.
 _BEATS_PER_SECOND = 16
+# Tasks that never start wait for a slot, or were handed to a frozen process. After this many times
+# `stall_seconds` with none running, the stage is submitted anew.
+_STALLS_UNTIL_OVERDUE = 10
 
 
 class Interrupted(Exception):
@@ -34,6 +38,10 @@ class Interrupted(Exception):
 
 class NotStarted(Exception):
     """Spark did not start all of a stage's tasks in time."""
+
+
+class Overdue(UnreachableError):
+    """No task has run for a long time, which on a busy cluster is no fault."""
 
 
 class Stage:
@@ -45,16 +53,28 @@ class Stage:
         self.done: set[int] = set()
         self._store = context.store
         self._began = time.monotonic()
+        self._first_seen_at: float | None = None
+        self._last_running_at = self._began
+        self._events_taken = Counter[int]()
         # For each task that has begun, its last beat's time in the store and when we first saw that.
         self._beats: dict[int, tuple[Any, float]] = {}
 
     @property
-    def started(self) -> int:
-        return len(self._beats.keys() | self.done)
+    def started(self) -> set[int]:
+        return self._beats.keys() | self.done
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    @property
+    def seconds_since_first_start(self) -> float:
+        return 0 if self._first_seen_at is None else time.monotonic() - self._first_seen_at
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long no task has been running."""
+        return time.monotonic() - self._last_running_at
 
     def refresh(self) -> None:
         for name, entry in self._store.list(f"{self.folder}/{BEATS}").items():
@@ -63,21 +83,31 @@ class Stage:
                 self.done.add(index)
             elif self._beats.get(index, (None, 0))[0] != entry.mtime_ns:
                 self._beats[index] = (entry.mtime_ns, time.monotonic())
+        if self.started and self._first_seen_at is None:
+            self._first_seen_at = self._last_running_at = time.monotonic()
+        if self.started - self.done:
+            self._last_running_at = time.monotonic()
 
     def silent_task(self, seconds: float) -> int | None:
         running = (index for index in self._beats if index not in self.done)
         return next((index for index in running if time.monotonic() - self._beats[index][1] > seconds), None)
 
     def leading_beat(self) -> Beat | None:
-        running = self._beats.keys() - self.done
-        return self._store.read_json(f"{self.folder}/{BEATS}/{min(running)}", Beat) if running else None
+        if running := self.started - self.done:
+            # It is only for show, and is being rewritten as we read.
+            with suppress(StoreError):
+                return self._store.read_json(f"{self.folder}/{BEATS}/{min(running)}", Beat)
+        return None
 
     def take_events(self, kind: Any) -> list[Any]:
         """Each task's in the order sent, and each only once."""
         folder, events = f"{self.folder}/{EVENTS}", []
-        for name in sorted(self._store.list(folder), key=lambda name: tuple(map(int, name.split("-")))):
-            events.append(self._store.read_json(f"{folder}/{name}", kind))
-            self._store.delete(f"{folder}/{name}")
+        for task, number in sorted(tuple(map(int, name.split("-"))) for name in self._store.list(folder)):
+            # A listing may show a new file and miss the one just before it.
+            if number == self._events_taken[task] + 1:
+                events.append(self._store.read_json(f"{folder}/{task}-{number}", kind))
+                self._store.delete(f"{folder}/{task}-{number}")
+                self._events_taken[task] = number
         return events
 
     def failures(self) -> list[str]:
@@ -86,6 +116,9 @@ class Stage:
 
     def ask_to_stop(self) -> None:
         self._store.write(f"{self.folder}/{STOP}", b"")
+
+    def name_crew(self, tasks: set[int]) -> None:
+        self._store.write_json(f"{self.folder}/{CREW}", sorted(tasks))
 
 
 class Stages:
@@ -105,6 +138,7 @@ class Stages:
         *,
         barrier: bool = False,
         watch: Callable[[Stage], None] = lambda stage: None,
+        packages: tuple[str, ...] = (),
     ) -> list[Any]:
         """Runs each call as a task. A fault that a retry may cure raises UnreachableError.
 
@@ -115,7 +149,7 @@ class Stages:
         context, tag = self._context, f"sparkloom-{uuid.uuid4().hex}"
         stage = Stage(context, f"{self._folder}/stages/{tag}", len(calls))
         beat_seconds = min(max(0.5, len(calls) / _BEATS_PER_SECOND), context.config.stall_seconds / 4)
-        entry = StageEntry(context.site, stage.folder, beat_seconds, pickle.dumps(list(calls)))
+        entry = StageEntry(context.site, stage.folder, beat_seconds, pickle.dumps(list(calls)), packages)
         try:
             with context.sessions.for_jobs(self._owner) as session:
                 frame = spark.map_in_arrow(
@@ -123,7 +157,7 @@ class Stages:
                 )
                 rows = _in_background(session, tag, frame)
                 try:
-                    self._watch(stage, rows, watch)
+                    self._watch(stage, rows, watch, barrier)
                 finally:
                     _interrupt(session, tag, rows)
                 return _results(rows.result(), result_type)
@@ -136,23 +170,38 @@ class Stages:
             with suppress(StoreError):
                 context.store.delete_folder(stage.folder)
 
-    def _watch(self, stage: Stage, rows: Future[Any], watch: Callable[[Stage], None]) -> None:
+    def _watch(self, stage: Stage, rows: Future[Any], watch: Callable[[Stage], None], barrier: bool) -> None:
         failed_at = None
-        while wait([rows], timeout=0.2 if self._context.store.is_local else 0.5).not_done:
+        while wait([rows], timeout=self._pause(stage)).not_done:
             if self._cancelled.is_set():
                 raise Interrupted
             stage.refresh()
-            watch(stage)
-            if (silent := stage.silent_task(self._context.config.stall_seconds)) is not None:
-                raise UnreachableError(
-                    f"Worker {silent} gave no sign of life for {self._context.config.stall_seconds:g} s"
-                )
             if failures := stage.failures():
                 failed_at = failed_at or time.monotonic()
                 if time.monotonic() - failed_at > _GRACE_SECONDS:
                     raise _root_cause(failures)
+            watch(stage)
+            self._require_life(stage, barrier)
         stage.refresh()
         watch(stage)
+
+    def _pause(self, stage: Stage) -> float:
+        """Short while tasks are starting, since they may be waiting for us."""
+        starting = len(stage.started) < stage.tasks and stage.seconds < 2
+        return (0.03 if starting else 0.2) * (1 if self._context.store.is_local else 2.5)
+
+    def _require_life(self, stage: Stage, barrier: bool) -> None:
+        limit = self._context.config.stall_seconds
+        silent = stage.silent_task(limit)
+        absent = set(range(stage.tasks)) - stage.started
+        if silent is None and barrier and absent and stage.seconds_since_first_start > limit:
+            silent = min(absent)  # Spark starts a barrier stage's tasks together.
+        if silent is not None:
+            raise UnreachableError(f"Worker {silent} gave no sign of life for {limit:g} s")
+        if stage.idle_seconds > limit and not absent:
+            raise UnreachableError(f"A worker did not hand over its result within {limit:g} s")
+        if stage.idle_seconds > _STALLS_UNTIL_OVERDUE * limit:
+            raise Overdue("Spark gave the work no slot. Try again when the cluster is less busy.")
 
 
 def _in_background(session: Any, tag: str, frame: Any) -> Future[list[dict[str, Any]]]:

@@ -9,15 +9,20 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql.connect import functions
 from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.session import SparkSession
-from pyspark.sql.connect.window import Window
 
-from sparkloom_protos.columns import quoted
 from sparkloom_protos.errors import DataError, NotFoundError, PlanError
 from sparkloom_protos.v1.training_pb2 import ModelOptions, Table, Train
-from sparkloom_server.coordinator import frames, hub_datasets, planning, policy, spark
+from sparkloom_server.coordinator import (
+    frames,
+    hub_datasets,
+    planning,
+    policy,
+    row_order,
+    small_tables,
+    spark,
+)
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.records import QUEUED, SUBMITTING, JobRecord, Snapshot
 from sparkloom_server.coordinator.shim_socket import Caller
@@ -120,10 +125,13 @@ class Submission:
                 validation, validation_schema = self._frame(session, plan.validation, columns)
                 task.settle(validation_schema)
             announce()
-            table, classes, skipped = self._copy(task, "training", self._shuffled(training, list(columns)))
+            seed = plan.options.seed if plan.options.shuffle or not plan.options.HasField("shuffle") else None
+            table, classes, skipped = self._copy(task, "training", training, seed)
             validation_table = None
             if validation is not None:
-                validation_table, more_classes, more_skipped = self._copy(task, "validation", validation)
+                validation_table, more_classes, more_skipped = self._copy(
+                    task, "validation", validation, None
+                )
                 skipped += more_skipped
                 classes = _with_unseen(classes, more_classes, schema, validation_schema, task)
         check_class_count(len(classes))
@@ -148,25 +156,20 @@ class Submission:
         frames.refuse_stream(frame)
         return frames.by_role(frame, columns)
 
-    def _shuffled(self, frame: DataFrame, roles: list[str]) -> DataFrame:
-        """In an order that follows from the seed and the rows' content, however they were partitioned."""
-        options = self._plan.options
-        if options.HasField("shuffle") and not options.shuffle:
-            return frame
-        columns = [functions.col(quoted(role)) for role in roles]
-        keyed = frame.withColumn("_content", functions.xxhash64(functions.lit(options.seed), *columns))
-        # Numbering equal rows spreads them out; otherwise they would fill whole batches and shards.
-        copy = functions.row_number().over(Window.partitionBy("_content").orderBy("_content"))
-        return (
-            keyed.withColumn("_order", functions.xxhash64("_content", copy))
-            .orderBy("_order")
-            .select(*columns)
-        )
-
-    def _copy(self, task: Task[Any], purpose: str, frame: DataFrame) -> tuple[StoredTable, Counter[Any], int]:
+    def _copy(
+        self, task: Task[Any], purpose: str, frame: DataFrame, seed: int | None
+    ) -> tuple[StoredTable, Counter[Any], int]:
+        """In the order that `seed` gives, or else in the frame's own."""
+        roles = list(task.training_columns())
         copy = CopyPartition(self._context.site, self._folder, task.class_role(), task.packages)
-        rows = spark.collect(spark.map_in_arrow(frame, task.training_columns(), copy, spark.RESULT_COLUMN))
-        parts: list[CopiedPartition] = [codec.decode(row["result"], CopiedPartition) for row in rows]
+        if seed is not None:
+            frame = row_order.with_content_hash(frame, roles, seed)
+        if (table := small_tables.read_if_small(frame)) is not None:
+            parts = [copy.copy(0, (table if seed is None else row_order.shuffle_table(table)).to_batches())]
+        else:
+            ordered = frame if seed is None else row_order.shuffle_frame(frame)
+            rows = spark.collect(spark.map_in_arrow(ordered, roles, copy, spark.RESULT_COLUMN))
+            parts = [codec.decode(row["result"], CopiedPartition) for row in rows]
         parts.sort(key=lambda part: part.partition)
         blocks = [block for part in parts for block in part.blocks]
         skipped = sum(part.skipped_rows for part in parts)

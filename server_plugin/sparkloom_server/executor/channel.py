@@ -7,18 +7,24 @@ private socket.
 from __future__ import annotations
 
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from sparkloom_protos.errors import StoreError
+from sparkloom_protos.errors import StoreError, UnreachableError
 from sparkloom_server.store.store import Store
 
 BEATS = "beats"
 EVENTS = "events"
 DONE = ".done"
 STOP = "stop"
+CREW = "crew"
+
+# Long, since a slow peer is no fault. The coordinator finds a frozen one by its missing heartbeat.
+PATIENCE_SECONDS = 2 * 3600
+_LOOK_FOR_LEAVER_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,13 +42,14 @@ class Channel:
         self.store = store
         self.folder = folder
         self.index = index
-        # The coordinator wants the slots back at the next checkpoint. Only task 0 looks.
+        # The coordinator wants the slots back at the end of this round.
         self.stop_requested = False
         self._beat_seconds = beat_seconds
         self._progress: tuple[int | None, float | None] = (None, None)
         self._events_sent = 0
+        self._beats_sent = 0
         self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
 
     def report(self, step: int, loss: float | None) -> None:
         self._progress = (step, loss)
@@ -51,7 +58,23 @@ class Channel:
         self._events_sent += 1
         self.store.write_json(f"{self.folder}/{EVENTS}/{self.index}-{self._events_sent}", event)
 
+    def wait_for(self, path: str, writer: int | None = None) -> bytes:
+        """The content of a file that the coordinator, or the task `writer`, is going to write."""
+        began = looked_at = time.monotonic()
+        left = False
+        while (data := self.store.read(path)) is None:
+            now = time.monotonic()
+            if left or now - began > PATIENCE_SECONDS:
+                raise UnreachableError("A worker lost touch with the others")
+            if writer is not None and now - looked_at > _LOOK_FOR_LEAVER_SECONDS:
+                left, looked_at = self.store.read(f"{self.folder}/{BEATS}/{writer}{DONE}") is not None, now
+            # Waiting costs a twentieth more than it must, rather than a core or many requests.
+            time.sleep(min(0.5, max(0.001 if self.store.is_local else 0.01, (now - began) / 20)))
+        return data
+
     def __enter__(self) -> Channel:
+        # If this fails, the coordinator would never learn that the task has started.
+        self._beat()
         self._heart.start()
         return self
 
@@ -62,13 +85,12 @@ class Channel:
             self.store.write(f"{self.folder}/{BEATS}/{self.index}{DONE}", b"")
 
     def _beat(self) -> None:
-        count = 0
-        while True:
-            count += 1
+        self._beats_sent += 1
+        self.store.write_json(f"{self.folder}/{BEATS}/{self.index}", Beat(self._beats_sent, *self._progress))
+
+    def _keep_beating(self) -> None:
+        while not self._closed.wait(self._beat_seconds):
             # A store that stays down shows as silence, or fails the work itself.
             with suppress(StoreError):
-                self.store.write_json(f"{self.folder}/{BEATS}/{self.index}", Beat(count, *self._progress))
-                if self.index == 0:
-                    self.stop_requested = self.store.read(f"{self.folder}/{STOP}") is not None
-            if self._closed.wait(self._beat_seconds):
-                return
+                self._beat()
+                self.stop_requested = self.store.read(f"{self.folder}/{STOP}") is not None

@@ -27,6 +27,7 @@ class StageEntry:
     # The coordinator's pickle of one callable a task, each taking a Channel. It is opened only once the
     # heart beats, since that imports torch, which takes seconds.
     calls: bytes
+    packages: tuple[str, ...] = ()
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for index in [index for batch in batches for index in batch.column(0).to_pylist()]:
@@ -35,7 +36,7 @@ class StageEntry:
     def _run(self, index: int) -> dict[str, object]:
         # An error is returned, not raised: Spark would retry it in vain, and discard this warm process.
         try:
-            self.site.check()
+            self.site.check(self.packages)
             with Channel(self.site.store, self.folder, index, self.beat_seconds) as channel:
                 return {"result": codec.encode(pickle.loads(self.calls)[index](channel))}
         except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,6 +29,11 @@ class Site:
             if importlib.util.find_spec(package) is None:
                 raise missing_package(package)
         require_visible(self.store.uri, self.store_id)
+
+
+def scratch_folder() -> str | None:
+    """Spark's local disk, which it clears when the executor ends, even of what a killed worker left."""
+    return os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
 
 
 def missing_package(name: str) -> SetupError:

@@ -37,7 +37,11 @@ def cache_root() -> Path:
 
 def put_folder(store: Store, source: Path, target: str) -> Files:
     files = (file for file in sorted(source.rglob("*")) if file.is_file())
-    return {file.relative_to(source).as_posix(): store.put(target, file_chunks(file)) for file in files}
+    stored = {file.relative_to(source).as_posix(): store.put(target, file_chunks(file)) for file in files}
+    # The checkpoints that could make these again are deleted next.
+    for path in [*(file.path for file in stored.values()), *([target] if stored else [])]:
+        store.make_durable(path)
+    return stored
 
 
 def file_chunks(file: Path) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from sparkloom_protos.errors import SetupError
+from sparkloom_protos.errors import CorruptFileError, SetupError
 from sparkloom_server.store.store import Store
 
 RENEW_SECONDS = 2.0
@@ -64,7 +64,10 @@ class Lease:
             self._store.delete(_LEASE_FILE)
 
     def _read(self) -> _Holder | None:
-        return self._store.read_json(_LEASE_FILE, _Holder)
+        try:
+            return self._store.read_json(_LEASE_FILE, _Holder)
+        except CorruptFileError:
+            return None  # As a power cut leaves it.
 
     def _is_alive(self, holder: _Holder) -> bool:
         deadline = time.monotonic() + _SILENCE_SECONDS

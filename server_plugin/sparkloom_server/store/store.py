@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,8 @@ from pyarrow import fs
 from sparkloom_protos.errors import CorruptFileError, SetupError, StoreError
 from sparkloom_protos.rules import CHUNK_BYTES
 from sparkloom_server.store import codec
+
+_DRAFT = ".draft-"
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,17 @@ def normalise_uri(uri: str) -> str:
 @cache
 def _open(uri: str) -> tuple[fs.FileSystem, str]:
     try:
-        filesystem, root = fs.FileSystem.from_uri(uri)
+        filesystem, root = fs.FileSystem.from_uri(_with_single_puts(uri))
     except (OSError, pa.ArrowException) as error:
         raise StoreError(f"Cannot open {uri}: {error}") from None
     return filesystem, root.rstrip("/")
+
+
+def _with_single_puts(uri: str) -> str:
+    """Or else each small file is a multipart upload of three requests."""
+    if not uri.startswith("s3://") or "allow_delayed_open" in uri or int(pa.__version__.split(".")[0]) < 21:
+        return uri
+    return f"{uri}{'&' if '?' in uri else '?'}allow_delayed_open=true"
 
 
 class Store:
@@ -67,37 +77,65 @@ class Store:
     def write(self, path: str, data: bytes, *, durable: bool = False) -> None:
         """Readers see the old content or the new, never a part. A failed write leaves the old."""
         if not self._has_folders:
-            self._write(path, [data])
+            self.write_new(path, [data])
             return
-        draft = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}")
-        self._write(draft, [data])
+        draft = posixpath.join(posixpath.dirname(path), f"{_DRAFT}{uuid.uuid4().hex}")
+        self._write(draft, [data], path)
+        if durable:
+            self.make_durable(draft)
         with self._explained("write", path):
-            if durable and self.is_local:
-                with Path(self._full(draft)).open("rb") as file:
-                    os.fsync(file.fileno())
             self._filesystem.move(self._full(draft), self._full(path))
+        if durable:
+            self.make_durable(posixpath.dirname(path))
+
+    def write_new(self, path: str, chunks: Iterable[Any]) -> None:
+        """For a file that nobody reads before they are told of it."""
+        self._write(path, chunks, path)
+
+    def make_durable(self, path: str) -> None:
+        """Lets a file, or a folder's list of names, survive a power cut. Other stores do so unasked."""
+        if self.is_local:
+            with self._explained("write", path):
+                descriptor = os.open(self._full(path), os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
 
     def read(self, path: str) -> bytes | None:
         """None if there is no such file."""
         with (
             self._explained("read", path),
             suppress(FileNotFoundError),
-            self._filesystem.open_input_stream(self._full(path), compression=None) as stream,
+            self._filesystem.open_input_file(self._full(path)) as source,
         ):
-            return stream.read()
+            return source.read()
         return None
+
+    def read_into(self, path: str, target: memoryview) -> None:
+        """Leaves `target` as it is if there is no such file."""
+        with (
+            self._explained("read", path),
+            suppress(FileNotFoundError),
+            self._filesystem.open_input_file(self._full(path)) as source,
+        ):
+            source.readinto(target)
 
     def write_json(self, path: str, value: Any, *, durable: bool = False) -> None:
         self.write(path, codec.encode(value), durable=durable)
 
     def read_json(self, path: str, kind: Any) -> Any:
         data = self.read(path)
-        try:
-            return None if data is None else codec.decode(data, kind)
-        except ValueError as error:
-            raise CorruptFileError(
-                f"{path} in the store is corrupt ({error}). Restore or remove it."
-            ) from None
+        while data is not None:
+            try:
+                return codec.decode(data, kind)
+            except ValueError as error:
+                # An object store is asked for the size and then for the content, and may be written between.
+                if data == (data := self.read(path)):
+                    raise CorruptFileError(
+                        f"{path} in the store is corrupt ({error}). Restore or remove it."
+                    ) from None
+        return None
 
     def put(self, folder: str, content: Any, suffix: str = "") -> StoredFile:
         """Stores a buffer, or an iterator of them, under a name that no other attempt can take."""
@@ -111,7 +149,7 @@ class Store:
                 size += len(chunk)
                 yield chunk
 
-        self._write(path, counted())
+        self.write_new(path, counted())
         return StoredFile(path, size, digest.hexdigest())
 
     def get(self, file: StoredFile) -> bytes:
@@ -163,6 +201,15 @@ class Store:
         with self._explained("delete", path), suppress(FileNotFoundError):
             self._filesystem.delete_file(self._full(path))
 
+    def delete_drafts(self, folder: str, older_than_seconds: float) -> None:
+        """Removes the unfinished writes of processes that were killed."""
+        with self._explained("list", folder):
+            entries = self._filesystem.get_file_info(fs.FileSelector(self._full(folder), True))
+        cutoff = time.time() - older_than_seconds
+        for entry in entries:
+            if entry.is_file and entry.base_name.startswith(_DRAFT) and entry.mtime_ns / 1e9 < cutoff:
+                self.delete(posixpath.join(folder, entry.base_name))
+
     def delete_folder(self, folder: str) -> None:
         with self._explained("delete", folder), suppress(FileNotFoundError):
             if self._filesystem.get_file_info(self._full(folder)).type == fs.FileType.Directory:
@@ -181,9 +228,9 @@ class Store:
             raise StoreError(f"{path!r} leads outside the store.")
         return f"{_open(self.uri)[1]}/{path}".rstrip("/")
 
-    def _write(self, path: str, chunks: Iterable[Any]) -> None:
+    def _write(self, path: str, chunks: Iterable[Any], shown_as: str) -> None:
         try:
-            with self._explained("write", path):
+            with self._explained("write", shown_as):
                 if self._has_folders:
                     self._filesystem.create_dir(posixpath.dirname(self._full(path)))
                 with self._filesystem.open_output_stream(self._full(path), compression=None) as stream:
@@ -209,8 +256,8 @@ class Store:
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else str(error)
             raise StoreError(
-                f"Cannot {verb} {path} in {self.uri}: {reason}. Check its free space, its permissions "
-                "and that it is up."
+                f"Cannot {verb} {path} in {self.uri}: {reason.rstrip('.')}. Check its free space, "
+                "its permissions and that it is up."
             ) from None
 
 

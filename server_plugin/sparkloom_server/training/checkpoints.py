@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
 
 import safetensors.torch
 import torch
 from torch.utils.serialization import config as serialization
 
+from sparkloom_protos.rules import CHUNK_BYTES
+from sparkloom_server.executor.site import scratch_folder
 from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.training.replica import Replica
 from sparkloom_server.training.run import Checkpoint
@@ -26,6 +32,36 @@ def get_tensors(store: Store, file: StoredFile) -> dict[str, torch.Tensor]:
     return safetensors.torch.load(store.get(file))
 
 
+class SpilledState:
+    """A replica's state in a file without a name, which goes with this object or with the process."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        _save_state(state, self._file)
+        self._file.flush()
+
+    def load(self) -> dict[str, Any]:
+        self._file.seek(0)
+        return torch.load(self._file, "cpu", weights_only=True)
+
+    def chunks(self) -> Iterator[bytes]:
+        """Safe beside a `load` in another thread."""
+        offset = 0
+        while chunk := os.pread(self._file.fileno(), CHUNK_BYTES, offset):
+            offset += len(chunk)
+            yield chunk
+
+
+ReplicaState = dict[str, Any] | SpilledState
+
+
+def _save_state(state: dict[str, Any], target: IO[bytes]) -> None:
+    # An optimizer's state nests, and may hold plain values, which safetensors cannot.
+    with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+        torch.save(state, target)
+
+
 class CheckpointShare:
     """The files that one task adds to a checkpoint. They count once the coordinator has committed them."""
 
@@ -39,12 +75,12 @@ class CheckpointShare:
         if outer:
             self.files.outer[number] = put_tensors(self._store, self._folder, outer)
 
-    def put_replica(self, index: int, state: dict[str, Any]) -> None:
-        # An optimizer's state nests, and may hold plain values, which safetensors cannot.
-        buffer = io.BytesIO()
-        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(state, buffer)
-        self.files.replicas[index] = self._store.put(self._folder, buffer.getbuffer(), ".pt")
+    def put_replica(self, index: int, state: ReplicaState) -> None:
+        if isinstance(state, SpilledState):
+            self.files.replicas[index] = self._store.put(self._folder, state.chunks(), ".pt")
+        else:
+            _save_state(state, buffer := io.BytesIO())
+            self.files.replicas[index] = self._store.put(self._folder, buffer.getbuffer(), ".pt")
 
 
 def get_weights(store: Store, checkpoint: Checkpoint, number: int) -> torch.Tensor:
@@ -56,20 +92,34 @@ def get_outer(store: Store, checkpoint: Checkpoint, number: int, device: torch.d
     return {name: tensor.to(device) for name, tensor in state.items()}
 
 
-def restore_model(
-    store: Store, checkpoint: Checkpoint, trainee: Trainee, index: int = 0
-) -> dict[str, Any] | None:
-    """Loads the averaged weights and one replica's integer buffers. Returns that replica's state."""
+def get_replica_state(store: Store, checkpoint: Checkpoint, index: int) -> dict[str, Any] | None:
+    """None at step 0."""
+    file = checkpoint.replicas.get(index)
+    return torch.load(io.BytesIO(store.get(file)), "cpu", weights_only=True) if file else None
+
+
+def restore_weights(store: Store, checkpoint: Checkpoint, trainee: Trainee) -> None:
     for number, part in enumerate(trainee.weights.slices):
         part.of(trainee.weights.vector).copy_(get_weights(store, checkpoint, number))
-    file = checkpoint.replicas.get(index)
-    state = torch.load(io.BytesIO(store.get(file)), "cpu", weights_only=True) if file else None
-    for name, counter in trainee.weights.counters().items():
-        counter.copy_((state["counters"] if state else trainee.first_counters)[name])
-    return state
+
+
+def restore_model(store: Store, checkpoint: Checkpoint, trainee: Trainee) -> None:
+    """The averaged weights, with the first replica's integer buffers."""
+    restore_weights(store, checkpoint, trainee)
+    _load_counters(trainee, get_replica_state(store, checkpoint, 0))
 
 
 def restore_replica(store: Store, checkpoint: Checkpoint, replica: Replica) -> None:
-    state = restore_model(store, checkpoint, replica.trainee, replica.index)
+    restore_weights(store, checkpoint, replica.trainee)
+    load_replica(replica, get_replica_state(store, checkpoint, replica.index))
+
+
+def load_replica(replica: Replica, state: dict[str, Any] | None) -> None:
+    _load_counters(replica.trainee, state)
     if state is not None:
         replica.load_state(state)
+
+
+def _load_counters(trainee: Trainee, state: dict[str, Any] | None) -> None:
+    for name, counter in trainee.weights.counters().items():
+        counter.copy_((state["counters"] if state else trainee.first_counters)[name])

@@ -9,13 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkloom_server.executor.channel import Channel
-from sparkloom_server.executor.device import claim_device
+from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block
 from sparkloom_server.tasks.blueprint import Blueprint
 
 _MOST_ROWS_PER_BLOCK = 4096
 _BLOCK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class RowsToEncode:
+    snapshot: StoredTable
+    # The first row of each block.
+    starts: range
+    held_out: float
 
 
 @dataclass
@@ -31,17 +38,13 @@ def block_starts(snapshot: StoredTable) -> range:
     return range(0, snapshot.rows, min(_MOST_ROWS_PER_BLOCK, 1 << (fitting.bit_length() - 1)))
 
 
-def encode_blocks(
-    blueprint: Blueprint, snapshot: StoredTable, starts: range, held_out: float, folder: str, channel: Channel
-) -> EncodedRange:
-    claim_device()
-    store = channel.store
-    task, reader = blueprint.open(store), TableReader(store, snapshot)
+def encode_blocks(blueprint: Blueprint, wanted: RowsToEncode, folder: str, store: Store) -> EncodedRange:
+    task, reader, starts = blueprint.open(store), TableReader(store, wanted.snapshot), wanted.starts
     result, counts = EncodedRange(), Counter[str]()
     for start in starts:
         rows = reader.slice(start, start + starts.step)
         role = task.class_role()
-        for_validation = hold_out(len(rows), start, held_out, rows[role] if role else None)
+        for_validation = hold_out(len(rows), start, wanted.held_out, rows[role] if role else None)
         for mask, encode, blocks in (
             (~for_validation, task.encode, result.training),
             (for_validation, task.encode_for_evaluation, result.validation),

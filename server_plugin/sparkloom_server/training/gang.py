@@ -5,107 +5,59 @@ A failure loses the rounds since the last committed checkpoint, and the coordina
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
 import torch
-from pyspark import BarrierTaskContext, TaskContext
-from torch.utils._pytree import tree_map_only
+from pyspark import BarrierTaskContext
 
-from sparkloom_protos.errors import UnreachableError
-from sparkloom_protos.v1.jobs_pb2 import Round
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
-from sparkloom_server.inference.evaluation import add_tallies
-from sparkloom_server.training.checkpoints import CheckpointShare, get_outer, restore_replica
+from sparkloom_server.training.checkpoints import ReplicaState, get_outer, restore_replica
 from sparkloom_server.training.compression import packed_bytes
+from sparkloom_server.training.member import Member, refuse_second_attempt
 from sparkloom_server.training.peers import Peers, meet
 from sparkloom_server.training.replica import Replica
-from sparkloom_server.training.rounds import Standing, divergence, mean_weights, summarise
-from sparkloom_server.training.run import Checkpoint, GangEvent, Run
+from sparkloom_server.training.rounds import Standing, mean_weights
+from sparkloom_server.training.run import Checkpoint, Run, Work
 from sparkloom_server.training.shared_gradients import SharedGradients
 from sparkloom_server.training.strategies import strategy_for
-from sparkloom_server.training.validation import tally_share
 from sparkloom_server.training.workbench import trainee_for
 
 
 def train_in_gang(
     run: Run, start: Checkpoint, standing: Standing, checkpoint_seconds: float, channel: Channel
 ) -> None:
+    refuse_second_attempt()
     size = run.settings.workers
-    if size == 1 and TaskContext.get().attemptNumber() > 0:
-        raise UnreachableError(
-            "The worker was lost"
-        )  # Spark's own retry would start from a stale checkpoint.
     host = BarrierTaskContext.get().getTaskInfos()[channel.index].address if size > 1 else ""
     device = claim_device()
     # Peers meet before anything can fail, so that none waits for one that has left.
-    with meet(channel, size, _without_port(host), device) as peers, ThreadPoolExecutor(1) as writer:
-        member = Member(run, channel, peers, device, writer)
-        member.restore(start)
-        member.train(start.step, standing, checkpoint_seconds)
+    with meet(channel, size, _without_port(host), device) as peers:
+        GangMember(run, channel, peers, device, start).train(start.step, standing, checkpoint_seconds)
 
 
-class Member:
+class GangMember(Member):
+    exchange = "gang"
+
     def __init__(
-        self, run: Run, channel: Channel, peers: Peers, device: torch.device, writer: ThreadPoolExecutor
+        self, run: Run, channel: Channel, peers: Peers, device: torch.device, start: Checkpoint
     ) -> None:
-        self._run = run
-        self._channel = channel
+        store = channel.store
+        shares_gradients = strategy_for(run.settings.strategy).averages_gradients and peers.size > 1
+        # Sharing gradients leaves hooks on the model, so no later task can use it.
+        super().__init__(run, channel, peers, trainee_for(run, store, device, keep=not shares_gradients))
         self._peers = peers
-        self._writer = writer
-        self._writes: deque[Future[None]] = deque()
-        self._strategy = strategy_for(run.settings.strategy)
-        self._replica = Replica(
-            run, channel.store, trainee_for(run, channel.store, device, keep=False), peers.rank
-        )
-        self._weights = self._replica.trainee.weights
-        if self._strategy.averages_gradients and peers.size > 1:
+        self._replica = Replica(run, store, self._trainee, peers.rank)
+        if shares_gradients:
             self._replica.objective = SharedGradients(self._replica)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        store, vector = self._channel.store, self._weights.vector
-        restore_replica(store, checkpoint, self._replica)
+        restore_replica(store, start, self._replica)
         # By slice, the weights at the round's start. Under AllReduce the parameters need no such copy.
         self._anchors = {
-            number: part.of(vector).clone()
+            number: part.of(self._weights.vector).clone()
             for number, part in enumerate(self._weights.slices)
             if part.is_buffer or not self._strategy.averages_gradients
         }
-        self._outer = {
-            number: get_outer(store, checkpoint, number, vector.device) for number in self._anchors
-        }
+        self._outer = {number: get_outer(store, start, number, device) for number in self._anchors}
 
-    def train(self, start: int, standing: Standing, checkpoint_seconds: float) -> None:
-        schedule, saved_at = self._run.schedule, time.monotonic()
-        while True:
-            end = schedule.round_end(start)
-            latest = self._round(start, end)
-            standing.add(latest)
-            if self._peers.rank == 0:
-                self._in_background(self._channel.send, GangEvent(round=latest))
-            # Clocks differ, so the first member decides for all.
-            due = time.monotonic() - saved_at >= checkpoint_seconds
-            due, asked_to_stop = self._peers.gather((due, self._channel.stop_requested))[0]
-            finished = end == schedule.total_steps or standing.out_of_patience
-            if (
-                finished
-                or asked_to_stop
-                or due
-                or schedule.must_save(start, end)
-                or standing.step_to_keep == end
-            ):
-                self._save(end, resumable=not finished)
-                saved_at = time.monotonic()
-            if finished or asked_to_stop:
-                return self._finish_writes()
-            start = end
-
-    def _round(self, start: int, end: int) -> Round:
-        run, trainee, began = self._run, self._replica.trainee, time.perf_counter()
+    def _train_and_average(self, start: int, end: int) -> list[Work]:
         works = self._peers.gather(self._replica.train(start, end, self._channel.report))
         works[0].bytes_exchanged = self._average(mean_weights(works))
         if self._strategy.averages_gradients:
@@ -113,16 +65,10 @@ class Member:
                 4 * (part.stop - part.start) for part in self._weights.slices if not part.is_buffer
             )
             works[0].bytes_exchanged += (end - start) * gradient_bytes
-        if not self._weights.vector.sum().isfinite():
-            raise divergence(end)
-        seconds, metrics = time.perf_counter() - began, {}
-        if run.validation and run.schedule.validates(start, end):
-            tally = tally_share(
-                self._channel.store, run.validation, trainee, self._peers.rank, self._peers.size
-            )
-            metrics = trainee.task.metrics(add_tallies(trainee.task, self._peers.gather(tally)))
-            metrics = self._peers.gather(metrics)[0]
-        return summarise(run, end, works, seconds, metrics, "gang")
+        return works
+
+    def _replica_states(self, *, resumable: bool) -> dict[int, ReplicaState]:
+        return {self._peers.rank: self._replica.state(resumable=resumable)}
 
     def _average(self, weights: list[float]) -> int:
         """Returns the bytes that this member contributed."""
@@ -140,34 +86,6 @@ class Member:
             self._strategy.update(part, anchor, mean, self._outer[number])
             mine.copy_(anchor)
         return contributed
-
-    def _save(self, step: int, *, resumable: bool) -> None:
-        # One checkpoint at a time, so that a slow store cannot fill memory with copies.
-        self._finish_writes()
-        slices = {
-            number: (part.of(self._weights.vector), self._outer.get(number, {}) if resumable else {})
-            for number, part in enumerate(self._weights.slices)
-            if number % self._peers.size == self._peers.rank
-        }
-        live = (slices, self._replica.state(resumable=resumable))
-        copies = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), live)
-        self._in_background(self._write, step, *copies)
-
-    def _write(self, step: int, slices: dict[int, Any], state: dict[str, Any]) -> None:
-        share = CheckpointShare(self._channel.store, self._run.folder, step)
-        for number, (weights, outer) in slices.items():
-            share.put_slice(number, weights, outer)
-        share.put_replica(self._peers.rank, state)
-        self._channel.send(GangEvent(share=share.files))
-
-    def _in_background(self, write: Callable[..., None], *arguments: Any) -> None:
-        while self._writes and self._writes[0].done():
-            self._writes.popleft().result()
-        self._writes.append(self._writer.submit(write, *arguments))
-
-    def _finish_writes(self) -> None:
-        while self._writes:
-            self._writes.popleft().result()
 
 
 def _without_port(address: str) -> str:

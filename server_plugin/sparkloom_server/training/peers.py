@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,15 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from sparkloom_protos.errors import UnreachableError
-from sparkloom_server.executor.channel import Channel
+from sparkloom_server.executor.channel import PATIENCE_SECONDS, Channel
+from sparkloom_server.store import codec
 from sparkloom_server.training.compression import Packed, unpack
 
 T = TypeVar("T")
 
 _MEETING_SECONDS = 300
-# Long, since a slow peer is no fault. The coordinator finds a frozen one by its missing heartbeat.
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 class Peers:
@@ -78,7 +75,7 @@ def meet(channel: Channel, size: int, host: str, device: torch.device) -> Iterat
         store=_meeting_point(channel, size, family, str(address)),
         rank=channel.index,
         world_size=size,
-        timeout=_COLLECTIVE_TIMEOUT,
+        timeout=timedelta(seconds=PATIENCE_SECONDS),
     )
     try:
         yield Peers(channel.index, size)
@@ -98,12 +95,8 @@ def _meeting_point(channel: Channel, size: int, family: socket.AddressFamily, ad
         )
         channel.store.write_json(path, (address, port))
         return server
-    deadline = time.monotonic() + _MEETING_SECONDS
-    while (found := channel.store.read_json(path, tuple[str, int])) is None:
-        if time.monotonic() > deadline:
-            raise UnreachableError("The gang's first worker never said where to meet.")
-        time.sleep(0.02 if channel.store.is_local else 0.2)
-    return dist.TCPStore(found[0], found[1], size, False, timeout)
+    host, port = codec.decode(channel.wait_for(path, 0), tuple[str, int])
+    return dist.TCPStore(host, port, size, False, timeout)
 
 
 def _interface_with(address: str) -> str | None:

@@ -71,6 +71,8 @@ class Work:
 
 
 @dataclass(frozen=True)
-class GangEvent:
+class Event:
+    """From a task to the coordinator: a round has ended, or a share of a checkpoint is written."""
+
     round: Round | None = None
     share: Checkpoint | None = None

@@ -6,7 +6,7 @@ This runs in the caller's Spark session, whose Python workers are new, so it mus
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -43,18 +43,22 @@ class CopyPartition:
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with errors_on_the_wire():
             self.site.check(self.packages)
-            copied = CopiedPartition(TaskContext.get().partitionId())
-            classes: Counter[str | int | float | bool] = Counter()
-            for table in _in_blocks(batches):
-                usable = without_missing(table)
-                copied.skipped_rows += len(table) - len(usable)
-                if len(usable):
-                    copied.blocks.append(put_block(self.site.store, self.folder, usable))
-                if self.class_role:
-                    classes.update(_count_classes(usable[self.class_role]))
-                    check_class_count(len(classes))
-            copied.classes = list(classes.items())
+            copied = self.copy(TaskContext.get().partitionId(), batches)
         yield pa.record_batch({"result": [codec.encode(copied)]})
+
+    def copy(self, partition: int, batches: Iterable[pa.RecordBatch]) -> CopiedPartition:
+        copied = CopiedPartition(partition)
+        classes: Counter[str | int | float | bool] = Counter()
+        for table in _in_blocks(batches):
+            usable = without_missing(table)
+            copied.skipped_rows += len(table) - len(usable)
+            if len(usable):
+                copied.blocks.append(put_block(self.site.store, self.folder, usable))
+            if self.class_role:
+                classes.update(_count_classes(usable[self.class_role]))
+                check_class_count(len(classes))
+        copied.classes = list(classes.items())
+        return copied
 
 
 def check_class_count(count: int) -> None:
@@ -62,7 +66,7 @@ def check_class_count(count: int) -> None:
         raise DataError(f"The label column has over {MAX_CLASSES:,} distinct values. Is it the right column?")
 
 
-def _in_blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+def _in_blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     held: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:

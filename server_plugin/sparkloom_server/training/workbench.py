@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
-from sparkloom_server.executor import memo
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
+from sparkloom_server.executor.site import scratch_folder
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.tasks.batching import to_device
 from sparkloom_server.tasks.blueprint import Blueprint
 from sparkloom_server.training.checkpoints import CheckpointShare, restore_model
+from sparkloom_server.training.encoding import EncodedRange, RowsToEncode, encode_blocks
 from sparkloom_server.training.rounds import divergence
 from sparkloom_server.training.run import Checkpoint, Run
 from sparkloom_server.training.trainee import Trainee
 from sparkloom_server.training.weights import Slice
+
+# At most one, by job folder and device.
+_kept: dict[tuple[str, torch.device], Trainee] = {}
+
+
+@dataclass
+class PreparedShare:
+    encoded: list[EncodedRange] = field(default_factory=list)
+    # From the first task only.
+    round_zero: Checkpoint = field(default_factory=lambda: Checkpoint(0))
+    slices: list[Slice] = field(default_factory=list)
 
 
 def trainee_for(run: Run, store: Store, device: torch.device, *, keep: bool) -> Trainee:
@@ -37,22 +50,45 @@ def _trainee(
     keep: bool,
 ) -> Trainee:
     key = (job_folder, device)
-    trainee = memo.remember(key, lambda: Trainee(blueprint.open(store), options, device))
-    if not keep:
-        memo.forget(key)
+    trainee = _kept.pop(key, None)
+    if trainee is None:
+        _kept.clear()
+        trainee = Trainee(blueprint.open(store), options, device)
+    # A task that failed may have left a gradient, or a buffer that a module replaced.
+    trainee.model.zero_grad()
+    trainee.weights.collect_buffers()
+    if keep:
+        _kept[key] = trainee
     return trainee
 
 
-def make_round_zero(
-    job_folder: str, blueprint: Blueprint, options: TrainingOptions, channel: Channel
-) -> tuple[Checkpoint, list[Slice]]:
-    """Makes new heads, resized embeddings and LoRA factors once, for all replicas to start from."""
-    memo.forget((job_folder, device := claim_device()))
-    trainee = _trainee(job_folder, blueprint, options, channel.store, device, keep=True)
+def prepare_share(
+    job_folder: str,
+    blueprint: Blueprint,
+    options: TrainingOptions,
+    ranges: list[RowsToEncode],
+    builders: int,
+    channel: Channel,
+) -> PreparedShare:
+    """The first `builders` tasks build the model, so that training finds it in their processes."""
+    share, device = PreparedShare(), claim_device()
+    if channel.index < builders:
+        _kept.clear()
+        trainee = _trainee(job_folder, blueprint, options, channel.store, device, keep=True)
+        if channel.index == 0:
+            share.round_zero, share.slices = _round_zero(job_folder, trainee, channel), trainee.weights.slices
+    share.encoded = [
+        encode_blocks(blueprint, rows, f"{job_folder}/examples", channel.store) for rows in ranges
+    ]
+    return share
+
+
+def _round_zero(job_folder: str, trainee: Trainee, channel: Channel) -> Checkpoint:
+    """Holds the new heads, resized embeddings and LoRA factors that all replicas start from."""
     share = CheckpointShare(channel.store, job_folder, 0)
     for number, part in enumerate(trainee.weights.slices):
         share.put_slice(number, part.of(trainee.weights.vector).cpu(), {})
-    return share.files, trainee.weights.slices
+    return share.files
 
 
 def write_model(run: Run, checkpoint: Checkpoint, target: str, channel: Channel) -> Files:
@@ -64,7 +100,7 @@ def write_model(run: Run, checkpoint: Checkpoint, target: str, channel: Channel)
     with torch.no_grad():
         if not trainee.task.loss(trainee.model.eval(), to_device(batch, trainee.device)).isfinite():
             raise divergence(checkpoint.step)
-    with tempfile.TemporaryDirectory(prefix="sparkloom-model-") as folder:
+    with tempfile.TemporaryDirectory(prefix="sparkloom-model-", dir=scratch_folder()) as folder:
         trainee.save(Path(folder))
         written = put_folder(store, Path(folder), target)
     return {**run.blueprint.files, **written} if trainee.has_adapter else written
@@ -73,7 +109,7 @@ def write_model(run: Run, checkpoint: Checkpoint, target: str, channel: Channel)
 def merge_adapter(blueprint: Blueprint, target: str, channel: Channel) -> Files:
     claim_device()
     task = blueprint.plan(channel.store)
-    with tempfile.TemporaryDirectory(prefix="sparkloom-model-") as folder:
+    with tempfile.TemporaryDirectory(prefix="sparkloom-model-", dir=scratch_folder()) as folder:
         task.save_model(task.load_model(for_training=False), Path(folder))
         task.save_processor(Path(folder))
         return put_folder(channel.store, Path(folder), target)
