@@ -54,7 +54,7 @@ def prepare(context: Context, job: Job, stages: Stages) -> None:
     counts = Counter(record.counts)
     counts.update(found, examples=examples.rows, validation_examples=validation.rows)
     gang = planning.gang_is_possible(record.options, context.cluster, record.workers)
-    resolved = planning.resolve(record.options, record.workers, examples.rows, gang)
+    resolved = planning.resolve(record.options, record.workers, examples.rows, gang, slices[-1].stop)
     interleaved = strategy_for(resolved.settings.strategy).averages_gradients
     job.update(
         prepared=Prepared(examples, validation if validation.rows else None, slices, interleaved),

@@ -13,16 +13,26 @@ from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.window import Window
 
 from sparkloom_protos.columns import quoted
+from sparkloom_server.training.snapshot import ROW_HASH
 
 _CONTENT = "_content"
 # 2**32 over the golden ratio: its multiples lie evenly around 2**32 (Knuth, TAOCP 6.4).
 _STRIDE = 2654435769
 
 
-def with_content_hash(frame: DataFrame, roles: list[str], seed: int) -> DataFrame:
-    columns = [functions.col(quoted(role)) for role in roles]
-    signed_seed = functions.lit(seed - (1 << 64) if seed >> 63 else seed)
-    return frame.select(*columns, functions.xxhash64(signed_seed, *columns).alias(_CONTENT))
+def with_hashes(frame: DataFrame, schema: pa.Schema, seed: int | None) -> DataFrame:
+    """Adds each row's hash and, given a seed, what the shuffles need."""
+    # Spark refuses to hash a map.
+    columns = [
+        functions.col(quoted(field.name)).cast("string")
+        if "map<" in str(field.type)
+        else functions.col(quoted(field.name))
+        for field in schema
+    ]
+    hashes = [functions.xxhash64(*columns).alias(ROW_HASH)]
+    if seed is not None:
+        hashes.append(functions.xxhash64(functions.lit(str(seed)), *columns).alias(_CONTENT))
+    return frame.select("*", *hashes)
 
 
 def shuffle_frame(hashed: DataFrame) -> DataFrame:

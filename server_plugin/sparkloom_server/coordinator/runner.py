@@ -112,11 +112,10 @@ class Runner:
         job, options, config = self._job, self._job.record.options, self._context.config
         should_pause = partial(self._admission.should_pause, job)
         only_gang = options.exchange == "gang" or options.strategy.HasField("allreduce")
-        if only_gang:
-            self._await_executors()
-        reason = "it was asked for" if options.exchange == "waves" else None
-        if not (only_gang or reason):
-            reason = self._context.cluster.why_no_gang(job.record.workers) or self._no_gang_because
+        reason = "it was asked for" if options.exchange == "waves" else self._no_gang_because
+        reason = reason or self._why_no_gang(patient=only_gang or job.record.exchange == "gang")
+        if reason and only_gang:
+            raise UnreachableError(f"Too few slots: {reason}")
         if reason is None:
             self._use("gang", "it was asked for" if only_gang else "every worker can have a slot")
             deadline = None if only_gang or job.record.workers == 1 else config.gang_start_seconds
@@ -130,15 +129,16 @@ class Runner:
             self._choose_local_steps()
         return Exchange(self._context, job, stages, should_pause).wave()
 
-    def _await_executors(self) -> None:
+    def _why_no_gang(self, *, patient: bool) -> str | None:
         """A lost executor takes a while to be replaced."""
         job, deadline = self._job, time.monotonic() + self._context.config.gang_start_seconds
-        while obstacle := self._context.cluster.why_no_gang(job.record.workers):
+        while (obstacle := self._context.cluster.why_no_gang(job.record.workers)) and patient:
             if time.monotonic() > deadline:
-                raise UnreachableError(f"Too few slots: {obstacle}")
+                break
             job.activity = "waiting for executors"
             if job.cancelled.wait(0.2):
                 raise Interrupted
+        return obstacle
 
     def _use(self, exchange: str, reason: str) -> None:
         if self._job.record.exchange != exchange:
@@ -148,16 +148,19 @@ class Runner:
     def _choose_local_steps(self) -> None:
         """The server chose AllReduce for a gang that it cannot have after all."""
         job, run = self._job, self._job.run
+        values = job.record.prepared.slices[-1].stop if job.record.prepared else 0
         if job.rewind().step == 0 and job.record.prepared:
             settings = planning.resolve(
-                job.record.options, job.record.workers, run.examples.rows, gang=False
+                job.record.options, job.record.workers, run.examples.rows, gang=False, trained_values=values
             ).settings
             job.update(settings=settings, prepared=replace(job.record.prepared, interleaved=False))
         else:
             # Batches and their order stay, so that no example is skipped or seen twice.
             settings = TrainingOptions()
             settings.CopyFrom(run.settings)
-            settings.strategy.CopyFrom(strategy_choice.choose(run.schedule, gang=False))
+            settings.strategy.CopyFrom(
+                strategy_choice.choose(run.schedule, gang=False, trained_values=values)
+            )
             job.update(settings=settings)
         job.note(strategy_choice.describe(settings))
 

@@ -25,6 +25,7 @@ from sparkloom_server.store import codec
 # After one task fails, the others get this long to end by themselves and keep their process warm.
 _GRACE_SECONDS = 3
 _INTERRUPT_SECONDS = 30
+_TOUCH_SECONDS = 3
 # Many tasks beat less often, so that together they write about this many files a second.
 _BEATS_PER_SECOND = 16
 # Tasks that never start wait for a slot, or were handed to a frozen process. After this many times
@@ -171,7 +172,7 @@ class Stages:
                 context.store.delete_folder(stage.folder)
 
     def _watch(self, stage: Stage, rows: Future[Any], watch: Callable[[Stage], None], barrier: bool) -> None:
-        failed_at = None
+        failed_at, touched_at = None, time.monotonic()
         while wait([rows], timeout=self._pause(stage)).not_done:
             if self._cancelled.is_set():
                 raise Interrupted
@@ -182,6 +183,10 @@ class Stages:
                     raise _root_cause(failures)
             watch(stage)
             self._require_life(stage, barrier)
+            # To Spark, a session whose query is running is idle, and may expire.
+            if time.monotonic() - touched_at > _TOUCH_SECONDS:
+                self._context.sessions.check(self._owner)
+                touched_at = time.monotonic()
         stage.refresh()
         watch(stage)
 

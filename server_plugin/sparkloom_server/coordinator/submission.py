@@ -34,7 +34,7 @@ from sparkloom_server.tasks import kind_of
 from sparkloom_server.tasks.base import Task
 from sparkloom_server.tasks.blueprint import Blueprint
 from sparkloom_server.tasks.labels import Labels
-from sparkloom_server.training.snapshot import CopiedPartition, CopyPartition, check_class_count
+from sparkloom_server.training.snapshot import ROW_HASH, CopiedPartition, CopyPartition, check_class_count
 
 
 class Submission:
@@ -126,11 +126,11 @@ class Submission:
                 task.settle(validation_schema)
             announce()
             seed = plan.options.seed if plan.options.shuffle or not plan.options.HasField("shuffle") else None
-            table, classes, skipped = self._copy(task, "training", training, seed)
+            table, classes, skipped = self._copy(task, "training", training, schema, seed)
             validation_table = None
             if validation is not None:
                 validation_table, more_classes, more_skipped = self._copy(
-                    task, "validation", validation, None
+                    task, "validation", validation, validation_schema, None
                 )
                 skipped += more_skipped
                 classes = _with_unseen(classes, more_classes, schema, validation_schema, task)
@@ -157,18 +157,18 @@ class Submission:
         return frames.by_role(frame, columns)
 
     def _copy(
-        self, task: Task[Any], purpose: str, frame: DataFrame, seed: int | None
+        self, task: Task[Any], purpose: str, frame: DataFrame, schema: pa.Schema, seed: int | None
     ) -> tuple[StoredTable, Counter[Any], int]:
         """In the order that `seed` gives, or else in the frame's own."""
-        roles = list(task.training_columns())
         copy = CopyPartition(self._context.site, self._folder, task.class_role(), task.packages)
-        if seed is not None:
-            frame = row_order.with_content_hash(frame, roles, seed)
+        frame = row_order.with_hashes(frame, schema, seed)
         if (table := small_tables.read_if_small(frame)) is not None:
             parts = [copy.copy(0, (table if seed is None else row_order.shuffle_table(table)).to_batches())]
         else:
             ordered = frame if seed is None else row_order.shuffle_frame(frame)
-            rows = spark.collect(spark.map_in_arrow(ordered, roles, copy, spark.RESULT_COLUMN))
+            rows = spark.collect(
+                spark.map_in_arrow(ordered, [*schema.names, ROW_HASH], copy, spark.RESULT_COLUMN)
+            )
             parts = [codec.decode(row["result"], CopiedPartition) for row in rows]
         parts.sort(key=lambda part: part.partition)
         blocks = [block for part in parts for block in part.blocks]
@@ -177,7 +177,9 @@ class Submission:
             reason = f"All {skipped:,} rows have a null in a needed column" if skipped else "It has no rows"
             raise DataError(f"The {purpose} data is empty. {reason}; check the source and any filter.")
         classes = sum((Counter(dict(part.classes)) for part in parts), Counter[Any]())
-        return put_table(self._context.store, self._folder, blocks), classes, skipped
+        fingerprint = f"{sum(part.hash_sum for part in parts) % 2**64:016x}"
+        stored = put_table(self._context.store, self._folder, blocks)
+        return replace(stored, fingerprint=fingerprint), classes, skipped
 
     def _ready(
         self, record: JobRecord, task: Task[Any], base: Base, snapshot: Snapshot, notes: list[str]

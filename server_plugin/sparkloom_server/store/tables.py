@@ -25,6 +25,8 @@ class StoredTable:
     index: StoredFile
     rows: int
     size: int
+    # Of a snapshot: the sum of its rows' hashes, which neither their order nor the seed changes.
+    fingerprint: str = ""
 
 
 def put_block(store: Store, folder: str, table: pa.Table) -> Block:

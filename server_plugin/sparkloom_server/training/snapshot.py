@@ -20,6 +20,8 @@ from sparkloom_server.store import codec
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block, without_missing
 
 MAX_CLASSES = 100_000
+# A column beside the roles: Spark's hash of each row.
+ROW_HASH = "_hash"
 _BLOCK_BYTES = 8 << 20
 
 ClassCounts = list[tuple[str | int | float | bool, int]]
@@ -30,6 +32,7 @@ class CopiedPartition:
     partition: int
     blocks: list[Block] = field(default_factory=list)
     skipped_rows: int = 0
+    hash_sum: int = 0
     classes: ClassCounts = field(default_factory=list)
 
 
@@ -50,7 +53,8 @@ class CopyPartition:
         copied = CopiedPartition(partition)
         classes: Counter[str | int | float | bool] = Counter()
         for table in _in_blocks(batches):
-            usable = without_missing(table)
+            copied.hash_sum = (copied.hash_sum + int(table[ROW_HASH].to_numpy().view("uint64").sum())) % 2**64
+            usable = without_missing(table.drop_columns(ROW_HASH))
             copied.skipped_rows += len(table) - len(usable)
             if len(usable):
                 copied.blocks.append(put_block(self.site.store, self.folder, usable))
