@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install java demo test test-pretrained lint protos check-protos
+.PHONY: install java demo test test-pretrained test-install test-hosts soak lint protos check-protos
 
 install: java .venv/.installed
 
@@ -31,6 +31,16 @@ test: install .venv-oldest/.installed
 
 test-pretrained: install
 	$(BIN)/python -m pytest -q -m pretrained
+
+# make test-install DATA=folder OTHER_PYTHON=python3.13
+test-install: install
+	bash scripts/check_installs.sh "$(DATA)" "$(OTHER_PYTHON)"
+
+test-hosts: install
+	$(BIN)/python -m tests.faults.several_hosts
+
+soak: install
+	$(BIN)/python -m tests.faults.soak
 
 lint: .venv/.installed check-protos
 	$(BIN)/ruff check .
