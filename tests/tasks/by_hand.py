@@ -53,7 +53,7 @@ def fit(task, model, rows, *, steps, batch_size=16, lr=1e-3):
 
 @torch.inference_mode()
 def evaluate(task, model, rows, batch_size=7):
-    examples, total = encode(task, rows).examples, {}
+    examples, total = task.encode_for_evaluation(by_role(rows, task.training_columns())).examples, {}
     for start in range(0, len(examples), batch_size):
         tally = task.tally(model.eval(), task.collate(examples.slice(start, batch_size), training=False))
         for name, value in tally.items():

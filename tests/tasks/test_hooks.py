@@ -87,7 +87,7 @@ def test_metrics_fn_sees_every_usable_row_once(task, model, batch_size):
     wanted = metrics_fn(by_hand.predict(task, model, ROWS, all_scores=True), ROWS["label"].to_pylist())
     metrics = by_hand.evaluate(measured, model, pa.concat_tables([junk, ROWS]), batch_size)
     assert metrics == pytest.approx({**by_hand.evaluate(task, model, ROWS), **wanted})
-    assert len(by_hand.encode(measured, junk).examples) == 0
+    assert len(measured.encode_for_evaluation(junk).examples) == 0
 
 
 @pytest.mark.parametrize(

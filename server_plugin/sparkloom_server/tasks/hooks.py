@@ -58,8 +58,8 @@ class _HookedTask:
             raise UserCodeError(f"optimizer_fn must return a torch optimizer, not {describe(optimizer)}.")
         return optimizer
 
-    def encode(self, rows: pa.Table) -> Encoded:
-        encoded = self._task.encode(rows)
+    def encode_for_evaluation(self, rows: pa.Table) -> Encoded:
+        encoded = self._task.encode_for_evaluation(rows)
         count = len(encoded.examples)
         if self._metrics_fn is None:
             return encoded
@@ -70,13 +70,12 @@ class _HookedTask:
         return Encoded(encoded.examples.append_column(_SOURCE_ROWS, dealt), encoded.counts)
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:
-        own = examples.drop_columns(_SOURCE_ROWS) if self._metrics_fn else examples
         if training and self._collate_fn:
-            return self._users_batch(self._collate_fn, own)
-        batch = self._task.collate(own, training=training)
-        if self._metrics_fn and not training:
-            return {**batch, _SOURCE_ROWS: examples[_SOURCE_ROWS].combine_chunks().flatten()}
-        return batch
+            return self._users_batch(self._collate_fn, examples)
+        if _SOURCE_ROWS not in examples.column_names:
+            return self._task.collate(examples, training=training)
+        batch = self._task.collate(examples.drop_columns(_SOURCE_ROWS), training=training)
+        return {**batch, _SOURCE_ROWS: examples[_SOURCE_ROWS].combine_chunks().flatten()}
 
     def weight(self, batch: Batch) -> float:
         return batch[_WEIGHT] if _WEIGHT in batch else self._task.weight(_bare(batch))
