@@ -135,14 +135,17 @@ def _named(names: list[str], columns: Sequence[Any]) -> dict[str, Any]:
 
 
 def _plain(values: Any) -> Any:
-    """Arrow takes neither PIL images nor arrays of more than one dimension."""
+    """Arrow takes no PIL images, Spark ML vectors, tensors, or arrays of more than one dimension."""
     if getattr(values, "ndim", 1) > 1:
         return values.tolist()
+    if hasattr(values, "iloc") and values.dtype == object:
+        values = values.where(values.notna(), None)
     first = next((value for value in values if value is not None), None)
     if hasattr(first, "getexif"):
         return [image_bytes(value) for value in values]
-    if getattr(first, "ndim", 1) > 1:
-        return [None if value is None else value.tolist() for value in values]
+    if hasattr(first, "toArray") or hasattr(first, "requires_grad") or getattr(first, "ndim", 1) > 1:
+        dense = (value.toArray() if hasattr(value, "toArray") else value for value in values)
+        return [value.tolist() if hasattr(value, "tolist") else value for value in dense]
     return values
 
 

@@ -68,9 +68,8 @@ class CustomTask(Task):
 
     @classmethod
     def _prepare_inputs(cls, values: Sequence[Any]) -> Sequence[Any]:
-        """Spark ML vectors, numpy arrays and tensors become lists."""
-        dense = (value.toArray() if hasattr(value, "toArray") else value for value in values)
-        return [value.tolist() if hasattr(value, "tolist") else value for value in dense]
+        """Arrays of different number types do not make one column, but lists do."""
+        return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
 def _argument(name: Any, columns: Any) -> user_code_pb2.ModuleArgument:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 
 from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.training_pb2 import ModelOptions
@@ -102,7 +105,11 @@ class ModelFolder:
                 values[stored_as] = values.pop(name)
         if "id2label" in (imposed or {}):
             values.pop("num_labels", None)
-        return type(config).from_dict(values)
+        try:
+            return type(config).from_dict(values)
+        except (StrictDataclassError, TypeError, ValueError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise PlanError(f"The config is not valid with the task and config_overrides: {reason}") from None
 
     def load_model(self, auto_class: str, imposed: Mapping[str, Any], *, for_training: bool) -> Any:
         loader = getattr(transformers, auto_class)
@@ -121,6 +128,13 @@ class ModelFolder:
             )
         except ValueError as error:
             raise PlanError(f"{auto_class} cannot load this model: {str(error).splitlines()[0]}") from None
+        except pickle.UnpicklingError:
+            raise PlanError(
+                "The model's pytorch_model.bin is damaged, or holds more than tensors and could run code. "
+                "If you trust it, load it yourself and save it as safetensors."
+            ) from None
+        except SafetensorError as error:
+            raise PlanError(f"The model's weights cannot be read ({error}). Save them again.") from None
         self.new_parameters = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         if self.has_adapter:
             from peft import PeftModel
