@@ -1,6 +1,9 @@
 """Generated images, and tiny models that read them."""
 
 import io
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +31,7 @@ _DETR = {
     "decoder_ffn_dim": 32,
 }
 _SQUARE = {"height": SIDE, "width": SIDE}
+_scratch = tempfile.TemporaryDirectory(prefix="image-models-")
 
 # From a name to its config, the class that loads it, and its image processor.
 _MODELS = {
@@ -70,6 +74,11 @@ def save_tiny_model(name, folder):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+@cache
+def tiny_image_model(name):
+    return save_tiny_model(name, Path(tempfile.mkdtemp(dir=_scratch.name)))
 
 
 def file_of(image, kind="PNG", **options):
