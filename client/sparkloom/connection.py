@@ -16,7 +16,7 @@ def connect(remote: str | SparkSession | None = None) -> Loom:
 
     Args:
         remote: A URL such as "sc://host:15002", a Connect SparkSession, or "local" for a private server
-            that ends with this process. By default $SPARK_REMOTE, and without that "local".
+            that ends with the last process that uses it. By default $SPARK_REMOTE, and without that "local".
     """
     if remote is None:
         remote = os.environ.get("SPARK_REMOTE")
@@ -32,7 +32,7 @@ def connect(remote: str | SparkSession | None = None) -> Loom:
                 raise PlanError(
                     'connect takes "local" or "sc://host:15002". For other masters, use `sparkloom serve`.'
                 )
-            server = LocalServer.acquire()
+            server = LocalServer()
             resources.callback(server.release)
             remote = server.url
         link = Link(remote)

@@ -50,7 +50,7 @@ class Link:
         return self._resending(lambda: self.query_once(seconds, **kind))
 
     def query_once(self, seconds: float, **kind: Any) -> Reply:
-        return Reply.FromString(self._execute(Query(client=PEER, **kind), None, seconds))
+        return Reply.FromString(self._execute(Query(client=PEER, **kind), None, seconds) or b"")
 
     def command(
         self, command_id: str | None = None, session: SparkSession | None = None, **kind: Any
@@ -59,7 +59,8 @@ class Link:
         command = Command(client=PEER, id=command_id or uuid.uuid4().hex, **kind)
 
         def send() -> Reply:
-            self._execute(command, session, None)
+            if (reply := self._execute(command, session, None)) is not None:
+                return Reply.FromString(reply)
             return self.query_once(_READ_SECONDS, outcome={"id": command.id})
 
         return self._resending(send)
@@ -101,7 +102,9 @@ class Link:
                     raise UnreachableError(str(error)) from None
                 time.sleep(0.25)
 
-    def _execute(self, envelope: Message, session: SparkSession | None, seconds: float | None) -> bytes:
+    def _execute(
+        self, envelope: Message, session: SparkSession | None, seconds: float | None
+    ) -> bytes | None:
         self._reach(min(seconds or _CONNECT_SECONDS, _CONNECT_SECONDS))
         session_id = session.session_id if session else self._session_id
         try:
@@ -116,7 +119,7 @@ class Link:
                 self._reached = False
                 raise self._no_answer() from None
             raise _Interruption(str(error)) if isinstance(error, UnreachableError) else error from None
-        if session_id == self._session_id:
+        if session_id == self._session_id and incarnation:
             known, self._incarnation = self._incarnation, incarnation
             if known not in ("", incarnation):
                 self._replace_session(session_id)
@@ -141,6 +144,11 @@ class Link:
             raise self._no_answer()
 
     def _no_answer(self) -> _Interruption:
+        if self._wire.uses_tls:
+            return _Interruption(
+                f"No server answers with TLS at {self.address}. Check the address and its certificate. A "
+                "token needs TLS, unless the address has ;allow_cleartext=true."
+            )
         return _Interruption(
             f"No server answers at {self.address}. Check the address, and that `sparkloom serve` runs there."
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from sparkloom import plans, tables, transfers
+from sparkloom import plans, tables, transfers, views
 from sparkloom.job import Job
 from sparkloom.link import Link
 from sparkloom.lora import LoRA
@@ -16,6 +16,7 @@ from sparkloom.optimizers import Optimizer
 from sparkloom.options import build, refuse_unknown
 from sparkloom.spark import SparkSession
 from sparkloom.strategies import Strategy
+from sparkloom.sweeps import Search, Sweep, start_sweep
 from sparkloom.tasks import Task
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import jobs_pb2, models_pb2
@@ -81,6 +82,8 @@ class Loom:
         """
         named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
         plan = plans.train_message(model, {**named, **options})
+        if isinstance(model, Model):
+            plan.model.stored.owner = model.owner
         held_out = None if plans.is_fraction(validation) else validation
         job_id, columns = uuid.uuid4().hex, plans.columns_named_by(task)
 
@@ -98,26 +101,53 @@ class Loom:
             print(f"sparkloom: if loom.jobs() lists {job_id}, the server had taken the job.", file=sys.stderr)
             raise
 
+    def sweep(
+        self,
+        model: str | Model | None,
+        data: Any,
+        *,
+        search: Search,
+        trials: int | None = None,
+        metric: str = "loss",
+        **options: Any,
+    ) -> Sweep:
+        """Trains once for each choice of options, on one copy of the data.
+
+        Args:
+            model: As in `train`.
+            data: As in `train`.
+            search: From options of `train` to a list of values, or to a function of a random.Random.
+            trials: How many choices to draw. By default, every combination of the lists.
+            metric: The validation metric that ranks the trials.
+            **options: The options of `train` that all trials share. `validation` is needed.
+        """
+        return start_sweep(self, model, data, search, trials, metric, options)
+
     def job(self, id: str) -> Job:
         """Attaches to a job, from any process."""
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
         return Job(self._link, self._link.query(job=reference).job)
 
-    def jobs(self) -> list[Job]:
-        """Your jobs, newest first."""
-        return [Job(self._link, info) for info in self._link.query(jobs={}).jobs.jobs]
+    def jobs(self, *, all_tenants: bool = False) -> list[Job]:
+        """Your jobs, newest first. An admin may ask for those of `all_tenants`."""
+        found = self._link.query(jobs={"all_tenants": all_tenants}).jobs.jobs
+        return views.Listing([Job(self._link, info) for info in found], views.jobs_html)
 
     def model(self, name: str) -> Model:
-        """A stored model, as "topics:2", or as "topics" for the version that is the latest now."""
-        stem, colon, version = str(name).partition(":")
+        """A stored model: "topics:2", "topics" for the latest now, or "ada/topics" if ada shares it."""
+        owner, slash, own_name = str(name).rpartition("/")
+        stem, colon, version = own_name.partition(":")
         if colon and not (version.isdecimal() and len(version) < 10):
             raise PlanError(f"A model is named as 'topics' or 'topics:2', not {name!r}.")
-        wanted = models_pb2.ModelName(name=stem, version=int(version) if colon else None)
+        wanted = models_pb2.ModelName(
+            name=stem, version=int(version) if colon else None, owner=owner if slash else None
+        )
         return Model(self._link, self._link.query(model=wanted).model)
 
-    def models(self) -> list[Model]:
-        """Every version of your stored models, by name."""
-        return [Model(self._link, info) for info in self._link.query(models={}).models.models]
+    def models(self, *, all_tenants: bool = False) -> list[Model]:
+        """Every version of your stored models, by name. `all_tenants` adds others' that you may read."""
+        found = self._link.query(models={"all_tenants": all_tenants}).models.models
+        return views.Listing([Model(self._link, info) for info in found], views.models_html)
 
     def pretrained(
         self,

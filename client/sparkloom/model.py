@@ -8,9 +8,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from sparkloom import spark, tables, transfers
+from sparkloom import spark, tables, transfers, views
+from sparkloom.evaluation import Evaluation
 from sparkloom.inputs import argument_table
 from sparkloom.link import Link
+from sparkloom.model_card import model_card
 from sparkloom.options import build
 from sparkloom.spark import PEER, Column, DataFrame, SparkSession
 from sparkloom.tasks import TASKS
@@ -20,21 +22,13 @@ from sparkloom_protos.v1 import inference_pb2, models_pb2
 from sparkloom_protos.v1.service_pb2 import Query, Reply
 
 
-class Evaluation(dict[str, float]):
-    """Metrics by name. `counts` says how many rows there were, and how many were skipped or cut short."""
-
-    def __init__(self, message: inference_pb2.Evaluation) -> None:
-        super().__init__(sorted(message.metrics.items()))
-        self.counts: dict[str, int] = dict(message.counts)
-
-
 class Model:
     """One fixed set of weights on the server. docs/inference.md lists the options that its methods take."""
 
     def __init__(self, link: Link, info: models_pb2.ModelInfo) -> None:
         self._link = link
         self._info = info
-        self._reference = models_pb2.ModelRef(id=info.id)
+        self._reference = models_pb2.ModelRef(id=info.id, owner=info.owner)
 
     @property
     def id(self) -> str:
@@ -44,6 +38,15 @@ class Model:
     def name(self) -> str:
         """Empty for a model from `pretrained`."""
         return self._info.name
+
+    @property
+    def owner(self) -> str:
+        return self._info.owner
+
+    @property
+    def shared_with(self) -> list[str]:
+        """The tenants that may read it, as of when this handle was made or last shared it."""
+        return list(self._info.shared_with)
 
     @property
     def version(self) -> int:
@@ -161,7 +164,19 @@ class Model:
         request = build(
             models_pb2.ExportModel, {"model": self._reference, "adapter": adapter}, owner="download"
         )
-        return transfers.download(self._link, request, folder, progress=progress)
+        return transfers.download(self._link, request, folder, progress=progress, card=self.card())
+
+    def card(self) -> str:
+        """A model card in Markdown: base model, data fingerprint, settings and metrics."""
+        return model_card(self._info)
+
+    def share(self, tenant: str) -> None:
+        """Lets a tenant, or "*" for all, use and download this version, as loom.model("you/name")."""
+        self._share({"tenant": tenant})
+
+    def unshare(self, tenant: str) -> None:
+        """Takes back `share(tenant)`. What they have trained from the model stays theirs."""
+        self._share({"tenant": tenant, "withdraw": True})
 
     def delete(self) -> None:
         """Removes this version. Jobs and models that were made from it keep working."""
@@ -169,6 +184,13 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {f'{self.name}:{self.version}' if self.name else self.base_model} {self.task}>"
+
+    def _repr_html_(self) -> str:
+        return views.model_html(self._info)
+
+    def _share(self, values: dict[str, Any]) -> None:
+        request = build(models_pb2.ShareModel, {"model": self._reference, **values}, owner="share")
+        self._info = self._link.command(share_model=request).model
 
     def _call(self, method: str, options: dict[str, Any]) -> inference_pb2.ModelCall:
         checked = build(inference_pb2.InferenceOptions, options, owner=method)

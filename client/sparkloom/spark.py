@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,9 @@ from google.protobuf import any_pb2
 from google.protobuf.message import Message
 
 import sparkloom_protos
-from sparkloom_protos.errors import PlanError
+from sparkloom_protos.errors import NotAllowedError, PlanError
+from sparkloom_protos.places import is_loopback
+from sparkloom_protos.rules import TOKEN_PREFIX
 from sparkloom_protos.spark_errors import translate
 from sparkloom_protos.v1.inference_pb2 import ModelCall
 from sparkloom_protos.v1.service_pb2 import Call, Peer
@@ -30,8 +33,10 @@ with ExitStack() as _importing:
         sys.ps1 = ""
         _importing.callback(delattr, sys, "ps1")
     try:
+        from pyspark import __version__ as VERSION
         from pyspark.errors import PySparkException
         from pyspark.sql.connect import proto
+        from pyspark.sql.connect.client import DefaultChannelBuilder
         from pyspark.sql.connect.client.retries import DefaultPolicy
         from pyspark.sql.connect.column import Column
         from pyspark.sql.connect.dataframe import DataFrame
@@ -46,15 +51,50 @@ with ExitStack() as _importing:
             "sparkloom[server] to run a server too."
         ) from None
 
-__all__ = ["Column", "DataFrame", "SparkSession", "col"]
+__all__ = ["VERSION", "Column", "DataFrame", "SparkSession", "col"]
 
 PEER = Peer(protocol_version=sparkloom_protos.PROTOCOL_VERSION, release=sparkloom_protos.__version__)
+
+_CREDENTIAL = re.compile("auth|token|secret|password|cookie|api.?key", re.IGNORECASE)
+
+
+class _Address(DefaultChannelBuilder):
+    """As Spark's, except that all of loopback needs no TLS, and no credential goes farther without it."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        token, nearby = super().token, is_loopback(self.host)
+        told = self._params.pop("allow_cleartext", "").lower() == "true"
+        if nearby:
+            self.setChannelOption("grpc.enable_http_proxy", 0)
+        if token and token.startswith(TOKEN_PREFIX):
+            # The server fills in the token's tenant, which need not be this machine's user name.
+            self._params.setdefault(self.PARAM_USER_ID, "")
+        if token and not re.fullmatch("[!-~]+", token):
+            raise ValueError
+        self._tls = self.getDefault(self.PARAM_USE_SSL, "").lower() == "true" or bool(
+            token and not (nearby or told)
+        )
+        self._tls_token = token if self._tls else None
+        if self._tls:
+            return
+        if token:
+            self.set("authorization", f"Bearer {token}")
+        if not (nearby or told) and any(_CREDENTIAL.search(name) for name, _ in self.metadata()):
+            raise NotAllowedError(
+                f"The address would send a credential to {self.host} in clear text. Add ;use_ssl=true, or on "
+                "a network that you trust ;allow_cleartext=true."
+            )
+
+    @property
+    def token(self) -> str | None:
+        return self._tls_token
 
 
 def open_session(url: str) -> SparkSession:
     """A stock session, except that it gives up on a dead server in seconds, not in ten minutes."""
     try:
-        session = SparkSession(url)
+        session = SparkSession(_Address(url))
     except (PySparkException, ValueError):
         # Not Spark's words, which would repeat a token.
         raise PlanError('A server\'s address looks like "sc://host:15002/;key=value".') from None
@@ -90,20 +130,21 @@ class Wire:
         self.address = (
             f"sc://{self._builder.endpoint}" if hasattr(self._builder, "endpoint") else "its address"
         )
+        self.uses_tls = bool(getattr(self._builder, "_tls", False))
         self.channel: grpc.Channel = self._builder.toChannel()
 
     def reopen(self) -> None:
         """A channel that has failed waits longer and longer before it tries again."""
         self.channel = self._builder.toChannel()
 
-    def execute(self, envelope: Message, session_id: str, seconds: float | None) -> tuple[bytes, str]:
-        """The value that a Query gives, and the id that changes when the server makes the session anew."""
+    def execute(self, envelope: Message, session_id: str, seconds: float | None) -> tuple[bytes | None, str]:
+        """The Reply's bytes if one came, and the id that changes when the server makes the session anew."""
         request = proto.ExecutePlanRequest(session_id=session_id, client_type=self._builder.userAgent)
         request.user_context.user_id = self.user
         target = request.plan.command if envelope.DESCRIPTOR.name == "Command" else request.plan.root
         target.extension.Pack(envelope)
         stub = proto.SparkConnectServiceStub(self.channel)
-        value, incarnation = b"", ""
+        value, incarnation = None, ""
         for response in stub.ExecutePlan(request, metadata=self._builder.metadata(), timeout=seconds):
             incarnation = response.server_side_session_id
             if response.arrow_batch.row_count:

@@ -13,6 +13,9 @@ from sparkloom_protos.errors import PlanError, suggest
 
 CHUNK_BYTES = 8 << 20
 MAX_WORKERS = 4096
+EVERY_TENANT = "*"
+# Starts every tenant's token, so that a client, or a scanner for leaked secrets, can tell one.
+TOKEN_PREFIX = "sparkloom_"
 
 
 class Rule(NamedTuple):
@@ -28,6 +31,10 @@ PROBABILITY = Rule(lambda value: 0 <= value <= 1, "from 0 to 1")
 NAME = Rule(
     lambda value: re.fullmatch(r"\w[\w.-]{0,99}", value) is not None,
     "up to 100 letters, digits, '_', '.' and '-', starting with a letter or digit",
+)
+TENANT = Rule(
+    lambda value: re.fullmatch(r"\w[\w.@+-]{0,99}", value, re.ASCII) is not None,
+    "up to 100 ASCII letters, digits, '_', '.', '@', '+' and '-', starting with a letter or digit",
 )
 CLIENT_MADE_ID = Rule(lambda value: re.fullmatch("[0-9a-f]{32}", value) is not None, "32 hexadecimal digits")
 
@@ -46,6 +53,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("betas", "momentum", "outer_momentum", "lora_dropout"), BELOW_ONE),
     **dict.fromkeys(("Train.name", "FinishUpload.name"), NAME),
     **dict.fromkeys(("Command.id", "upload_id"), CLIENT_MADE_ID),
+    "ShareModel.tenant": Rule(
+        lambda value: value == EVERY_TENANT or TENANT.holds(value), f"'{EVERY_TENANT}', or {TENANT.wanted}"
+    ),
     "workers": Rule(lambda value: 1 <= value <= MAX_WORKERS, f"from 1 to {MAX_WORKERS}"),
     "seed": Rule(lambda value: value < 2**63, "below 2**63"),
     **dict.fromkeys(("validation_fraction", "mlm_probability"), FRACTION),
@@ -56,6 +66,9 @@ RULES: dict[str, Rule] = {
     ),
     "temperature": Rule(lambda value: value > 0, "above 0 (for greedy decoding, pass do_sample=False)"),
     "image_size": Rule(lambda value: 8 <= value <= 4096, "from 8 to 4096"),
+    **dict.fromkeys(
+        ("JobRef.id", "ModelRef.id", "owner"), Rule(lambda value: len(value) <= 256, "at most 256 characters")
+    ),
     "WatchJob.seconds": Rule(lambda value: 0 <= value <= 60, "from 0 to 60"),
     "stop_strings": Rule(bool, "a string that is not empty"),
 }
@@ -103,9 +116,12 @@ def _items(value: Any) -> list[Any]:
 def _check_value(owner: str, name: str, value: Any) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise PlanError(f"{name} must be a finite number, not {value}.")
+    # Never quoted here, nor passed to an HTTP library whose complaint would quote it.
+    if name == "token" and not re.fullmatch("[!-~]*", value):
+        raise PlanError("token must be ASCII, with no spaces or line breaks.")
     rule = RULES.get(f"{owner}.{name}") or RULES.get(name)
     if rule and not rule.holds(value):
-        raise PlanError(f"{name} must be {rule.wanted}, not {value!r}.")
+        raise PlanError(f"{name} must be {rule.wanted}, not {value!r:.300}.")
     choices = CHOICES.get(f"{owner}.{name}") or CHOICES.get(name)
     if choices and value not in choices:
         raise PlanError(f"{name} cannot be {value!r}. {suggest(value, choices)}")

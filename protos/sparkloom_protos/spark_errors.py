@@ -8,6 +8,7 @@ import grpc
 
 from sparkloom_protos.errors import (
     DataError,
+    NotAllowedError,
     PlanError,
     SetupError,
     SparkloomError,
@@ -16,6 +17,7 @@ from sparkloom_protos.errors import (
 )
 
 _NO_PLUGIN = re.compile(r"No handler found for extension|NO_HANDLER_FOR_EXTENSION")
+_REFUSED = re.compile(r"StatusCode\.(UNAUTHENTICATED|PERMISSION_DENIED)")
 _SESSION_LOST = re.compile(
     r"INVALID_HANDLE\.(SESSION_|OPERATION_)|NO_ACTIVE_SESSION|incorrect server side session"
 )
@@ -37,6 +39,10 @@ def translate(error: Exception) -> SparkloomError:
         return SetupError(
             "This Spark Connect server does not have the Sparkloom plugin. Start it with `sparkloom serve`, "
             "or with the settings from `sparkloom serve --print-conf`."
+        )
+    if _REFUSED.search(text):
+        return NotAllowedError(
+            "The server, or its proxy, does not accept the credentials. Check the address's ;token=."
         )
     if _SESSION_LOST.search(text):
         return SessionLostError("The Spark session has expired, or the server restarted. Connect again.")

@@ -12,16 +12,20 @@ import scala.util.{Try, Using}
 import org.json4s.DefaultFormats
 import org.json4s.jackson.Serialization
 
-import org.apache.spark.{SparkConf, SparkContext}
+import org.apache.spark.{SPARK_VERSION, SparkConf}
 import org.apache.spark.scheduler.{SparkListener, SparkListenerApplicationEnd, SparkListenerEvent}
 import org.apache.spark.sql.connect.service.SparkListenerConnectServiceStarted
+import org.apache.spark.util.SignalUtils
 
 /** Carries the coordinator's words to the client, without a stack trace. */
 class SparkloomException(message: String) extends RuntimeException(message, null, false, false)
 
 /** Named in spark.extraListeners, which unlike spark.plugins needs no jar on executors. */
 class Lifecycle(conf: SparkConf) extends SparkListener {
+  Identity.requireSafe(conf)
   Coordinator.start(conf)
+  // Not a shutdown hook, since jobs need all of Spark to reach a checkpoint. `false` lets the JVM end after.
+  for (signal <- Seq("TERM", "INT")) SignalUtils.register(signal) { Coordinator.drain(conf); false }
 
   override def onOtherEvent(event: SparkListenerEvent): Unit = event match {
     case started: SparkListenerConnectServiceStarted => Coordinator.port = started.bindingPort
@@ -61,6 +65,19 @@ private object Coordinator {
       if (!running.waitFor(10, SECONDS)) running.destroyForcibly()
     }
   }
+
+  /** The coordinator keeps to the time allowed. The limit here is for one that does not answer at all. */
+  def drain(conf: SparkConf): Unit = if (Files.exists(folder.resolve("socket"))) {
+    val asking = new Thread(() => Try(ask("Drain", Map.empty)), "sparkloom-drain")
+    asking.setDaemon(true)
+    asking.start()
+    val seconds = Try(conf.get("spark.sparkloom.drainSeconds").toDouble).getOrElse(0.0)
+    asking.join(SECONDS.toMillis(seconds.toLong + 30))
+  }
+
+  /** A question of the shim's own, which no client can put. */
+  def ask(kind: String, details: Map[String, String]): Array[Byte] =
+    call(kind, Map("user" -> "", "session" -> ""), json(details))
 
   def call(kind: String, caller: Map[String, String], payload: Array[Byte]): Array[Byte] =
     try Using.resource(connect()) { channel =>
@@ -108,21 +125,15 @@ private object Coordinator {
         .redirectOutput(ProcessBuilder.Redirect.INHERIT)
         .redirectError(ProcessBuilder.Redirect.INHERIT)
         .start()
-      tell(conf.getAll.toMap)
-      while (!process.waitFor(200, java.util.concurrent.TimeUnit.MILLISECONDS)) tell(clusterState)
+      val facts = Map("secret" -> Identity.secret, "spark" -> SPARK_VERSION, "java" -> sys.props("java.version"))
+      tell(conf.getAll.toMap ++ facts.map { case (name, value) => s"shim.$name" -> value })
+      while (!process.waitFor(200, java.util.concurrent.TimeUnit.MILLISECONDS)) tell(Workload.state + ("port" -> port))
     } catch {
       case error: IOException if !stopped => System.err.println(s"Sparkloom's coordinator ended: $error")
       case _: IOException =>
     }
     earlyExits = if (Files.exists(socket)) 0 else earlyExits + 1
     Thread.sleep(1000L * earlyExits.min(10))
-  }
-
-  private def clusterState: Map[String, Int] = {
-    val slots = SparkContext.getActive.flatMap { context =>
-      Try(context.maxNumConcurrentTasks(context.resourceProfileManager.defaultResourceProfile)).toOption
-    }
-    Map("port" -> port, "slots" -> slots.getOrElse(0))
   }
 
   private def tell(message: AnyRef): Unit = {
@@ -132,5 +143,5 @@ private object Coordinator {
 
   private def json(value: AnyRef): Array[Byte] = Serialization.write(value)(DefaultFormats).getBytes(UTF_8)
 
-  private def failure(kind: String, text: String) = new SparkloomException(s"[sparkloom:$kind] $text [/sparkloom]")
+  def failure(kind: String, text: String) = new SparkloomException(s"[sparkloom:$kind] $text [/sparkloom]")
 }

@@ -1,6 +1,7 @@
 // In Spark's package, since the slot count is not public.
 package org.apache.spark.sparkloom
 
+import java.nio.charset.StandardCharsets.UTF_8
 import java.util.Optional
 
 import org.apache.spark.connect.proto
@@ -8,22 +9,25 @@ import org.apache.spark.sql.catalyst.expressions.Expression
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan
 import org.apache.spark.sql.connect.planner.SparkConnectPlanner
 import org.apache.spark.sql.connect.plugin.{CommandPlugin, ExpressionPlugin, RelationPlugin}
+import org.apache.spark.sql.connect.service.SessionHolder
 import org.sparkproject.connect.protobuf.{Any => AnyMessage, CodedInputStream}
 
 /** The three entry points only recognise an envelope, hand it to the coordinator, or decline. */
 private object Envelope {
   private val RecursionLimit = 1024
 
+  def is(any: AnyMessage, name: String): Boolean = any.getTypeUrl.endsWith(s"/sparkloom.v1.$name")
+
   def open(message: Array[Byte], name: String): Option[Array[Byte]] = {
     val any = AnyMessage.parseFrom(message)
-    Option.when(any.getTypeUrl.endsWith(s"/sparkloom.v1.$name"))(any.getValue.toByteArray)
+    Option.when(is(any, name))(any.getValue.toByteArray)
   }
 
   def forward(message: Array[Byte], name: String, planner: SparkConnectPlanner): Option[Array[Byte]] =
-    open(message, name).map { payload =>
-      val caller = planner.sessionHolder
-      Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
-    }
+    open(message, name).map(send(name, _, planner.sessionHolder))
+
+  def send(name: String, payload: Array[Byte], caller: SessionHolder): Array[Byte] =
+    Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
 
   /** Plans nest deeper than protobuf allows by default. */
   def deep(bytes: Array[Byte]): CodedInputStream = {
@@ -41,8 +45,18 @@ class Commands extends CommandPlugin {
 class Relations extends RelationPlugin {
   // "StockRelation" holds a client's plan as bytes, so that the coordinator builds on it unparsed.
   override def transform(message: Array[Byte], planner: SparkConnectPlanner): Optional[LogicalPlan] = {
-    val stock = Envelope.open(message, "StockRelation").orElse(Envelope.forward(message, "Query", planner))
+    val stock = Envelope
+      .open(message, "StockRelation")
+      .orElse(Envelope.open(message, "LabelledRelation").map(takeLabel(_, planner)))
+      .orElse(Envelope.forward(message, "Query", planner))
     Optional.ofNullable(stock.map(bytes => planner.transformRelation(proto.Relation.parseFrom(Envelope.deep(bytes)))).orNull)
+  }
+
+  // One line of text for the Spark UI, and then a stock relation.
+  private def takeLabel(payload: Array[Byte], planner: SparkConnectPlanner): Array[Byte] = {
+    val (label, relation) = payload.splitAt(payload.indexOf('\n'.toByte) + 1)
+    Workload.label(new String(label, UTF_8).trim, planner.sessionHolder)
+    relation
   }
 }
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from sparkloom_protos.errors import SparkloomError
-from sparkloom_server.launch import serve
+from sparkloom_server.launch import serve, token_commands
 
 
 def main() -> int:
@@ -14,11 +14,19 @@ def main() -> int:
     commands = parser.add_subparsers(required=True)
     serving = commands.add_parser(
         "serve",
+        help="run a server",
         description="Run a Spark Connect server with Sparkloom, until Ctrl-C.",
         epilog="example: sparkloom serve --master spark://head:7077 --store s3://corp/sparkloom",
     )
     serve.add_arguments(serving)
     serving.set_defaults(run=serve.serve)
+    tokens = commands.add_parser(
+        "tokens",
+        help="create, list and revoke tenants' tokens",
+        description="Manage tenants' tokens. A running server follows within two seconds.",
+        epilog="example: sparkloom tokens create ada --config sparkloom.conf",
+    )
+    token_commands.add_arguments(tokens)
     arguments = parser.parse_args()
     try:
         return arguments.run(arguments)

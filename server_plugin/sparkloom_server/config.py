@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from sparkloom_protos.errors import SetupError, suggest
+from sparkloom_protos.places import default_store
 
 PREFIX = "spark.sparkloom."
+MB, GB = 10**6, 10**9
+_ONE_TENANT = "tenant."
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
-def default_store() -> str:
-    data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
-    return os.environ.get("SPARKLOOM_STORE") or str(data_home / "sparkloom")
+class Quota(msgspec.Struct, frozen=True, rename="camel"):
+    """What one tenant may have at a time. 0 sets no bound."""
+
+    max_running_jobs: Count = 0
+    max_queued_jobs: Count = 1000
+    max_workers: Count = 0
+    max_stored_gb: NotNegative = 0
 
 
-class Config(msgspec.Struct, frozen=True, rename="camel"):
+class Config(Quota, frozen=True, rename="camel"):
     store: str = msgspec.field(default_factory=default_store)
     python: str = ""
     allow_user_code: bool = False
@@ -35,17 +41,70 @@ class Config(msgspec.Struct, frozen=True, rename="camel"):
     stall_seconds: Positive = 120
     max_retries: Count = 5
     retention_hours: NotNegative = 168
+    drain_seconds: NotNegative = 25
+
+    # Left empty it is "none", but then only loopback may be listened on.
+    authentication: Literal["", "none", "tokens", "proxy", "tokens,proxy", "proxy,tokens"] = ""
+    proxy_secret_file: str = ""
+    admins: str = ""
+
+    max_plan_mb: Positive = 32
+    max_upload_gb: Positive = 20
+    max_model_gb: Positive = 50
+    max_new_tokens: Annotated[int, msgspec.Meta(gt=0)] = 4096
+
+    audit_log: str = ""
+    metrics_host: str = "127.0.0.1"
+    metrics_port: Port = 0
+
+    # From spark.sparkloom.tenant.<name>.<setting>.
+    tenant: dict[str, Quota] = msgspec.field(default_factory=dict)
 
     @classmethod
     def from_spark(cls, properties: Mapping[str, str]) -> Config:
-        values = {
-            key.removeprefix(PREFIX): value for key, value in properties.items() if key.startswith(PREFIX)
+        general: dict[str, str] = {}
+        by_tenant: dict[str, dict[str, str]] = {}
+        for key, value in properties.items():
+            if key.startswith(PREFIX + _ONE_TENANT):
+                tenant, _, name = key.removeprefix(PREFIX + _ONE_TENANT).rpartition(".")
+                if not tenant:
+                    raise SetupError(f"{key} names no tenant, as {PREFIX}tenant.ada.maxWorkers does.")
+                by_tenant.setdefault(tenant, {})[name] = value
+            elif key.startswith(PREFIX):
+                general[key.removeprefix(PREFIX)] = value
+        config = _convert(general, cls, PREFIX)
+        if config.trusts("proxy") and not config.proxy_secret_file:
+            raise SetupError(f"A proxy must prove itself. Set {PREFIX}proxySecretFile.")
+        usual = {name: general[name] for name in general.keys() & Quota.__struct_encode_fields__}
+        quotas = {
+            tenant: _convert(usual | values, Quota, f"{PREFIX}{_ONE_TENANT}{tenant}.")
+            for tenant, values in by_tenant.items()
         }
-        known = cls.__struct_encode_fields__
-        for name in values:
-            if name not in known:
-                raise SetupError(f"There is no setting {PREFIX}{name}. {suggest(name, known)}")
-        try:
-            return msgspec.convert(values, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"A setting is wrong: {str(error).replace('$.', PREFIX)}.") from None
+        return msgspec.structs.replace(config, tenant=quotas)
+
+    @property
+    def authenticates(self) -> bool:
+        return self.authentication not in ("", "none")
+
+    def trusts(self, source: Literal["tokens", "proxy"]) -> bool:
+        return source in self.authentication.split(",")
+
+    def is_admin(self, tenant: str) -> bool:
+        return bool(tenant) and tenant in map(str.strip, self.admins.split(","))
+
+    def quota(self, tenant: str) -> Quota:
+        return self.tenant.get(tenant, self)
+
+
+_Settings = TypeVar("_Settings", bound=Quota)
+
+
+def _convert(values: Mapping[str, Any], kind: type[_Settings], prefix: str) -> _Settings:
+    known = kind.__struct_encode_fields__
+    for name in values:
+        if name not in known:
+            raise SetupError(f"There is no setting {prefix}{name}. {suggest(name, known)}")
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"A setting is wrong: {str(error).replace('$.', prefix)}.") from None

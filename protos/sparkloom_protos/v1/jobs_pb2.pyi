@@ -8,10 +8,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobRef(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "owner")
     ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class WatchJob(_message.Message):
     __slots__ = ("job", "seconds")
@@ -22,7 +24,7 @@ class WatchJob(_message.Message):
     def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step")
+    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,8 @@ class JobInfo(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_POSITION_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: str
@@ -66,7 +70,9 @@ class JobInfo(_message.Message):
     failure: Failure
     model: _models_pb2.ModelInfo
     checkpoint_step: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ...) -> None: ...
+    owner: str
+    queue_position: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message")

@@ -7,18 +7,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ModelRef(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "owner")
     ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ModelName(_message.Message):
-    __slots__ = ("name", "version")
+    __slots__ = ("name", "version", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("hub", "stored", "folder_uri", "trust_remote_code")
@@ -43,7 +47,7 @@ class HubModel(_message.Message):
     def __init__(self, id: _Optional[str] = ..., revision: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels")
+    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels", "owner", "shared_with", "provenance")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +67,9 @@ class ModelInfo(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    SHARED_WITH_FIELD_NUMBER: _ClassVar[int]
+    PROVENANCE_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -75,7 +82,20 @@ class ModelInfo(_message.Message):
     size_bytes: int
     has_adapter: bool
     labels: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ...) -> None: ...
+    owner: str
+    shared_with: _containers.RepeatedScalarFieldContainer[str]
+    provenance: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ..., owner: _Optional[str] = ..., shared_with: _Optional[_Iterable[str]] = ..., provenance: _Optional[str] = ...) -> None: ...
+
+class ShareModel(_message.Message):
+    __slots__ = ("model", "tenant", "withdraw")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
+    model: ModelRef
+    tenant: str
+    withdraw: bool
+    def __init__(self, model: _Optional[_Union[ModelRef, _Mapping]] = ..., tenant: _Optional[str] = ..., withdraw: bool = ...) -> None: ...
 
 class ModelList(_message.Message):
     __slots__ = ("models",)
@@ -126,16 +146,18 @@ class ReadFile(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelRef, _Mapping]] = ..., sha256: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class UploadChunk(_message.Message):
-    __slots__ = ("upload_id", "file", "offset", "data")
+    __slots__ = ("upload_id", "file", "offset", "data", "total_bytes")
     UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     upload_id: str
     file: int
     offset: int
     data: bytes
-    def __init__(self, upload_id: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    total_bytes: int
+    def __init__(self, upload_id: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class FinishUpload(_message.Message):
     __slots__ = ("upload_id", "files", "name", "task")

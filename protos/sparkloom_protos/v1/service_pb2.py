@@ -28,7 +28,7 @@ from sparkloom_protos.v1 import models_pb2 as sparkloom__protos_dot_v1_dot_model
 from sparkloom_protos.v1 import training_pb2 as sparkloom__protos_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sparkloom_protos/v1/service.proto\x12\x0csparkloom.v1\x1a#sparkloom_protos/v1/inference.proto\x1a\x1esparkloom_protos/v1/jobs.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"1\n\x04Peer\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07release\x18\x02 \x01(\t\"\xe9\x03\n\x07\x43ommand\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\n\n\x02id\x18\x02 \x01(\t\x12$\n\x05train\x18\x03 \x01(\x0b\x32\x13.sparkloom.v1.TrainH\x00\x12*\n\ncancel_job\x18\x04 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12*\n\nresume_job\x18\x05 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12*\n\ndelete_job\x18\x06 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12\x31\n\x0cimport_model\x18\x07 \x01(\x0b\x32\x19.sparkloom.v1.ImportModelH\x00\x12.\n\x0c\x64\x65lete_model\x18\x08 \x01(\x0b\x32\x16.sparkloom.v1.ModelRefH\x00\x12\x31\n\x0c\x65xport_model\x18\t \x01(\x0b\x32\x19.sparkloom.v1.ExportModelH\x00\x12\x31\n\x0cupload_chunk\x18\n \x01(\x0b\x32\x19.sparkloom.v1.UploadChunkH\x00\x12\x33\n\rfinish_upload\x18\x0b \x01(\x0b\x32\x1a.sparkloom.v1.FinishUploadH\x00\x42\x06\n\x04kind\"\x84\x04\n\x05Query\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\'\n\x06server\x18\x02 \x01(\x0b\x32\x15.sparkloom.v1.NothingH\x00\x12+\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.sparkloom.v1.CommandRefH\x00\x12#\n\x03job\x18\x04 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12%\n\x04jobs\x18\x05 \x01(\x0b\x32\x15.sparkloom.v1.NothingH\x00\x12\'\n\x07history\x18\x06 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12(\n\x05model\x18\x07 \x01(\x0b\x32\x17.sparkloom.v1.ModelNameH\x00\x12\'\n\x06models\x18\x08 \x01(\x0b\x32\x15.sparkloom.v1.NothingH\x00\x12+\n\tread_file\x18\t \x01(\x0b\x32\x16.sparkloom.v1.ReadFileH\x00\x12*\n\x08\x65valuate\x18\n \x01(\x0b\x32\x16.sparkloom.v1.EvaluateH\x00\x12+\n\x08\x66unction\x18\x0b \x01(\x0b\x32\x17.sparkloom.v1.ModelCallH\x00\x12+\n\twatch_job\x18\x0c \x01(\x0b\x32\x16.sparkloom.v1.WatchJobH\x00\x42\x06\n\x04kind\"Q\n\x04\x43\x61ll\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12%\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x17.sparkloom.v1.ModelCall\"\x85\x03\n\x05Reply\x12*\n\x06server\x18\x01 \x01(\x0b\x32\x18.sparkloom.v1.ServerInfoH\x00\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x15.sparkloom.v1.JobInfoH\x00\x12%\n\x04jobs\x18\x03 \x01(\x0b\x32\x15.sparkloom.v1.JobListH\x00\x12(\n\x07history\x18\x04 \x01(\x0b\x32\x15.sparkloom.v1.HistoryH\x00\x12(\n\x05model\x18\x05 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfoH\x00\x12)\n\x06models\x18\x06 \x01(\x0b\x32\x17.sparkloom.v1.ModelListH\x00\x12\'\n\x05\x66iles\x18\x07 \x01(\x0b\x32\x16.sparkloom.v1.FileListH\x00\x12\x0f\n\x05\x63hunk\x18\x08 \x01(\x0cH\x00\x12.\n\nevaluation\x18\t \x01(\x0b\x32\x18.sparkloom.v1.EvaluationH\x00\x12\x12\n\x08\x66unction\x18\n \x01(\x0cH\x00\x42\x06\n\x04kind\"\t\n\x07Nothing\"\x18\n\nCommandRef\x12\n\n\x02id\x18\x01 \x01(\t\"r\n\nServerInfo\x12\"\n\x06server\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\r\n\x05slots\x18\x02 \x01(\r\x12\x1a\n\x12\x64ynamic_allocation\x18\x03 \x01(\x08\x12\x15\n\rspark_version\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sparkloom_protos/v1/service.proto\x12\x0csparkloom.v1\x1a#sparkloom_protos/v1/inference.proto\x1a\x1esparkloom_protos/v1/jobs.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"1\n\x04Peer\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07release\x18\x02 \x01(\t\"\xca\x04\n\x07\x43ommand\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\n\n\x02id\x18\x02 \x01(\t\x12$\n\x05train\x18\x03 \x01(\x0b\x32\x13.sparkloom.v1.TrainH\x00\x12*\n\ncancel_job\x18\x04 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12*\n\nresume_job\x18\x05 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12*\n\ndelete_job\x18\x06 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12\x31\n\x0cimport_model\x18\x07 \x01(\x0b\x32\x19.sparkloom.v1.ImportModelH\x00\x12.\n\x0c\x64\x65lete_model\x18\x08 \x01(\x0b\x32\x16.sparkloom.v1.ModelRefH\x00\x12\x31\n\x0c\x65xport_model\x18\t \x01(\x0b\x32\x19.sparkloom.v1.ExportModelH\x00\x12\x31\n\x0cupload_chunk\x18\n \x01(\x0b\x32\x19.sparkloom.v1.UploadChunkH\x00\x12\x33\n\rfinish_upload\x18\x0b \x01(\x0b\x32\x1a.sparkloom.v1.FinishUploadH\x00\x12/\n\x0bshare_model\x18\x0c \x01(\x0b\x32\x18.sparkloom.v1.ShareModelH\x00\x12.\n\rcheck_cluster\x18\r \x01(\x0b\x32\x15.sparkloom.v1.NothingH\x00\x42\x06\n\x04kind\"\x84\x04\n\x05Query\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\'\n\x06server\x18\x02 \x01(\x0b\x32\x15.sparkloom.v1.NothingH\x00\x12+\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.sparkloom.v1.CommandRefH\x00\x12#\n\x03job\x18\x04 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12%\n\x04jobs\x18\x05 \x01(\x0b\x32\x15.sparkloom.v1.ListingH\x00\x12\'\n\x07history\x18\x06 \x01(\x0b\x32\x14.sparkloom.v1.JobRefH\x00\x12(\n\x05model\x18\x07 \x01(\x0b\x32\x17.sparkloom.v1.ModelNameH\x00\x12\'\n\x06models\x18\x08 \x01(\x0b\x32\x15.sparkloom.v1.ListingH\x00\x12+\n\tread_file\x18\t \x01(\x0b\x32\x16.sparkloom.v1.ReadFileH\x00\x12*\n\x08\x65valuate\x18\n \x01(\x0b\x32\x16.sparkloom.v1.EvaluateH\x00\x12+\n\x08\x66unction\x18\x0b \x01(\x0b\x32\x17.sparkloom.v1.ModelCallH\x00\x12+\n\twatch_job\x18\x0c \x01(\x0b\x32\x16.sparkloom.v1.WatchJobH\x00\x42\x06\n\x04kind\"Q\n\x04\x43\x61ll\x12\"\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12%\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x17.sparkloom.v1.ModelCall\"\xb0\x03\n\x05Reply\x12*\n\x06server\x18\x01 \x01(\x0b\x32\x18.sparkloom.v1.ServerInfoH\x00\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x15.sparkloom.v1.JobInfoH\x00\x12%\n\x04jobs\x18\x03 \x01(\x0b\x32\x15.sparkloom.v1.JobListH\x00\x12(\n\x07history\x18\x04 \x01(\x0b\x32\x15.sparkloom.v1.HistoryH\x00\x12(\n\x05model\x18\x05 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfoH\x00\x12)\n\x06models\x18\x06 \x01(\x0b\x32\x17.sparkloom.v1.ModelListH\x00\x12\'\n\x05\x66iles\x18\x07 \x01(\x0b\x32\x16.sparkloom.v1.FileListH\x00\x12\x0f\n\x05\x63hunk\x18\x08 \x01(\x0cH\x00\x12.\n\nevaluation\x18\t \x01(\x0b\x32\x18.sparkloom.v1.EvaluationH\x00\x12\x12\n\x08\x66unction\x18\n \x01(\x0cH\x00\x12)\n\x06\x63hecks\x18\x0b \x01(\x0b\x32\x17.sparkloom.v1.CheckListH\x00\x42\x06\n\x04kind\"\t\n\x07Nothing\"3\n\x07Listing\x12\x18\n\x0b\x61ll_tenants\x18\x01 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_all_tenants\"\x18\n\nCommandRef\x12\n\n\x02id\x18\x01 \x01(\t\"\xbe\x01\n\nServerInfo\x12\"\n\x06server\x18\x01 \x01(\x0b\x32\x12.sparkloom.v1.Peer\x12\r\n\x05slots\x18\x02 \x01(\r\x12\x1a\n\x12\x64ynamic_allocation\x18\x03 \x01(\x08\x12\x15\n\rspark_version\x18\x04 \x01(\t\x12\x14\n\x0cjava_version\x18\x05 \x01(\t\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\r\n\x05\x61\x64min\x18\x07 \x01(\x08\x12\x15\n\rauthenticates\x18\x08 \x01(\x08\">\n\x05\x43heck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ok\x18\x02 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\"0\n\tCheckList\x12#\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x13.sparkloom.v1.Checkb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,17 +38,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PEER']._serialized_start=190
   _globals['_PEER']._serialized_end=239
   _globals['_COMMAND']._serialized_start=242
-  _globals['_COMMAND']._serialized_end=731
-  _globals['_QUERY']._serialized_start=734
-  _globals['_QUERY']._serialized_end=1250
-  _globals['_CALL']._serialized_start=1252
-  _globals['_CALL']._serialized_end=1333
-  _globals['_REPLY']._serialized_start=1336
-  _globals['_REPLY']._serialized_end=1725
-  _globals['_NOTHING']._serialized_start=1727
-  _globals['_NOTHING']._serialized_end=1736
-  _globals['_COMMANDREF']._serialized_start=1738
-  _globals['_COMMANDREF']._serialized_end=1762
-  _globals['_SERVERINFO']._serialized_start=1764
-  _globals['_SERVERINFO']._serialized_end=1878
+  _globals['_COMMAND']._serialized_end=828
+  _globals['_QUERY']._serialized_start=831
+  _globals['_QUERY']._serialized_end=1347
+  _globals['_CALL']._serialized_start=1349
+  _globals['_CALL']._serialized_end=1430
+  _globals['_REPLY']._serialized_start=1433
+  _globals['_REPLY']._serialized_end=1865
+  _globals['_NOTHING']._serialized_start=1867
+  _globals['_NOTHING']._serialized_end=1876
+  _globals['_LISTING']._serialized_start=1878
+  _globals['_LISTING']._serialized_end=1929
+  _globals['_COMMANDREF']._serialized_start=1931
+  _globals['_COMMANDREF']._serialized_end=1955
+  _globals['_SERVERINFO']._serialized_start=1958
+  _globals['_SERVERINFO']._serialized_end=2148
+  _globals['_CHECK']._serialized_start=2150
+  _globals['_CHECK']._serialized_end=2212
+  _globals['_CHECKLIST']._serialized_start=2214
+  _globals['_CHECKLIST']._serialized_end=2262
 # @@protoc_insertion_point(module_scope)

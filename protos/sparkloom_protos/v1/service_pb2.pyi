@@ -2,9 +2,10 @@ from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
 from sparkloom_protos.v1 import jobs_pb2 as _jobs_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -17,7 +18,7 @@ class Peer(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload")
+    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +30,8 @@ class Command(_message.Message):
     EXPORT_MODEL_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_CHUNK_FIELD_NUMBER: _ClassVar[int]
     FINISH_UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    SHARE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    CHECK_CLUSTER_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     id: str
     train: _training_pb2.Train
@@ -40,7 +43,9 @@ class Command(_message.Message):
     export_model: _models_pb2.ExportModel
     upload_chunk: _models_pb2.UploadChunk
     finish_upload: _models_pb2.FinishUpload
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ...) -> None: ...
+    share_model: _models_pb2.ShareModel
+    check_cluster: Nothing
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function", "watch_job")
@@ -60,15 +65,15 @@ class Query(_message.Message):
     server: Nothing
     outcome: CommandRef
     job: _jobs_pb2.JobRef
-    jobs: Nothing
+    jobs: Listing
     history: _jobs_pb2.JobRef
     model: _models_pb2.ModelName
-    models: Nothing
+    models: Listing
     read_file: _models_pb2.ReadFile
     evaluate: _inference_pb2.Evaluate
     function: _inference_pb2.ModelCall
     watch_job: _jobs_pb2.WatchJob
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Nothing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Nothing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ...) -> None: ...
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -79,7 +84,7 @@ class Call(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function")
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function", "checks")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +95,7 @@ class Reply(_message.Message):
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
     server: ServerInfo
     job: _jobs_pb2.JobInfo
     jobs: _jobs_pb2.JobList
@@ -100,11 +106,18 @@ class Reply(_message.Message):
     chunk: bytes
     evaluation: _inference_pb2.Evaluation
     function: bytes
-    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ...) -> None: ...
+    checks: CheckList
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Listing(_message.Message):
+    __slots__ = ("all_tenants",)
+    ALL_TENANTS_FIELD_NUMBER: _ClassVar[int]
+    all_tenants: bool
+    def __init__(self, all_tenants: bool = ...) -> None: ...
 
 class CommandRef(_message.Message):
     __slots__ = ("id",)
@@ -113,13 +126,39 @@ class CommandRef(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class ServerInfo(_message.Message):
-    __slots__ = ("server", "slots", "dynamic_allocation", "spark_version")
+    __slots__ = ("server", "slots", "dynamic_allocation", "spark_version", "java_version", "tenant", "admin", "authenticates")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_ALLOCATION_FIELD_NUMBER: _ClassVar[int]
     SPARK_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JAVA_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ADMIN_FIELD_NUMBER: _ClassVar[int]
+    AUTHENTICATES_FIELD_NUMBER: _ClassVar[int]
     server: Peer
     slots: int
     dynamic_allocation: bool
     spark_version: str
-    def __init__(self, server: _Optional[_Union[Peer, _Mapping]] = ..., slots: _Optional[int] = ..., dynamic_allocation: bool = ..., spark_version: _Optional[str] = ...) -> None: ...
+    java_version: str
+    tenant: str
+    admin: bool
+    authenticates: bool
+    def __init__(self, server: _Optional[_Union[Peer, _Mapping]] = ..., slots: _Optional[int] = ..., dynamic_allocation: bool = ..., spark_version: _Optional[str] = ..., java_version: _Optional[str] = ..., tenant: _Optional[str] = ..., admin: bool = ..., authenticates: bool = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("name", "ok", "detail", "fix")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OK_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FIX_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ok: bool
+    detail: str
+    fix: str
+    def __init__(self, name: _Optional[str] = ..., ok: bool = ..., detail: _Optional[str] = ..., fix: _Optional[str] = ...) -> None: ...
+
+class CheckList(_message.Message):
+    __slots__ = ("checks",)
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    checks: _containers.RepeatedCompositeFieldContainer[Check]
+    def __init__(self, checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ...) -> None: ...

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import shutil
 import signal
@@ -11,18 +10,24 @@ import sys
 import threading
 from pathlib import Path
 
+from sparkloom_server.config import PREFIX
+from sparkloom_server.coordinator import logs
 from sparkloom_server.coordinator.cluster import Cluster
-from sparkloom_server.coordinator.service import Service
-from sparkloom_server.coordinator.shim_socket import ShimSocket
 
 
 def main() -> None:
     # Ctrl-C reaches the whole process group, and the JVM decides when we end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("sparkloom_server").setLevel(logging.INFO)
+    logs.log_to_stderr()
     folder = Path(sys.argv[1])
     cluster = Cluster(json.loads(sys.stdin.buffer.readline()))
+    if cluster.properties.get(f"{PREFIX}authentication", "") not in ("", "none"):
+        # Or the driver's own hub login would open its gated models to all. Read when the library is imported.
+        os.environ.setdefault("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from sparkloom_server.coordinator.service import Service
+    from sparkloom_server.coordinator.shim_socket import ShimSocket
+
     service = Service(cluster, folder)
     threading.Thread(target=ShimSocket(folder / "socket", service.answer).serve_forever, daemon=True).start()
     threading.Thread(target=service.run, daemon=True).start()

@@ -14,7 +14,7 @@ import sparkloom_protos
 from sparkloom_protos import rules
 from sparkloom_protos.errors import PlanError, SetupError, UnreachableError
 from sparkloom_protos.v1.service_pb2 import Call, Command, Query, Reply
-from sparkloom_server.coordinator import policy, spark
+from sparkloom_server.coordinator import limits, logs, metrics, policy, spark
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.handlers import Commands, Queries
 from sparkloom_server.coordinator.jobs import Jobs
@@ -33,23 +33,39 @@ class Api:
 
     def answer(self, name: str, caller: Caller, payload: bytes) -> bytes:
         envelope = _open(name, payload)
-        policy.check_code(self._context.config, envelope)
-        if isinstance(envelope, Call):
-            return Queries(self._context, self._jobs, caller).expression(envelope.call)
-        kind = envelope.WhichOneof("kind")
+        kind = "call" if isinstance(envelope, Call) else envelope.WhichOneof("kind")
         if kind is None:
             raise PlanError(f"The {name} is empty.")
-        request = getattr(envelope, kind)
-        if isinstance(envelope, Command):
-            handler = getattr(Commands(self._context, self._jobs, caller, envelope.id), kind)
-            self._once(caller, envelope.id, lambda: handler(request))
-            return b""
-        if kind == "outcome":
-            return spark.one_value(self._outcome(caller, request.id).SerializeToString())
-        reply = getattr(Queries(self._context, self._jobs, caller), kind)(request)
+        with metrics.measured(kind):
+            reply = self._reply(caller, envelope, kind, len(payload))
         return spark.one_value(reply.SerializeToString()) if isinstance(reply, Reply) else reply
 
-    def _once(self, caller: Caller, command_id: str, act: Callable[[], Reply | None]) -> None:
+    def _reply(self, caller: Caller, envelope: Message, kind: str, size: int) -> Reply | bytes:
+        request = getattr(envelope, kind)
+        if isinstance(envelope, Command):
+            return self._once(caller, envelope.id, lambda: self._carry_out(caller, envelope, kind, size))
+        self._check(envelope, size)
+        if kind == "outcome":
+            return self._outcome(caller, request.id)
+        return getattr(Queries(self._context, self._jobs, caller), kind)(request)
+
+    def _check(self, envelope: Message, size: int) -> None:
+        limits.check_envelope(self._context.config, envelope, size)
+        policy.check_code(self._context.config, envelope)
+
+    def _carry_out(self, caller: Caller, command: Command, kind: str, size: int) -> Reply | None:
+        commands, outcome = Commands(self._context, self._jobs, caller, command.id), "ok"
+        try:
+            self._check(command, size)
+            return getattr(commands, kind)(getattr(command, kind))
+        except Exception as error:
+            outcome = type(error).__name__
+            raise
+        finally:
+            if kind != "upload_chunk" or outcome != "ok":
+                logs.audit(kind, tenant=caller.user, outcome=outcome, **commands.subject)
+
+    def _once(self, caller: Caller, command_id: str, act: Callable[[], Reply | None]) -> Reply:
         """A command that comes again waits for the first one's outcome. One that failed may be tried anew."""
         if not command_id:
             raise PlanError("A command needs an id.")
@@ -66,7 +82,7 @@ class Api:
                 with self._lock:
                     del self._outcomes[key]
                 mine.set_exception(error)
-        outcome.result()
+        return outcome.result()
 
     def _outcome(self, caller: Caller, command_id: str) -> Reply:
         outcome = self._outcomes.get((caller.user, command_id))

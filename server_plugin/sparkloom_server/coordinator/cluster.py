@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Mapping
 
 # Executors take this long to register after the driver starts.
 _SETTLING_SECONDS = 30
+# Shorter spells are only the gaps between the stages of one query.
+_SPELL_SECONDS = 1
 
 
 class Cluster:
@@ -15,17 +18,32 @@ class Cluster:
         self.properties = properties
         self.port = 0
         self.slots = 0
+        self.busy_slots = 0
         self.listening = threading.Event()
         master = properties.get("spark.master", "")
         self._in_one_process = master == "local" or master.startswith("local[")
         enabled = properties.get("spark.dynamicAllocation.enabled", "").lower() == "true"
         self.dynamic_allocation = enabled and not self._in_one_process
         self._started_at = int(properties.get("spark.app.startTime", 0)) / 1000
+        self._queries_seen_at = -math.inf
+        self._starved_since = math.inf
 
-    def update(self, port: int, slots: int) -> None:
-        self.port, self.slots = port, slots
+    def update(self, port: int, slots: int, busy: int, queries: int, starved: int) -> None:
+        self.port, self.slots, self.busy_slots = port, slots, busy
+        if queries:
+            self._queries_seen_at = time.monotonic()
+        self._starved_since = min(self._starved_since, time.monotonic()) if starved else math.inf
         if port:
             self.listening.set()
+
+    @property
+    def runs_queries(self) -> bool:
+        """A query is any Spark work that is not a running job: scoring, SQL, or copying a new job's data."""
+        return time.monotonic() - self._queries_seen_at < _SPELL_SECONDS
+
+    @property
+    def starves_queries(self) -> bool:
+        return time.monotonic() - self._starved_since > _SPELL_SECONDS
 
     def settled_slots(self, wanted: int) -> int:
         """On a server that has just started, waits a little for `wanted` slots."""

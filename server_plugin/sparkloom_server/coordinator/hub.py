@@ -17,6 +17,8 @@ from huggingface_hub.errors import (
 from sparkloom_protos.errors import NotFoundError, SparkloomError, UnreachableError, suggest
 from sparkloom_protos.model_files import select_model_files
 from sparkloom_protos.v1.models_pb2 import HubModel
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator import limits
 from sparkloom_server.coordinator.records import HubRecord
 from sparkloom_server.coordinator.space import FILES, Space
 from sparkloom_server.store.folders import file_chunks
@@ -24,19 +26,26 @@ from sparkloom_server.store.folders import file_chunks
 _HUB_TIMEOUT_SECONDS = 10
 
 
-def fetch(space: Space, model: HubModel, *, weights: bool, code: bool) -> HubRecord:
+def fetch(config: Config, space: Space, model: HubModel, *, weights: bool, code: bool) -> HubRecord:
     try:
-        commit, names = _pin(model)
+        commit, sizes = _pin(model)
         record_id = hashlib.sha256(repr((model.id, commit, weights, code)).encode()).hexdigest()[:32]
         if known := space.hub.get(record_id):
             return known
+        names = select_model_files(sizes, weights=weights, code=code)
+        size = sum(sizes[name] for name in names)
+        limits.check_model(config, size)
+        limits.check_room(config, space, size)
         record = HubRecord(record_id, model.id, commit, {})
         folder = space.new_folder(FILES)
         # What a private token fetched must not stay in the cache that all owners share.
         with tempfile.TemporaryDirectory(prefix="sparkloom-hub-") as private:
             access = {"token": model.token, "cache_dir": private} if model.token else {}
-            for name in select_model_files(names, weights=weights, code=code):
+            for name in names:
                 path = huggingface_hub.hf_hub_download(model.id, name, revision=commit, **access)  # type: ignore[call-overload]
+                # A mirror may not have told the sizes.
+                size += Path(path).stat().st_size - sizes[name]
+                limits.check_model(config, size)
                 record.files[name] = space.store.put(folder, file_chunks(Path(path)))
     except SparkloomError:
         raise
@@ -46,11 +55,16 @@ def fetch(space: Space, model: HubModel, *, weights: bool, code: bool) -> HubRec
     return record
 
 
-def _pin(model: HubModel) -> tuple[str, list[str]]:
+def _pin(model: HubModel) -> tuple[str, dict[str, int]]:
+    """The commit, and the size of each of its files."""
     revision = model.revision or None
     try:
         info = huggingface_hub.model_info(
-            model.id, revision=revision, token=model.token or None, timeout=_HUB_TIMEOUT_SECONDS
+            model.id,
+            revision=revision,
+            token=model.token or None,
+            files_metadata=True,
+            timeout=_HUB_TIMEOUT_SECONDS,
         )
     except (HfHubHTTPError, HFValidationError):
         raise
@@ -60,8 +74,10 @@ def _pin(model: HubModel) -> tuple[str, list[str]]:
         if not isinstance(config, str):
             raise
         folder = Path(config).parent
-        return folder.name, [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
-    return str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
+        return folder.name, {
+            file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*")
+        }
+    return str(info.sha), {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
 
 
 def _explain(space: Space, model: HubModel, error: Exception) -> SparkloomError:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import threading
+import time
 
-from sparkloom_protos.errors import NotFoundError, PlanError, TrainingError
+from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError, TrainingError, UnreachableError
+from sparkloom_protos.v1.jobs_pb2 import JobInfo
 from sparkloom_protos.v1.training_pb2 import Train
+from sparkloom_server.config import PREFIX
+from sparkloom_server.coordinator import limits, spark
 from sparkloom_server.coordinator.admission import Admission
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.job import Job
@@ -14,6 +19,8 @@ from sparkloom_server.coordinator.runner import Runner
 from sparkloom_server.coordinator.shim_socket import Caller
 from sparkloom_server.coordinator.submission import Submission
 
+log = logging.getLogger(__name__)
+
 # How long `cancel` waits to be able to answer that the job has stopped.
 _CANCEL_SECONDS = 2
 
@@ -21,16 +28,16 @@ _CANCEL_SECONDS = 2
 class Jobs:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._admission = Admission(context)
+        self.admission = Admission(context)
         self._jobs: dict[tuple[str, str], Job] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def recover(self) -> None:
         """Takes up whatever was unfinished when the last coordinator ended."""
         found = [
             Job(space, record) for space in self._context.spaces.every() for record in space.jobs.readable()
         ]
-        for job in sorted(found, key=lambda job: job.record.created_at):
+        for job in sorted(found, key=lambda job: job.record.in_line_since):
             self._add(job)
             if job.record.status == SUBMITTING:
                 job.finish(
@@ -45,35 +52,58 @@ class Jobs:
 
     def every(self) -> list[Job]:
         with self._lock:
-            return list(self._jobs.values())
+            jobs = list(self._jobs.values())
+        return sorted(jobs, key=lambda job: job.record.created_at, reverse=True)
 
     def of(self, owner: str) -> list[Job]:
-        mine = (job for job in self.every() if job.record.owner == owner)
-        return sorted(mine, key=lambda job: job.record.created_at, reverse=True)
+        return [job for job in self.every() if job.record.owner == owner]
+
+    def status(self, job: Job) -> str:
+        """A job that has paused is queued again, whatever its record says."""
+        return QUEUED if self.admission.place(job) and not job.record.finished else job.record.status
+
+    def describe(self, job: Job) -> JobInfo:
+        place, info = self.admission.place(job), job.describe()
+        info.owner = job.record.owner
+        if place and not info.HasField("finished_at"):
+            info.status, info.activity, info.queue_position = QUEUED, place.words, place.position
+        return info
 
     def get(self, owner: str, job_id: str) -> Job:
         if job := self._jobs.get((owner, job_id)):
             return job
-        self._context.spaces.of(owner).jobs.get(job_id)  # Raises if its record is corrupt.
-        raise NotFoundError(f"You have no job {job_id!r}. loom.jobs() lists yours.")
+        if space := self._context.spaces.find(owner):
+            space.jobs.get(job_id)  # Raises if its record is corrupt.
+        raise no_such_job(job_id)
 
     def submit(self, caller: Caller, job_id: str, plan: Train) -> Job:
         known = self._jobs.get((caller.user, job_id))
         if known and known.record.workers:
             return known
         space, announced = self._context.spaces.of(caller.user), list[Job]()
+        self._require_room(caller.user, plan.options.workers)
+        limits.check_room(self._context.config, space)
 
         def announce(record: JobRecord) -> None:
             job = Job(space, record)
             job.activity = "copying the data"
+            with self._lock:
+                # Again, since others may have been submitted meanwhile.
+                self._require_room(caller.user, 0)
+                announced.append(self._add(job))
             job.update()
-            announced.append(self._add(job))
 
         try:
-            record = Submission(self._context, caller, job_id, plan).submit(announce)
-            [job] = announced
-            with job.lock:
-                job.update(**{**vars(record), "cancel_requested": job.record.cancel_requested})
+            with (
+                self.admission.submitting(),
+                spark.labelled(f"{_label(caller.user, job_id)}: copying the data"),
+            ):
+                record = Submission(self._context, caller, job_id, plan).submit(announce)
+                [job] = announced
+                with job.lock:
+                    kept = {"cancel_requested": job.record.cancel_requested, "workers": self._workers(record)}
+                    job.update(**{**vars(record), **kept})
+                self.admission.enqueue(job)
         except BaseException:
             # A refused plan leaves no job behind.
             for job in announced:
@@ -105,7 +135,10 @@ class Jobs:
                 raise NotFoundError(
                     "The job's data is no longer kept, so it cannot be resumed. Submit it again."
                 )
-            job.update(status=QUEUED, failure=None, finished_at=None, cancel_requested=False)
+            self._require_room(job.record.owner, job.record.workers)
+            job.update(
+                status=QUEUED, failure=None, finished_at=None, cancel_requested=False, resumed_at=time.time()
+            )
             job.cancelled.clear()
             self._start(job)
 
@@ -114,6 +147,29 @@ class Jobs:
             if not job.record.finished:
                 raise PlanError(f"The job is {job.record.status}. Cancel it before you delete it.")
             self._remove(job)
+
+    def _require_room(self, owner: str, workers: int) -> None:
+        quota = self._context.config.quota(owner)
+        if self.admission.draining:
+            raise UnreachableError("The server is stopping, and takes no new job. Try again once it is back.")
+        if 0 < quota.max_workers < workers:
+            raise NotAllowedError(
+                f"workers is {workers}, and your quota is {quota.max_workers} ({PREFIX}maxWorkers)."
+            )
+        waiting = sum(self.status(job) in (SUBMITTING, QUEUED) for job in self.of(owner))
+        if 0 < quota.max_queued_jobs <= waiting:
+            raise NotAllowedError(
+                f"You have {waiting} job(s) waiting, which is your quota ({PREFIX}maxQueuedJobs). Let one "
+                "start, or cancel one."
+            )
+
+    def _workers(self, record: JobRecord) -> int:
+        """A number that the server chose is brought within the quota, and still divides the batch."""
+        most, options = self._context.config.quota(record.owner).max_workers, record.options
+        if not 0 < most < record.workers:
+            return record.workers
+        per_pass = options.global_batch_size // (options.gradient_accumulation_steps or 1)
+        return max(count for count in range(1, most + 1) if per_pass % count == 0)
 
     def _add(self, job: Job) -> Job:
         with self._lock:
@@ -128,5 +184,20 @@ class Jobs:
     def _start(self, job: Job) -> None:
         # A job whose model was published just before a crash needs no slots to be marked done.
         if job.space.models.get(job.record.id) is None:
-            self._admission.enqueue(job)
-        threading.Thread(target=Runner(self._context, self._admission, job).run, daemon=True).start()
+            self.admission.enqueue(job)
+        threading.Thread(target=self._run, args=(job,), daemon=True).start()
+
+    def _run(self, job: Job) -> None:
+        record = job.record
+        fields = {"tenant": record.owner, "job": record.id, "workers": record.workers}
+        log.info("Job %s is queued", record.id, extra={"fields": fields})
+        with spark.labelled(f"{_label(record.owner, record.id)}: training {record.name}"):
+            Runner(self._context, self.admission, job).run()
+
+
+def no_such_job(job_id: str) -> NotFoundError:
+    return NotFoundError(f"You have no job {job_id!r}. loom.jobs() lists yours.")
+
+
+def _label(owner: str, job_id: str) -> str:
+    return f"Sparkloom job {job_id} of {owner or 'an unnamed user'}"

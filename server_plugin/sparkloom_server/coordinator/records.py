@@ -72,6 +72,11 @@ class JobRecord:
     cancel_requested: bool = False
     failure: Failure | None = None
     finished_at: float | None = None
+    resumed_at: float | None = None
+
+    @property
+    def in_line_since(self) -> float:
+        return self.resumed_at or self.created_at
 
     @property
     def finished(self) -> bool:
@@ -94,6 +99,11 @@ class ModelRecord:
     merged: Files | None = None
     # The record stays, so that its version is never given to another model.
     deleted_at: float | None = None
+    # Set with its name. The folder that it lies in holds only a hash of this.
+    owner: str = ""
+    shared_with: list[str] = field(default_factory=list)
+    # A copy of what the job's record says, since that can be deleted.
+    provenance: str = ""
 
 
 @dataclass(frozen=True)

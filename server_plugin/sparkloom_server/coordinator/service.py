@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import threading
@@ -9,12 +10,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkloom_protos.errors import SetupError, SparkloomError, StoreError, to_wire
+import prometheus_client
+
+from sparkloom_protos.errors import NotAllowedError, SetupError, SparkloomError, StoreError, to_wire
 from sparkloom_server.config import Config
+from sparkloom_server.coordinator import logs, metrics
 from sparkloom_server.coordinator.api import Api
 from sparkloom_server.coordinator.cluster import Cluster
 from sparkloom_server.coordinator.collector import collect
 from sparkloom_server.coordinator.context import Context
+from sparkloom_server.coordinator.identity import Authenticator
 from sparkloom_server.coordinator.jobs import Jobs
 from sparkloom_server.coordinator.shim_socket import Caller, unexpected
 from sparkloom_server.coordinator.space import Spaces
@@ -29,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5
 _COLLECT_SECONDS = 600
+_SILENT_SECONDS = 30
 
 
 class Service:
@@ -39,9 +45,17 @@ class Service:
         self._lease_lock = threading.Lock()
         self._api: Api | SparkloomError = SparkloomError("The server is starting.")
         self._tried = threading.Event()
+        self._authenticator: Authenticator | None = None
+        self._running: tuple[Context, Jobs] | None = None
+        self._serves_metrics = False
+        self._renewed_at = time.monotonic()
 
     def answer(self, name: str, caller: Caller, payload: bytes) -> bytes:
+        if name == "Drain":
+            return self._drain()
         self._tried.wait()
+        if name == "Authenticate":
+            return self._authenticate(json.loads(payload)).encode()
         if isinstance(self._api, SparkloomError):
             raise type(self._api)(str(self._api))
         return self._api.answer(name, caller, payload)
@@ -50,13 +64,14 @@ class Service:
         """Until it can start, the coordinator answers every call with the reason why not."""
         while True:
             try:
-                context, jobs = self._start()
+                context, jobs = self._running = self._start()
                 break
             except Exception as error:
                 failure = error if isinstance(error, SparkloomError) else unexpected(error)
                 log.error("Cannot start: %s", failure)
                 self._announce(failure)
                 time.sleep(_RETRY_SECONDS)
+        prometheus_client.REGISTRY.register(metrics.Gauges(self._cluster, jobs))
         self._announce(Api(context, jobs))
         while True:
             time.sleep(min(_COLLECT_SECONDS, max(1, context.config.retention_hours * 3600)))
@@ -71,9 +86,42 @@ class Service:
             if lease:
                 lease.release()
 
+    def _authenticate(self, headers: dict[str, str]) -> str:
+        with metrics.measured("authenticate"):
+            try:
+                if self._authenticator is not None:
+                    return self._authenticator.tenant_of(headers)
+            except NotAllowedError as refusal:
+                logs.audit("authenticate", outcome=type(refusal).__name__, reason=str(refusal))
+                raise
+            except SparkloomError as error:
+                log.error("Cannot authenticate: %s", error)
+            # The reason is not for someone who is not yet known.
+            raise SetupError("The server cannot check credentials now. Its log says why.")
+
+    def _drain(self) -> bytes:
+        if self._running:
+            context, jobs = self._running
+            log.info("Stopping. Running jobs have %g s to reach a checkpoint.", context.config.drain_seconds)
+            if not jobs.admission.drain(context.config.drain_seconds):
+                log.warning("Some jobs did not pause in time. They will go on from their last checkpoint.")
+        return b""
+
+    def _trouble(self) -> str:
+        if self._running is None:
+            return "starting"
+        if self._running[1].admission.draining:
+            return "stopping"
+        return "the store does not answer" if time.monotonic() - self._renewed_at > _SILENT_SECONDS else ""
+
     def _start(self) -> tuple[Context, Jobs]:
         config = Config.from_spark(self._cluster.properties)
         store = Store(config.store)
+        logs.audit_to_file(config.audit_log)
+        self._authenticator = Authenticator(config, store)
+        if config.metrics_port and not self._serves_metrics:
+            metrics.serve(config, self._trouble)
+            self._serves_metrics = True
         if self._lease is None:
             lease = Lease(store)
             lease.acquire()
@@ -103,6 +151,7 @@ class Service:
                 with self._lease_lock:
                     if self._lease:
                         self._lease.renew()
+                self._renewed_at = time.monotonic()
             except SetupError as error:
                 log.error("Stopping: %s", error)
                 os._exit(1)

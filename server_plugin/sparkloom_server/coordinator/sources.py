@@ -12,7 +12,8 @@ from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.model_files import select_model_files
 from sparkloom_protos.v1 import models_pb2, tasks_pb2
 from sparkloom_protos.v1.training_pb2 import ModelOptions
-from sparkloom_server.coordinator import hub, policy
+from sparkloom_server.coordinator import hub, limits, policy
+from sparkloom_server.coordinator.access import Access
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.records import ModelRecord
 from sparkloom_server.coordinator.space import FILES, WORK
@@ -76,30 +77,43 @@ class Sources:
         if record.merged is not None:
             return record.merged
         stages = Stages(self._context, self._owner, self._space.new_folder(WORK))
-        [merged] = stages.run(
-            [partial(merge_adapter, record.blueprint, self._space.new_folder(FILES))], Files
-        )
-        with self._space.lock:
-            self._space.models.save(replace(self._space.model(record.id, even_deleted=True), merged=merged))
+        with self._space.writing():
+            [merged] = stages.run(
+                [partial(merge_adapter, record.blueprint, self._space.new_folder(FILES))], Files
+            )
+            with self._space.lock:
+                latest = self._space.model(record.id, even_deleted=True)
+                self._space.models.save(replace(latest, merged=merged))
         return merged
 
     def _open(self, source: models_pb2.ModelSource, *, weights: bool) -> Base:
         trusted = source.trust_remote_code
         match source.WhichOneof("kind"):
             case "hub":
-                fetched = hub.fetch(self._space, source.hub, weights=weights, code=trusted)
+                fetched = hub.fetch(
+                    self._context.config, self._space, source.hub, weights=weights, code=trusted
+                )
                 return Base(fetched.files, f"{fetched.repository}@{fetched.commit}", None, trusted)
             case "stored":
-                record = self._space.model(source.stored.id, even_deleted=True)
+                space, record = Access(self._context, self._owner).model(source.stored)
                 blueprint = record.blueprint
                 if blueprint.trust_remote_code:
                     policy.require_remote_code(self._context.config)
                 name = f"{record.name}:{record.version}" if record.name else record.base_model
-                return Base(self.full_weights(record), name, blueprint.labels, blueprint.trust_remote_code)
+                files = Sources(self._context, space.owner).full_weights(record)
+                if space is not self._space:
+                    files, name = self._copy_files(files), f"{space.owner}/{name}"
+                return Base(files, name, blueprint.labels, blueprint.trust_remote_code)
             case "folder_uri":
                 uri = policy.allowed_uri(self._context.config, source.folder_uri)
                 return Base(self._copy_folder(uri, weights, trusted), source.folder_uri, None, trusted)
         return Base({}, "")
+
+    def _copy_files(self, files: Files) -> Files:
+        """What is built on a shared model must outlast its owner's wish to share it."""
+        store, target = self._context.store, self._space.new_folder(FILES)
+        limits.check_room(self._context.config, self._space, sum(file.size for file in files.values()))
+        return {name: store.put(target, store.stream(file)) for name, file in files.items()}
 
     def _copy_folder(self, uri: str, weights: bool, code: bool) -> Files:
         folder, target = Store(uri), self._space.new_folder(FILES)
@@ -110,6 +124,9 @@ class Sources:
         for name in names if folder.is_local else ():
             # A link may lead out of the allowed root.
             policy.allowed_uri(self._context.config, f"{uri}/{name}")
+        size = sum(entries[name].size or 0 for name in names)
+        limits.check_model(self._context.config, size)
+        limits.check_room(self._context.config, self._space, size)
         return {name: self._context.store.put(target, folder.chunks(name)) for name in names}
 
 

@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from sparkloom_protos.errors import NotFoundError, suggest
+from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
+from sparkloom_server.coordinator.provenance import provenance
 from sparkloom_server.coordinator.records import HubRecord, JobRecord, ModelRecord, Records
 from sparkloom_server.store.layout import OWNERS, owner_folder
 from sparkloom_server.store.store import Store
 
 FILES, SNAPSHOTS, UPLOADS, WORK = "files", "snapshots", "uploads", "work"
+NO_SUCH_MODEL = "There is no such model. loom.models() lists yours."
 
 
 class Space:
@@ -26,6 +28,9 @@ class Space:
         self.jobs = Records(store, f"{folder}/jobs", JobRecord)
         self.models = Records(store, f"{folder}/models", ModelRecord)
         self.hub = Records(store, f"{folder}/hub", HubRecord)
+        # Known from a record, or else once the owner calls.
+        owned: list[JobRecord | ModelRecord] = [*self.jobs.readable(), *self.models.readable()]
+        self.owner = max((record.owner for record in owned), default="")
         # Calls under way, whose files no record may name yet.
         self.writers = 0
         self.lock = threading.RLock()
@@ -47,7 +52,7 @@ class Space:
     def model(self, model_id: str, *, even_deleted: bool = False) -> ModelRecord:
         record = self.models.get(model_id)
         if record is None:
-            raise NotFoundError("There is no such model. loom.models() lists yours.")
+            raise NotFoundError(NO_SUCH_MODEL)
         # A handle, and a DataFrame built on one, work for as long as the files are kept.
         if record.deleted_at and not (even_deleted and record.blueprint.files):
             raise NotFoundError(f"The model {record.name}:{record.version} has been deleted.")
@@ -57,30 +62,48 @@ class Space:
         named = (record for record in self.models.every() if record.name and not record.deleted_at)
         return sorted(named, key=lambda record: (record.name, record.version))
 
-    def model_by_name(self, name: str, version: int | None) -> ModelRecord:
-        named = self.named_models()
-        versions = {record.version: record for record in named if record.name == name}
-        if not versions:
-            raise NotFoundError(
-                f"You have no model named {name!r}. {suggest(name, (each.name for each in named))}"
-            )
-        if version is not None and version not in versions:
-            raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(map(str, versions))}.")
-        return versions[max(versions) if version is None else version]
-
     def publish(self, record: ModelRecord) -> ModelRecord:
         """Gives the record the next version of its name. Publishing an id again changes nothing."""
         with self.lock:
             if existing := self.models.get(record.id):
                 return existing
             taken = [each.version for each in self.models.every() if each.name == record.name]
-            record = replace(record, version=max(taken, default=0) + 1)
+            record = replace(record, version=max(taken, default=0) + 1, owner=self.owner)
+            if job := self.jobs.get(record.job_id):
+                record = replace(record, provenance=provenance(job))
             self.models.save(record)
             return record
 
     def delete_model(self, model_id: str) -> None:
         with self.lock:
             self.models.save(replace(self.model(model_id), deleted_at=time.time()))
+
+    def share_model(self, model_id: str, tenant: str, *, withdraw: bool) -> ModelRecord:
+        with self.lock:
+            record = self.model(model_id)
+            if not record.name:
+                raise PlanError(
+                    "Only a stored model can be shared. Others can call loom.pretrained themselves."
+                )
+            readers = set(record.shared_with) - {tenant} if withdraw else {*record.shared_with, tenant}
+            record = replace(record, shared_with=sorted(readers), owner=self.owner)
+            self.models.save(record)
+            return record
+
+    def stored_bytes(self) -> int:
+        """What the owner's jobs, models and uploads hold. Deleting one frees its share at once."""
+        jobs, models = self.jobs.readable(), [each for each in self.models.readable() if not each.deleted_at]
+        every_files = [
+            *(record.blueprint.files for record in jobs if record.snapshot),
+            *(files for record in models for files in (record.blueprint.files, record.merged or {})),
+        ]
+        folders = {f"{self.folder}/{WORK}", f"{self.folder}/{UPLOADS}"}
+        folders |= {record.snapshot.folder for record in jobs if record.snapshot}
+        named = {file.path: file.size for files in every_files for file in files.values()}
+        return sum(named.values()) + sum(map(self.bytes_in, folders))
+
+    def bytes_in(self, folder: str) -> int:
+        return sum(entry.size or 0 for entry in self.store.list(folder, recursive=True).values())
 
     def describe(self, record: ModelRecord) -> ModelInfo:
         blueprint = record.blueprint
@@ -98,6 +121,9 @@ class Space:
             size_bytes=sum(file.size for file in blueprint.files.values()),
             has_adapter=task.folder.has_adapter,
             labels=json.dumps(blueprint.labels.values) if blueprint.labels else "",
+            provenance=record.provenance,
+            owner=self.owner,
+            shared_with=record.shared_with,
         )
 
 
@@ -108,7 +134,21 @@ class Spaces:
         self._lock = threading.Lock()
 
     def of(self, owner: str) -> Space:
-        return self._at(owner_folder(owner))
+        space = self._at(owner_folder(owner))
+        space.owner = owner
+        return space
+
+    def find(self, owner: str) -> Space | None:
+        """For a name that a client gave, which must make nothing."""
+        space = self._by_folder.get(owner_folder(owner))
+        if space:
+            space.owner = owner
+        return space
+
+    def loaded(self) -> list[Space]:
+        """All that hold anything, since each was read when the server started."""
+        with self._lock:
+            return list(self._by_folder.values())
 
     def every(self) -> list[Space]:
         return [self._at(f"{OWNERS}/{name}") for name in self._store.list(OWNERS)]

@@ -11,15 +11,16 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import pyarrow as pa
 from google.protobuf import any_pb2
 from pyspark.errors import PySparkException
 from pyspark.serializers import CloudPickleSerializer
 from pyspark.sql.connect import proto
+from pyspark.sql.connect.client import DefaultChannelBuilder
 from pyspark.sql.connect.client.retries import DefaultPolicy
 from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.plan import LogicalPlan
@@ -33,12 +34,13 @@ from sparkloom_protos.errors import SparkloomError
 from sparkloom_protos.spark_errors import translate
 from sparkloom_server.coordinator.cluster import Cluster
 from sparkloom_server.coordinator.shim_socket import Caller
+from sparkloom_server.tokens import OWN_USER
 
 log = logging.getLogger(__name__)
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 RESULT_COLUMN = pa.schema([("result", pa.binary())])
-_OWN_USER = "sparkloom-coordinator"
+_label = ContextVar("label", default="")
 _SESSION_LOST = re.compile(r"INVALID_HANDLE\.SESSION_")
 
 
@@ -52,7 +54,7 @@ class Sessions:
 
     def release_orphans(self) -> None:
         for session_id in self._ledger.read_text().split() if self._ledger.exists() else []:
-            session = self._join(_OWN_USER, session_id)
+            session = self._join(OWN_USER, session_id)
             with suppress(PySparkException):
                 session.interruptAll()
                 session.client.release_session()
@@ -67,7 +69,7 @@ class Sessions:
                 session_id = str(uuid.uuid4())
                 with self._ledger.open("a") as ledger:
                     print(session_id, file=ledger)
-                self._by_owner[owner] = self._join(_OWN_USER, session_id)
+                self._by_owner[owner] = self._join(OWN_USER, session_id)
             session = self._by_owner[owner]
         try:
             yield session
@@ -99,10 +101,13 @@ class Sessions:
         host = properties.get("spark.connect.grpc.binding.address", "")
         host = "127.0.0.1" if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         url = f"sc://{host}:{self._cluster.port}/;session_id={session_id}"
+        # The secret must not leave this host through a proxy that the environment names.
+        address = DefaultChannelBuilder(url, [("grpc.enable_http_proxy", 0)])
+        address.set("x-sparkloom-coordinator", properties["shim.secret"])
         if token := properties.get("spark.connect.authenticate.token") or _stock_token:
             # As a plain header, since `token=` would turn on TLS.
-            url += f";authorization={quote(f'Bearer {token}', safe='')}"
-        session = SparkSession(url, userId=user)
+            address.set("authorization", f"Bearer {token}")
+        session = SparkSession(address, userId=user)
         session.release_session_on_close = False
         session.client.set_retry_policies([DefaultPolicy(max_retries=4, max_backoff=1000)])
         # This registration would keep every caller's client alive for as long as we run.
@@ -130,8 +135,22 @@ class _Given(LogicalPlan):
         return self._relation
 
 
+@contextmanager
+def labelled(text: str) -> Iterator[None]:
+    """Names, in the Spark UI, the stages that this thread plans meanwhile."""
+    previous = _label.set(" ".join(text.split()))
+    try:
+        yield
+    finally:
+        _label.reset(previous)
+
+
 def callers_frame(session: SparkSession, relation: bytes) -> DataFrame:
-    wrapped = any_pb2.Any(type_url="type.googleapis.com/sparkloom.v1.StockRelation", value=relation)
+    return _for_the_shim(session, "StockRelation", relation)
+
+
+def _for_the_shim(session: SparkSession, name: str, value: bytes) -> DataFrame:
+    wrapped = any_pb2.Any(type_url=f"type.googleapis.com/sparkloom.v1.{name}", value=value)
     return DataFrame(_Given(proto.Relation(extension=wrapped)), session)
 
 
@@ -152,7 +171,11 @@ def map_in_arrow(
     for name in columns:
         udf.arguments.add().unresolved_attribute.unparsed_identifier = quoted(name)
     mapped = proto.MapPartitions(input=relation_of(frame), func=udf, is_barrier=barrier)
-    return DataFrame(_Given(proto.Relation(map_partitions=mapped)), frame.sparkSession)
+    relation = proto.Relation(map_partitions=mapped)
+    if label := _label.get():
+        payload = f"{label}\n".encode() + relation.SerializeToString()
+        return _for_the_shim(frame.sparkSession, "LabelledRelation", payload)
+    return DataFrame(_Given(relation), frame.sparkSession)
 
 
 def relation_of(frame: DataFrame) -> proto.Relation:

@@ -5,23 +5,38 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from sparkloom_protos.errors import DataError, NotFoundError, PlanError
+from sparkloom_protos.errors import DataError, NotAllowedError, NotFoundError, PlanError
 from sparkloom_protos.model_files import select_model_files
 from sparkloom_protos.rules import CHUNK_BYTES
 from sparkloom_protos.v1 import models_pb2
+from sparkloom_server.coordinator import limits
 from sparkloom_server.coordinator.context import Context
 from sparkloom_server.coordinator.records import ModelRecord
 from sparkloom_server.coordinator.sources import Base, Sources, as_it_is
 from sparkloom_server.coordinator.space import FILES, UPLOADS, Space
 from sparkloom_server.tasks.model_folder import ADAPTER_FOLDER
 
+# Listing an upload for each of its chunks would take quadratic time.
+_CHUNKS_BETWEEN_COUNTS = 16
 
-def receive_chunk(space: Space, chunk: models_pb2.UploadChunk) -> None:
+
+def receive_chunk(context: Context, space: Space, chunk: models_pb2.UploadChunk) -> None:
     if len(chunk.data) > CHUNK_BYTES or chunk.offset % CHUNK_BYTES or not chunk.upload_id:
         raise PlanError(
             f"A chunk has an upload_id, at most {CHUNK_BYTES} bytes, and starts at a multiple of that."
         )
-    space.store.write(f"{space.folder}/{UPLOADS}/{chunk.upload_id}/{chunk.file}-{chunk.offset}", chunk.data)
+    folder = f"{space.folder}/{UPLOADS}/{chunk.upload_id}"
+    try:
+        limits.check_upload(context.config, max(chunk.total_bytes, chunk.offset + len(chunk.data)))
+        if chunk.offset % (CHUNK_BYTES * _CHUNKS_BETWEEN_COUNTS) == 0:
+            arrived = space.bytes_in(folder)
+            to_come = max(chunk.total_bytes - arrived, 0) if chunk.total_bytes else len(chunk.data)
+            limits.check_upload(context.config, arrived + to_come)
+            limits.check_room(context.config, space, to_come)
+    except NotAllowedError:
+        space.store.delete_folder(folder)
+        raise
+    space.store.write(f"{folder}/{chunk.file}-{chunk.offset}", chunk.data)
 
 
 def finish_upload(context: Context, space: Space, upload: models_pb2.FinishUpload) -> ModelRecord:
@@ -42,6 +57,8 @@ def finish_upload(context: Context, space: Space, upload: models_pb2.FinishUploa
             yield chunk
 
     try:
+        limits.check_upload(context.config, sum(file.size_bytes for file in upload.files))
+        limits.check_room(context.config, space)
         for number, file in enumerate(upload.files):
             files[file.name] = space.store.put(target, content(number, file))
             if files[file.name].sha256 != file.sha256:
@@ -50,7 +67,7 @@ def finish_upload(context: Context, space: Space, upload: models_pb2.FinishUploa
         record = space.publish(
             ModelRecord(upload.upload_id, upload.name, 0, blueprint, "upload", time.time())
         )
-    except (DataError, PlanError):
+    except (DataError, NotAllowedError, PlanError):
         space.store.delete_folder(target)
         space.store.delete_folder(chunks)
         raise
@@ -74,8 +91,7 @@ def export(sources: Sources, record: ModelRecord, *, adapter: bool) -> models_pb
     return models_pb2.FileList(files=listed)
 
 
-def read_chunk(space: Space, request: models_pb2.ReadFile) -> bytes:
-    record = space.model(request.model.id, even_deleted=True)
+def read_chunk(space: Space, record: ModelRecord, request: models_pb2.ReadFile) -> bytes:
     for file in (*record.blueprint.files.values(), *(record.merged or {}).values()):
         if file.sha256 == request.sha256:
             return space.store.read_chunk(file, request.offset)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
+from sparkloom_protos.errors import SetupError
+from sparkloom_protos.places import is_loopback
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.launch.shim import shim_jar
 from sparkloom_server.store.store import normalise_uri
 
 ADDRESS = "spark.connect.grpc.binding.address"
 PORT = "spark.connect.grpc.binding.port"
+STOCK_TOKEN_VARIABLE = "SPARK_CONNECT_AUTHENTICATE_TOKEN"
+_ENTRY = re.compile(r"(spark\.[^\s=:]+)\s*[=:]?\s*(.*)")
 _SHIM = "org.apache.spark.sparkloom"
 
 
@@ -28,19 +34,62 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         # A client should not be shown the JVM's stack.
         "spark.sql.connect.serverStacktrace.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
+        "spark.scheduler.mode": "FAIR",
     }
+    if config.authenticates:
+        # The UI knows nothing of tenants.
+        defaults["spark.ui.killEnabled"] = "false"
     properties = {**defaults, **given, f"{PREFIX}store": normalise_uri(config.store)}
+    _require_safe(config, properties)
     lists = {
         "spark.driver.extraClassPath": (os.pathsep, str(shim_jar())),
         "spark.extraListeners": (",", f"{_SHIM}.Lifecycle"),
+        "spark.connect.grpc.interceptor.classes": (",", f"{_SHIM}.Gate"),
         "spark.connect.extensions.command.classes": (",", f"{_SHIM}.Commands"),
         "spark.connect.extensions.relation.classes": (",", f"{_SHIM}.Relations"),
         "spark.connect.extensions.expression.classes": (",", f"{_SHIM}.Expressions"),
     }
     for key, (separator, ours) in lists.items():
         theirs = [entry for entry in given.get(key, "").split(separator) if entry and entry != ours]
-        properties[key] = separator.join([*theirs, ours])
+        # gRPC runs the first interceptor last, so the operator's own see every call before ours answers it.
+        properties[key] = separator.join([ours, *theirs])
     return properties
+
+
+def _require_safe(config: Config, properties: Mapping[str, str]) -> None:
+    if not config.authentication and not is_loopback(properties[ADDRESS]):
+        raise SetupError(
+            f"On {properties[ADDRESS] or 'every address'}, whoever reaches the server could act as any user. "
+            f"Set {PREFIX}authentication to tokens or proxy, or to none if you mean that."
+        )
+    if config.trusts("tokens") and "spark.connect.authenticate.token" in properties:
+        raise SetupError("A call has room for one token. Leave out spark.connect.authenticate.token.")
+
+
+def read_file(path: Path | None) -> dict[str, str]:
+    """As Spark reads spark-defaults.conf. A line that is not a Spark property is an error, not ignored."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n") if path else []
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+    properties, begun = {}, ""
+    for number, text in enumerate([*lines, ""], 1):
+        line, begun = begun + text.strip(), ""
+        if not line or line.startswith(("#", "!")):
+            continue
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            begun = line[:-1]
+        elif entry := _ENTRY.fullmatch(line):
+            properties[entry[1]] = re.sub(r"\\(u[0-9a-fA-F]{4}|.)", _unescape, entry[2])
+        else:
+            # Not quoted, since it may be a secret.
+            raise SetupError(f"Line {number} of {path} is not a Spark property, as spark.key=value is.")
+    return properties
+
+
+def _unescape(found: re.Match[str]) -> str:
+    code = found[1]
+    return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
 
 
 def as_file(properties: Mapping[str, str]) -> str:

@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import argparse
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import IO
 
-from sparkloom_protos.errors import SetupError, from_wire
-from sparkloom_server.config import PREFIX
-from sparkloom_server.launch.properties import ADDRESS, PORT, as_file, compose
+from sparkloom_protos.errors import SetupError, SparkloomError, from_wire, to_wire
+from sparkloom_server.config import PREFIX, Config
+from sparkloom_server.launch.guests import Guests
+from sparkloom_server.launch.properties import (
+    ADDRESS,
+    PORT,
+    STOCK_TOKEN_VARIABLE,
+    as_file,
+    compose,
+    read_file,
+)
+from sparkloom_server.launch.scratch import scratch_folder
 from sparkloom_server.launch.shim import spark_home
 
 _SERVER_CLASS = "org.apache.spark.sql.connect.service.SparkConnectServer"
 # Where the coordinator writes its port once it serves, or the reason why it cannot.
 READY_FILE_VARIABLE = "SPARKLOOM_READY_FILE"
+_STOP_SECONDS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        type=Path,
+        help="a file of Spark properties, which the other options override",
+    )
     parser.add_argument("--master", help="the Spark cluster (default: local[*])")
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, help="the port to listen on; 0 takes a free one (default: 15002)")
@@ -38,33 +55,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="start nothing, and print a file for start-connect-server.sh --properties-file",
     )
     parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
+    # A listening socket's descriptor. It makes this the private server of the processes that connect there.
+    parser.add_argument("--guests", type=int, help=argparse.SUPPRESS)
 
 
 def serve(arguments: argparse.Namespace) -> int:
-    properties = compose(_given_properties(arguments))
     if arguments.print_conf:
-        print(as_file(properties), end="")
+        print(as_file(compose(_given_properties(arguments))), end="")
         return 0
-    _require_free_port(properties[ADDRESS], int(properties[PORT]))
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
     if arguments.until_stdin_closes:
         threading.Thread(target=_set_when_stdin_closes, args=(stop,), daemon=True).start()
-    with tempfile.TemporaryDirectory(prefix="sparkloom-serve-") as scratch:
-        spark = _start_spark(properties, Path(scratch))
+    if arguments.guests is None:
+        _run(arguments, "", stop, lambda store, url: print(f"Sparkloom serves {store} at {url}", flush=True))
+        return 0
+    # Spark's own shared secret suits a server with one user.
+    guests, token = Guests(arguments.guests, stop), secrets.token_hex(32)
+    try:
+        _run(arguments, token, stop, lambda _, url: guests.tell(f"{url}/;token={token}"))
+    except SparkloomError as error:
+        guests.tell(to_wire(error))
+        raise
+    finally:
+        guests.close()
+    return 0
+
+
+def _run(
+    arguments: argparse.Namespace, token: str, stop: threading.Event, announce: Callable[[str, str], None]
+) -> None:
+    properties = compose(_given_properties(arguments))
+    config, address = Config.from_spark(properties), properties[ADDRESS]
+    _require_free_port(address, properties[PORT])
+    host = f"[{address}]" if ":" in address else address
+    with scratch_folder() as (scratch, lock):
+        spark = _start_spark(properties, token, scratch, lock)
         try:
-            return _watch(spark, properties, Path(scratch) / "ready", stop)
+            _watch(spark, scratch / "ready", stop, lambda port: announce(config.store, f"sc://{host}:{port}"))
         finally:
             spark.terminate()
             try:
-                spark.wait(60)
+                spark.wait(config.drain_seconds + _STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 spark.kill()
 
 
 def _given_properties(arguments: argparse.Namespace) -> dict[str, str]:
-    given = {}
+    given = read_file(arguments.config)
     for entry in arguments.conf:
         key, equals, value = entry.partition("=")
         if not equals or not key.startswith("spark."):
@@ -79,10 +118,10 @@ def _given_properties(arguments: argparse.Namespace) -> dict[str, str]:
     return given | {key: str(value) for key, value in flags.items() if value is not None}
 
 
-def _require_free_port(host: str, port: int) -> None:
+def _require_free_port(host: str, port: str) -> None:
     try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
-    except (OSError, OverflowError) as error:
+        socket.create_server((host, int(port)), family=socket.getaddrinfo(host, None)[0][0]).close()
+    except (OSError, OverflowError, ValueError) as error:
         raise SetupError(
             f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host."
         ) from None
@@ -94,7 +133,9 @@ def _set_when_stdin_closes(stop: threading.Event) -> None:
     stop.set()
 
 
-def _start_spark(properties: Mapping[str, str], scratch: Path) -> subprocess.Popen[bytes]:
+def _start_spark(
+    properties: Mapping[str, str], token: str, scratch: Path, lock: IO[str]
+) -> subprocess.Popen[bytes]:
     # In a file, since other users can read a command line. Spark's defaults file still applies.
     (scratch / "spark.conf").write_text(as_file({"spark.log.level": "WARN", **properties}), encoding="utf-8")
     environment = {
@@ -102,7 +143,14 @@ def _start_spark(properties: Mapping[str, str], scratch: Path) -> subprocess.Pop
         "SPARK_HOME": str(spark_home()),
         "PYSPARK_PYTHON": properties["spark.sql.execution.pyspark.python"],
         READY_FILE_VARIABLE: str(scratch / "ready"),
+        # So that Spark's temporary files go with ours, even after a kill.
+        "SPARK_SUBMIT_OPTS": f'-Djava.io.tmpdir="{scratch}" {os.environ.get("SPARK_SUBMIT_OPTS", "")}',
     }
+    if token:
+        environment[STOCK_TOKEN_VARIABLE] = token
+    elif Config.from_spark(properties).authenticates:
+        # Here it holds the operator's own token, which Spark would demand of everyone.
+        environment.pop(STOCK_TOKEN_VARIABLE, None)
     for name in ("SPARK_REMOTE", "SPARK_CONNECT_MODE_ENABLED"):
         environment.pop(name, None)
     if properties["spark.master"].startswith("local"):
@@ -113,12 +161,14 @@ def _start_spark(properties: Mapping[str, str], scratch: Path) -> subprocess.Pop
         *(spark_home() / "bin" / "spark-submit", "--class", _SERVER_CLASS, "--name", "Sparkloom"),
         *("--properties-file", scratch / "spark.conf", "--load-spark-defaults"),
     ]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock.fileno()]
+    )
 
 
 def _watch(
-    spark: subprocess.Popen[bytes], properties: Mapping[str, str], ready: Path, stop: threading.Event
-) -> int:
+    spark: subprocess.Popen[bytes], ready: Path, stop: threading.Event, announce: Callable[[str], None]
+) -> None:
     announced = False
     while not stop.is_set():
         if spark.poll() is not None:
@@ -126,11 +176,6 @@ def _watch(
         if not announced and ready.exists():
             if error := from_wire(ready.read_text()):
                 raise error
-            host = f"[{properties[ADDRESS]}]" if ":" in properties[ADDRESS] else properties[ADDRESS]
-            print(
-                f"Sparkloom serves {properties[f'{PREFIX}store']} at sc://{host}:{ready.read_text()}",
-                flush=True,
-            )
+            announce(ready.read_text())
             announced = True
         time.sleep(0.05)
-    return 0

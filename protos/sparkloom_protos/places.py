@@ -1,0 +1,23 @@
+"""What client and server must judge alike: where the default store is, and which hosts are this machine."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+from pathlib import Path
+
+# What a private server answers to the last process that leaves it.
+LAST_GUEST = b"!"
+
+
+def default_store() -> str:
+    data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return os.environ.get("SPARKLOOM_STORE") or str(data_home / "sparkloom")
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone, since what a name resolves to may change."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,113 @@
+package org.apache.spark.sparkloom
+
+import scala.util.Try
+import scala.util.control.NonFatal
+
+import org.apache.spark.connect.proto
+import org.apache.spark.sql.connect.service.{SessionHolder, SparkConnectService}
+import org.sparkproject.connect.grpc.{Metadata, ServerCall, ServerCallHandler, ServerInterceptor, Status}
+import org.sparkproject.connect.grpc.ForwardingServerCallListener.SimpleForwardingServerCallListener
+import org.sparkproject.connect.protobuf.Message
+
+/** Every Connect call passes here, Spark's own too, and goes on only as the tenant that it proves to be. */
+class Gate extends ServerInterceptor {
+  override def interceptCall[Request, Response](
+      call: ServerCall[Request, Response],
+      headers: Metadata,
+      next: ServerCallHandler[Request, Response]): ServerCall.Listener[Request] =
+    try {
+      val identity = Identity.of(headers)
+      new GatedCall(call, identity, next.startCall(call, headers))
+    } catch {
+      case error: SparkloomException =>
+        Gate.fail(call, Status.UNAUTHENTICATED, error)
+        new ServerCall.Listener[Request] {}
+    }
+}
+
+private object Gate {
+  // The message travels in a header, and clients drop large ones.
+  private val LongestMessage = 2048
+
+  def fail(call: ServerCall[_, _], ifRefused: Status, error: Throwable): Unit = {
+    val text = String.valueOf(error.getMessage)
+    val status = if (text.startsWith("[sparkloom:NotAllowedError]")) ifRefused else Status.INTERNAL
+    call.close(status.withDescription(text.take(LongestMessage)), new Metadata)
+  }
+}
+
+private class GatedCall[Request, Response](
+    call: ServerCall[Request, Response],
+    identity: Identity,
+    spark: ServerCall.Listener[Request])
+    extends SimpleForwardingServerCallListener[Request](spark) {
+
+  private var refused = false
+  private var direct: Option[proto.ExecutePlanRequest] = None
+
+  override def onMessage(message: Request): Unit = if (!refused) {
+    try identity.bind(message.asInstanceOf[Message]) match {
+      case request: proto.ExecutePlanRequest if Direct.applies(request) => direct = Some(request)
+      case request: proto.ExecutePlanRequest => execute(request)
+      case other => spark.onMessage(other.asInstanceOf[Request])
+    } catch {
+      case error: SparkloomException =>
+        refused = true
+        Gate.fail(call, Status.PERMISSION_DENIED, error)
+    }
+  }
+
+  override def onHalfClose(): Unit = if (!refused) direct.fold(spark.onHalfClose())(answer)
+
+  private def execute(request: proto.ExecutePlanRequest): Unit = {
+    // If the session cannot be had, Spark's own handler says why.
+    Try(sessionOf(request)).foreach(Workload.choosePool(_, forced = identity.isInstanceOf[Tenant]))
+    spark.onMessage(request.asInstanceOf[Request])
+  }
+
+  private def answer(request: proto.ExecutePlanRequest): Unit =
+    try Direct.answer(request, sessionOf(request)) match {
+      case Some(response) =>
+        call.sendHeaders(new Metadata)
+        call.sendMessage(response.asInstanceOf[Response])
+        call.close(Status.OK, new Metadata)
+      case None =>
+        execute(request)
+        spark.onHalfClose()
+    } catch {
+      case NonFatal(error) => Gate.fail(call, Status.PERMISSION_DENIED, error)
+    }
+
+  private def sessionOf(request: proto.ExecutePlanRequest): SessionHolder =
+    SparkConnectService.getOrCreateIsolatedSession(request.getUserContext.getUserId, request.getSessionId, None)
+}
+
+/**
+ * Answers a plan that is only an envelope without starting a Spark execution. Polls would otherwise cost a
+ * thread and a query plan each, and push real work out of the Spark UI. Spark 4.3 also races with itself when
+ * an execution that cannot be reattached fails, and logs STREAM_LIFECYCLE_ALREADY_COMPLETED.
+ */
+private object Direct {
+  def applies(request: proto.ExecutePlanRequest): Boolean =
+    request.getRequestOptionsCount == 0 && envelope(request.getPlan).nonEmpty
+
+  /** None if the answer takes tasks to compute. */
+  def answer(request: proto.ExecutePlanRequest, caller: SessionHolder): Option[proto.ExecutePlanResponse] = {
+    val (name, payload) = envelope(request.getPlan).get
+    val reply = proto.Relation.parseFrom(Envelope.deep(Envelope.send(name, payload.toByteArray, caller)))
+    Option.when(reply.hasLocalRelation) {
+      proto.ExecutePlanResponse
+        .newBuilder()
+        .setSessionId(caller.sessionId)
+        .setServerSideSessionId(caller.serverSessionId)
+        .setArrowBatch(
+          proto.ExecutePlanResponse.ArrowBatch.newBuilder().setRowCount(1).setData(reply.getLocalRelation.getData))
+        .build()
+    }
+  }
+
+  private def envelope(plan: proto.Plan) =
+    Seq("Command" -> plan.getCommand.getExtension, "Query" -> plan.getRoot.getExtension).collectFirst {
+      case (name, any) if Envelope.is(any, name) => (name, any.getValue)
+    }
+}

@@ -1,0 +1,58 @@
+"""A hub on loopback with one gated model, which opens to any of the given tokens."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+GATED, HUGE = "corp/gated", "corp/huge"
+_COMMIT = "c" * 40
+
+
+@contextmanager
+def fake_hub(folder, tokens):
+    """Gives its address, and a list that grows by the path of each request."""
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    requests = []
+
+    class Pages(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def do_HEAD(self):
+            path = self.path.partition("?")[0]
+            requests.append(path)
+            token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+            if path.startswith("/api/models/"):
+                name = path.removeprefix("/api/models/")
+                scale = 10**6 if name == HUGE else 1
+                siblings = [{"rfilename": each, "size": len(data) * scale} for each, data in files.items()]
+                return self.answer(
+                    200, json.dumps({"id": name, "sha": _COMMIT, "siblings": siblings}).encode()
+                )
+            if token not in tokens:
+                # As a careless mirror might, it repeats what it was sent.
+                said = {"X-Error-Code": "GatedRepo", "X-Error-Message": f"{token} is not allowed"}
+                return self.answer(403, f"{token} is not allowed".encode(), said)
+            data = files.get(path.rpartition("/")[2])
+            if data is None:
+                return self.answer(404, b"")
+            return self.answer(
+                200, data, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": _COMMIT}
+            )
+
+        def answer(self, status, body, headers=None):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            return body
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{hub.server_port}", requests
+        hub.shutdown()

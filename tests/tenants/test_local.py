@@ -1,0 +1,73 @@
+"""The private server of `connect("local")`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+import sparkloom as sl
+from tests.servers import until
+from tests.topics import tiny_encoder
+
+# It ends without closing its connection.
+STARTER = """
+import sys
+import sparkloom as sl
+
+loom = sl.connect("local")
+rows = [{"text": "cat", "label": "animals"}, {"text": "rome", "label": "places"}]
+job = loom.train(sys.argv[1], rows, task=sl.TextClassification(), max_steps=10**7)
+print(job.id, flush=True)
+input()
+"""
+
+
+@pytest.fixture
+def temporary(monkeypatch, tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("SPARKLOOM_STORE", str(tmp_path / "store"))
+        monkeypatch.setenv("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr("tempfile.tempdir", folder)
+        yield Path(folder)
+
+
+def test_a_users_processes_share_one_server_which_ends_with_the_last(temporary, tmp_path, capsys):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", STARTER, tiny_encoder().as_uri()]
+    with psutil.Popen(command, text=True, cwd=tmp_path, **pipes) as starter:
+        job_id = starter.stdout.readline().strip()
+        assert job_id, starter.stderr.read()
+        [server] = starter.children()
+        loom = sl.connect("local")
+        assert starter.communicate("\n", timeout=60) == ("", "")
+
+    with loom:
+        [job] = loom.jobs()
+        assert job.id == job_id
+        until(lambda: job.info().get("step"))
+        # All that another user of the machine can learn is the port.
+        for address in (loom._link.address, f"{loom._link.address}/;token=guess"):
+            with pytest.raises(sl.NotAllowedError):
+                sl.connect(address)
+        everything = [server, *server.children(recursive=True)]
+        token = loom._link._url.rpartition("=")[2]
+        assert token not in str([each.info for each in psutil.process_iter(["cmdline"])])
+        for folder in (tmp_path / "store", temporary / f"sparkloom-local-{os.getuid()}"):
+            assert folder.stat().st_mode & 0o077 == 0
+
+    assert f"job {job_id} is still running" in capsys.readouterr().err
+    until(lambda: all(map(has_ended, everything)), 30)
+    assert [path for path in temporary.rglob("*") if not path.is_dir()] == []
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
