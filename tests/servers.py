@@ -64,6 +64,15 @@ class Server:
                     found.append(process)
         return found
 
+    def coordinators(self):
+        """One, or none while it restarts."""
+        return self.descendants("-m sparkloom_server.coordinator")
+
+    def workers(self):
+        """Spark's Python workers, busy or idle: the children of its Python daemons."""
+        daemons = self.descendants(".daemon ")
+        return [worker for daemon in daemons if daemon.name() != "java" for worker in daemon.children()]
+
     def kill(self):
         """As a power cut would."""
         everything = [psutil.Process(self.process.pid), *self.descendants()]

@@ -99,7 +99,7 @@ class Runner:
         if job.record.prepared is None:
             prepare(self._context, job, stages)
         while not self._trained():
-            if self._train(stages):
+            if self._train(stages) and not self._trained():
                 return
         self._publish(stages)
 

@@ -1,0 +1,84 @@
+import os
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+import sparkloom as sl
+from tests.faults import seaweed
+from tests.faults.recipe import CONF, Gate, Outcome, train
+from tests.servers import serving
+
+IMPATIENT = {
+    **CONF,
+    "spark.sparkloom.stallSeconds": "8",
+    "spark.sparkloom.gangStartSeconds": "8",
+    "spark.sparkloom.maxRetries": "2",
+    "spark.driver.maxResultSize": "1m",
+}
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def small_disk(tmp_path_factory):
+    """A file system of 256 MB in a mount namespace of its own, or None where users cannot make one."""
+    folder = tmp_path_factory.mktemp("disk")
+    script = 'mount -t tmpfs -o size=256m tmpfs "$0" && echo mounted && cat'
+    try:
+        holder = subprocess.Popen(
+            ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+    except FileNotFoundError:
+        yield None
+        return
+    with holder:
+        yield type(folder)(f"/proc/{holder.pid}/root{folder}") if holder.stdout.readline() else None
+
+
+@pytest.fixture(scope="session")
+def victim(tmp_path_factory, small_disk):
+    """A server with two slots that tests may kill, if they start it again."""
+    store = small_disk and small_disk / "store"
+    with serving(tmp_path_factory.mktemp("victim"), conf=IMPATIENT, store=store) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def lasting_connection(victim):
+    with sl.connect(victim.url) as connection:
+        yield connection
+
+
+@pytest.fixture
+def loom(lasting_connection):
+    yield lasting_connection
+    # A job that a failed test left at its gate would hold the slots of all that follow.
+    with suppress(sl.SparkloomError):
+        for job in lasting_connection.jobs():
+            job.cancel()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(lasting_connection):
+    return Outcome(train(lasting_connection, exchange="gang"))
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    if not seaweed.find_weed():
+        unavailable(seaweed.HOW_TO_INSTALL)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in seaweed.CREDENTIALS.items():
+            patch.setenv(name, value)
+        with seaweed.s3_bucket(tmp_path_factory.mktemp("s3")) as uri_of:
+            yield uri_of
