@@ -51,7 +51,8 @@ def test_quotas_hold_and_the_queue_outlives_a_restart(office, idle_after):
     seen = until(running.history)[-1]["step"]
     office.server.process.terminate()
     office.server.stop()
-    assert "did not pause in time" not in office.server.log.read_text()
+    log = office.server.log.read_text()
+    assert "to reach a checkpoint" in log and "did not pause in time" not in log
     office.server.start()
 
     assert running.info()["checkpoint_step"] >= seen

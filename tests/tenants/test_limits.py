@@ -42,6 +42,13 @@ def test_long_generation_is_refused(office, option):
         model.register("write", **{option: 101})
 
 
+def test_a_models_own_length_is_lowered_to_the_limit(office, tmp_path):
+    folder = shutil.copytree(causal(n_positions=512), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 400, "min_new_tokens": 100}')
+    [written] = office["bob"].upload(folder, name="wordy").generate(["cat"], token_ids=True)
+    assert (len(written["token_ids"]), written["finish_reason"]) == (100, "length")
+
+
 def test_the_quota_on_storage_holds_until_something_is_deleted(office):
     small = office["small"]
     first = upload(small, "one")

@@ -171,9 +171,12 @@ class Queries(_Handlers):
         return rewriting.evaluation(self._context, self._caller, self._usable(request.model), request)
 
     def function(self, call: inference_pb2.ModelCall) -> Reply:
-        return Reply(
-            function=rewriting.function(self._context, self._usable(call.model), call).SerializeToString()
-        )
+        return Reply(function=rewriting.function(self._context, self._called(call), call).SerializeToString())
 
     def call(self, call: inference_pb2.ModelCall) -> bytes:
-        return rewriting.expression(self._context, self._usable(call.model), call)
+        return rewriting.expression(self._context, self._called(call), call)
+
+    def _called(self, call: inference_pb2.ModelCall) -> ModelRecord:
+        record = self._usable(call.model)
+        limits.cap_generation(self._context.config, record.blueprint.plan(self._context.store), call)
+        return record

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from google.protobuf.message import Message
 
 from sparkloom_protos.errors import NotAllowedError
 from sparkloom_protos.rules import CHUNK_BYTES, walk
-from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions, ModelCall
 from sparkloom_protos.v1.service_pb2 import Command
 from sparkloom_server.config import GB, MB, PREFIX, Config
 from sparkloom_server.coordinator.space import Space
+from sparkloom_server.tasks.base import Task
+from sparkloom_server.tasks.generation.settings import Settings
 
 _LENGTHS = ("max_new_tokens", "min_new_tokens", "max_length", "min_length")
 
@@ -28,6 +32,14 @@ def check_envelope(config: Config, envelope: Message, size: int) -> None:
                     f"{name} is {getattr(part, name):,}, and this server allows {config.max_new_tokens:,} "
                     f"({PREFIX}maxNewTokens)."
                 )
+
+
+def cap_generation(config: Config, task: Task[Any], call: ModelCall) -> None:
+    """A length that only the model's own generation config asks for is lowered, not refused."""
+    if task.generates_text and call.method != "forward":
+        of_model = task.folder.read_json("generation_config.json") or task.folder.config
+        if Settings.resolve(call.options, of_model).new_tokens(0) > config.max_new_tokens:
+            call.options.max_new_tokens = config.max_new_tokens
 
 
 def check_upload(config: Config, size: int) -> None:

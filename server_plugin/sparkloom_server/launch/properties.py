@@ -36,6 +36,9 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         "spark.ui.showConsoleProgress": "false",
         "spark.scheduler.mode": "FAIR",
     }
+    if sys.platform == "linux" and given.get("spark.master", "local").startswith("local"):
+        # Not on a cluster, where an executor without the package could then run no Python at all.
+        defaults["spark.python.daemon.module"] = "sparkloom_server.executor.daemon"
     if config.authenticates:
         # The UI knows nothing of tenants.
         defaults["spark.ui.killEnabled"] = "false"
