@@ -20,6 +20,7 @@ _NO_PLUGIN = re.compile(r"No handler found for extension|NO_HANDLER_FOR_EXTENSIO
 _REFUSED = re.compile(r"StatusCode\.(UNAUTHENTICATED|PERMISSION_DENIED)")
 _SESSION_LOST = re.compile(
     r"INVALID_HANDLE\.(SESSION_|OPERATION_)|NO_ACTIVE_SESSION|incorrect server side session"
+    r"|INVALID_CURSOR\.DISCONNECTED"
 )
 _NO_ANSWER = re.compile(
     r"RETRIES_EXCEEDED|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED)|closed channel"
