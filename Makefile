@@ -27,6 +27,8 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install .venv-oldest/.installed
+	bash scripts/require_nginx.sh
+	bash scripts/install_seaweedfs.sh
 	$(BIN)/python -m pytest -q -m 'not pretrained'
 
 test-pretrained: install
