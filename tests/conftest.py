@@ -1,17 +1,14 @@
 import pytest
 
 import sparkloom as sl
-from tests.servers import TRUSTING, serving
+from tests.servers import serving
 from tests.topics import tiny_encoder, topic_rows
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The one that tests share: two slots, with user code and local folders allowed."""
-    with serving(
-        tmp_path_factory.mktemp("server"),
-        conf=TRUSTING | {"spark.python.daemon.module": "sparkloom_server.executor.daemon"},
-    ) as running:
+    with serving(tmp_path_factory.mktemp("server")) as running:
         yield running
 
 
