@@ -1,12 +1,11 @@
 import os
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 import sparkloom as sl
 from tests.faults import seaweed
-from tests.faults.recipe import CONF, Gate, Outcome, train
+from tests.faults.recipe import CONF, Gate, Outcome, cancel_all, train
 from tests.servers import serving
 
 IMPATIENT = {
@@ -57,10 +56,7 @@ def lasting_connection(victim):
 @pytest.fixture
 def loom(lasting_connection):
     yield lasting_connection
-    # A job that a failed test left at its gate would hold the slots of all that follow.
-    with suppress(sl.SparkloomError):
-        for job in lasting_connection.jobs():
-            job.cancel()
+    cancel_all(lasting_connection)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -126,6 +127,13 @@ class Gate:
     def _allow(self, limit):
         (self.folder / "draft").write_text(str(limit))
         (self.folder / "draft").replace(self.folder / "limit")
+
+
+def cancel_all(loom):
+    """A job that a failed test left at its gate would hold the slots of all that follow."""
+    with suppress(sl.SparkloomError):
+        for job in loom.jobs():
+            job.cancel()
 
 
 def after_note(job, words, fault):
