@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import marshal
 import re
 import sys
 import sysconfig
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from sparkloom_protos.errors import PlanError, SetupError
@@ -50,7 +53,7 @@ def _pickle(name: str, function: Callable[..., Any]) -> bytes:
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return cloudpickle.dumps(function)
+            return _dumps(cloudpickle.Pickler, function)
         except Exception as error:
             raise PlanError(
                 f"{name} cannot be sent to the cluster: {error}. It must not use a session, a lock or an "
@@ -59,6 +62,20 @@ def _pickle(name: str, function: Callable[..., Any]) -> bytes:
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+def _dumps(pickler_type: Any, function: Callable[..., Any]) -> bytes:
+    """As cloudpickle's own, but code keeps its file's name, which a traceback needs."""
+
+    by_marshal = {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
+    reducers = ChainMap(by_marshal, pickler_type.dispatch_table)
+
+    class Pickler(pickler_type):
+        dispatch_table = reducers
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(function)
+    return buffer.getvalue()
 
 
 def _users_own_modules() -> Iterator[ModuleType]:
