@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_ROWS_PER_TABLE = 1000
 
-def dataset_tables(dataset: Any, rows: int = 1000) -> Iterator[pa.Table]:
+
+def dataset_tables(dataset: Any, check_path: Callable[[str], None] | None = None) -> Iterator[pa.Table]:
     """Images given by path get their bytes, the class -1 becomes null, and lists of classes get names."""
     from datasets.table import embed_table_storage
 
-    for table in dataset.with_format("arrow").iter(rows):
+    for table in dataset.with_format("arrow").iter(_ROWS_PER_TABLE):
+        if check_path:
+            for path in (
+                path for column in table.columns for path in _paths_to_read(column.combine_chunks())
+            ):
+                check_path(path)
         table = embed_table_storage(table)
         yield pa.table({name: _plain(table[name], dataset.features[name]) for name in table.column_names})
+
+
+def _paths_to_read(values: pa.Array) -> list[str]:
+    if not pa.types.is_struct(values.type):
+        return _paths_to_read(values.flatten()) if hasattr(values, "value_lengths") else []
+    parts = dict(zip(values.type.names, values.flatten(), strict=True))
+    if parts.keys() == {"bytes", "path"}:
+        return parts["path"].filter(parts["bytes"].is_null()).drop_null().to_pylist()
+    return [path for part in parts.values() for path in _paths_to_read(part)]
 
 
 def _plain(column: pa.ChunkedArray, feature: Any) -> pa.ChunkedArray | pa.Array:

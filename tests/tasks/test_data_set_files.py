@@ -1,0 +1,39 @@
+import pytest
+from huggingface_hub import constants
+
+import sparkloom as sl
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator.hub_datasets import require_own_file
+
+DOWNLOADS = f"{constants.HF_HUB_CACHE}/datasets--acme--"
+
+
+@pytest.mark.parametrize(
+    ("path", "own"),
+    [
+        ("hf://datasets/acme/pets@0abc/train.parquet", True),
+        ("zip://cats/1.jpg::hf://datasets/acme/pets@0abc/all.zip", True),
+        (f"{DOWNLOADS}pets/snapshots/0abc/1.jpg", True),
+        ("/cache/extracted/1.jpg", True),
+        ("hf://datasets/acme/payroll@0abc/train.parquet", False),
+        (f"{DOWNLOADS}payroll/snapshots/0abc/1.jpg", False),
+        ("/cache/../store/1.jpg", False),
+        ("https://example.com/1.jpg", False),
+        ("https://example.com/1.jpg::/cache/1.jpg", False),
+    ],
+)
+def test_a_hub_data_set_reads_only_its_own_files(path, own):
+    if own:
+        assert require_own_file(Config(), "acme/pets", "/cache", path) is None
+    else:
+        with pytest.raises(sl.NotAllowedError):
+            require_own_file(Config(), "acme/pets", "/cache", path)
+
+
+def test_a_link_may_not_lead_out_of_the_allowed_root(tmp_path):
+    folder = tmp_path / "allowed" / "pets"
+    folder.mkdir(parents=True)
+    (folder / "train.csv").symlink_to(tmp_path / "private.csv")
+    config = Config(allowed_roots=str(folder.parent))
+    with pytest.raises(sl.NotAllowedError, match="allowedRoots"):
+        require_own_file(config, str(folder), "/cache", str(folder / "train.csv"))
