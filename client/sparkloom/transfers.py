@@ -32,7 +32,8 @@ def upload(
         raise PlanError(f"{root} is not a folder on this machine.")
     names = select_model_files(_names_in(root))
     request.upload_id = uuid.uuid4().hex
-    with _byte_bar(request.name, sum((root / name).stat().st_size for name in names), progress) as bar:
+    total = sum((root / name).stat().st_size for name in names)
+    with _byte_bar(request.name, total, progress) as bar:
         for number, name in enumerate(names):
             digest, offset = hashlib.sha256(), 0
             for data in _chunks(root / name):
@@ -42,6 +43,7 @@ def upload(
                         "file": number,
                         "offset": offset,
                         "data": data,
+                        "total_bytes": total,
                     }
                 )
                 digest.update(data)
