@@ -2,7 +2,8 @@
 
 import numpy as np
 import pyarrow as pa
-from mnist_digits import parse_arguments, read_digits
+from arguments import parse_arguments
+from mnist_digits import FILES, read_digits
 
 import sparkloom as sl
 
@@ -23,7 +24,7 @@ def make_autoencoder():
     return Autoencoder()
 
 
-arguments = parse_arguments(__doc__)
+arguments = parse_arguments(__doc__, data=FILES)
 pixels = read_digits(arguments.data)[0].reshape(-1, 784) / np.float32(255)
 digits = pa.table({"pixels": list(pixels)})
 
@@ -46,6 +47,6 @@ job = loom.train(
     optimizer=sl.AdamW(lr=3e-3),
 )
 model = job.wait()
-print(job.history())
+print("held-out loss:", [round(each["metrics"]["loss"], 4) for each in job.history() if each["metrics"]])
 digit, noise = model.predict([pixels[8000], np.random.default_rng(0).random(784)])
 print(f"error on a digit {digit['error']:.4f}, on noise {noise['error']:.4f}")

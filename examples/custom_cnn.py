@@ -2,7 +2,8 @@
 
 import numpy as np
 import pyarrow as pa
-from mnist_digits import parse_arguments, read_digits
+from arguments import parse_arguments
+from mnist_digits import FILES, read_digits
 
 import sparkloom as sl
 
@@ -19,7 +20,7 @@ def make_cnn():
     )
 
 
-arguments = parse_arguments(__doc__)
+arguments = parse_arguments(__doc__, data=FILES)
 images, labels = read_digits(arguments.data)
 pixels = images.reshape(-1, 784) / np.float32(255)
 digits = pa.table({"pixels": list(pixels), "label": labels})

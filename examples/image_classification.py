@@ -3,17 +3,18 @@
 import tempfile
 from pathlib import Path
 
-from mnist_digits import parse_arguments, read_digits
+from arguments import parse_arguments
+from mnist_digits import FILES, read_digits
 from PIL import Image
 
 import sparkloom as sl
 
-arguments = parse_arguments(__doc__)
+arguments = parse_arguments(__doc__, data=FILES)
 images, labels = read_digits(arguments.data)
 
 with tempfile.TemporaryDirectory() as scratch:
     root = Path(scratch)
-    for split, rows in {"train": range(1000), "test": range(8000, 8500)}.items():
+    for split, rows in {"train": range(1000), "test": range(8000, 8300)}.items():
         for row in rows:
             folder = root / split / str(labels[row])
             folder.mkdir(parents=True, exist_ok=True)
@@ -23,7 +24,7 @@ with tempfile.TemporaryDirectory() as scratch:
     job = loom.train(
         "microsoft/resnet-50",
         root / "train",
-        task=sl.ImageClassification(image_size=64),
+        task=sl.ImageClassification(image_size=48),
         epochs=2,
         batch_size=16,
         workers=2,

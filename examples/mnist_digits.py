@@ -1,17 +1,11 @@
-"""What the MNIST examples share: their arguments, and the 10,000 test digits of LeCun and Cortes."""
+"""MNIST's 10,000 test digits (LeCun and Cortes)."""
 
-import argparse
 import gzip
 from pathlib import Path
 
 import numpy as np
 
-
-def parse_arguments(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="the folder with MNIST's t10k-*-ubyte.gz")
-    parser.add_argument("--remote", help="sc://host:port; by default SPARK_REMOTE, or a local server")
-    return parser.parse_args()
+FILES = "MNIST's t10k-*-ubyte.gz"
 
 
 def read_digits(folder: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,9 @@
 """Fine-tunes DETR to find circles, squares and triangles in generated images. Needs Pillow."""
 
-import argparse
 import io
 import random
 
+from arguments import parse_arguments
 from PIL import Image, ImageDraw
 
 import sparkloom as sl
@@ -29,26 +29,18 @@ def drawing(seed: int) -> dict:
     return {"image": file.getvalue(), "boxes": boxes, "labels": labels}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--remote", help="sc://host:port; by default SPARK_REMOTE, or a local server")
-    loom = sl.connect(parser.parse_args().remote)
-
-    held_out = [drawing(seed) for seed in range(40)]
-    job = loom.train(
-        "facebook/detr-resnet-50",
-        [drawing(seed) for seed in range(40, 280)],
-        task=sl.ObjectDetection(box_format="xywh", image_size=128, freeze_backbone=True, augment=["flip"]),
-        validation=held_out,
-        epochs=3,
-        batch_size=2,
-        workers=2,
-        optimizer=sl.AdamW(lr=1e-4),
-    )
-    model = job.wait()
-    print(job.history())
-    print(model.predict([held_out[0]["image"]])[0], "should be", held_out[0]["labels"], held_out[0]["boxes"])
-
-
-if __name__ == "__main__":
-    main()
+loom = sl.connect(parse_arguments(__doc__, data=None).remote)
+held_out = [drawing(seed) for seed in range(20)]
+job = loom.train(
+    "facebook/detr-resnet-50",
+    [drawing(seed) for seed in range(20, 100)],
+    task=sl.ObjectDetection(box_format="xywh", image_size=128, freeze_backbone=True, augment=["flip"]),
+    validation=held_out,
+    epochs=2,
+    batch_size=2,
+    workers=1,
+    optimizer=sl.AdamW(lr=1e-4),
+)
+model = job.wait()
+print("held-out mAP:", [round(each["metrics"]["map"], 3) for each in job.history() if each["metrics"]])
+print(model.predict([held_out[0]["image"]], threshold=0.2)[0][:3], "should be", held_out[0]["labels"])
