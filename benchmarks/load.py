@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 import urllib.request
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -207,6 +208,8 @@ def main():
     arguments = parser.parse_args()
     if not 2 <= arguments.tenants <= arguments.clients or arguments.seconds < 5:
         parser.error("it takes two tenants or more, a client for each, and at least 5 seconds")
+    # The jobs are too short to learn much, on purpose.
+    warnings.simplefilter("ignore", sl.TrainingWarning)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         metrics_port = listener.getsockname()[1]
     conf = {

@@ -82,8 +82,6 @@ class Loom:
         """
         named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
         plan = plans.train_message(model, {**named, **options})
-        if isinstance(model, Model):
-            plan.model.stored.owner = model.owner
         held_out = None if plans.is_fraction(validation) else validation
         job_id, columns = uuid.uuid4().hex, plans.columns_named_by(task)
 

@@ -14,7 +14,7 @@ import org.json4s.jackson.Serialization
 
 import org.apache.spark.{SPARK_VERSION, SparkConf}
 import org.apache.spark.scheduler.{SparkListener, SparkListenerApplicationEnd, SparkListenerEvent}
-import org.apache.spark.sql.connect.service.SparkListenerConnectServiceStarted
+import org.apache.spark.sql.connect.service.{SparkListenerConnectServiceStarted, SparkListenerConnectSessionClosed}
 import org.apache.spark.util.SignalUtils
 
 /** Carries the coordinator's words to the client, without a stack trace. */
@@ -29,6 +29,7 @@ class Lifecycle(conf: SparkConf) extends SparkListener {
 
   override def onOtherEvent(event: SparkListenerEvent): Unit = event match {
     case started: SparkListenerConnectServiceStarted => Coordinator.port = started.bindingPort
+    case closed: SparkListenerConnectSessionClosed => Daemons.stop(closed.userId, closed.sessionId)
     case _ =>
   }
 

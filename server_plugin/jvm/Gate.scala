@@ -61,7 +61,10 @@ private class GatedCall[Request, Response](
 
   private def execute(request: proto.ExecutePlanRequest): Unit = {
     // If the session cannot be had, Spark's own handler says why.
-    Try(sessionOf(request)).foreach(Workload.choosePool(_, forced = identity.isInstanceOf[Tenant]))
+    Try(sessionOf(request)).foreach { session =>
+      Workload.choosePool(session, forced = identity.isInstanceOf[Tenant])
+      Daemons.watch(session)
+    }
     spark.onMessage(request.asInstanceOf[Request])
   }
 

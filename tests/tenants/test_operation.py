@@ -1,16 +1,19 @@
 """What an operator sees, and what they must not."""
 
 import json
+import os
 import re
 import socket
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from pyspark.sql.connect.functions import udf
 
 import sparkloom as sl
 from sparkloom import spark
 from sparkloom.doctor import diagnose
 from sparkloom_protos.v1.service_pb2 import Command
+from tests.servers import until
 from tests.tenants.office import HUB_TOKEN, OPERATORS_HUB_TOKEN, train
 
 
@@ -79,6 +82,13 @@ def test_refused_calls_leave_no_trace_of_sparks_in_the_log(office):
         with pytest.raises(sl.NotFoundError):
             office["bob"].job("nothing")
     assert not re.search(r"STREAM_LIFECYCLE|\tat ", office.server.log.read_text()[start:])
+
+
+def test_a_closed_session_leaves_no_python_daemon(office):
+    with sl.connect(office.url("eve")) as loom:
+        daemon = loom.spark.range(1).select(udf(lambda _: os.getppid(), "int")("id")).first()[0]
+        assert daemon in [each.pid for each in office.server.descendants("daemon")]
+    until(lambda: daemon not in [each.pid for each in office.server.descendants("daemon")], 60)
 
 
 def test_metrics_and_health(office, recent_job):
