@@ -13,7 +13,7 @@ unset PYTHONPATH
 
 "$root/.venv/bin/python" -m build --wheel --outdir . "$root" >/dev/null
 wheel="file://$(echo "$scratch"/*.whl)"
-git_url="git+file://$root@$(git -C "$root" rev-parse HEAD)"
+git_url="git+file://localhost$root@$(git -C "$root" rev-parse HEAD)"
 cp "$root/benchmarks/main_job.py" .
 "$root/.venv/bin/python" -m venv server
 "$other_python" -m venv client
