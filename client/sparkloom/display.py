@@ -63,6 +63,11 @@ def model_title(model: ModelInfo) -> str:
     return f"{model.name}:{model.version}" if model.name else model.base_model
 
 
+def full_name(model: ModelInfo) -> str:
+    """What any tenant who may read it calls it. A server without tokens has no owners."""
+    return f"{model.owner}/{model_title(model)}".removeprefix("/")
+
+
 def settings_of(settings: Message) -> dict[str, Any]:
     """With the optimizer and the strategy each as its `name` and its options."""
     values = as_dict(settings)
@@ -76,6 +81,7 @@ def job_row(job: JobInfo) -> dict[str, Any]:
     return {
         "id": job.id,
         "name": job.name,
+        "owner": job.owner,
         "status": job.status,
         "step": job.step,
         "total_steps": job.total_steps,
@@ -102,6 +108,7 @@ def model_row(model: ModelInfo) -> dict[str, Any]:
     return {
         "name": model.name,
         "version": model.version or None,
+        "owner": model.owner,
         "task": task_name(model),
         "size_bytes": model.size_bytes,
         "created_at": moment(model.created_at),
@@ -115,9 +122,16 @@ def model_details(model: ModelInfo) -> dict[str, Any]:
         "job_id": model.job_id or None,
         "input_columns": list(model.input_columns),
         "labels": json.loads(model.labels or "[]"),
+        "shared_with": list(model.shared_with),
         "has_adapter": model.has_adapter,
         "metrics": dict(sorted(model.metrics.items())),
     }
+
+
+def without_lone_owner(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if len({row["owner"] for row in rows}) > 1:
+        return rows
+    return [{name: value for name, value in row.items() if name != "owner"} for row in rows]
 
 
 def round_row(entry: Mapping[str, Any]) -> dict[str, Any]:

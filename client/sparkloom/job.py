@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import numbers
 import os
 import sys
 import time
@@ -17,6 +18,7 @@ from sparkloom.progress import JobProgress
 from sparkloom_protos.errors import (
     JobCancelledError,
     NotFoundError,
+    PlanError,
     SparkloomError,
     UnreachableError,
     WaitTimeoutError,
@@ -46,7 +48,7 @@ class Job:
     def __init__(self, link: Link, info: jobs_pb2.JobInfo, *, submitted: bool = False) -> None:
         self._link = link
         self._info = info
-        self._reference = jobs_pb2.JobRef(id=info.id)
+        self._reference = jobs_pb2.JobRef(id=info.id, owner=info.owner)
         # The command line has its own words for what to do next.
         self._wording = _WORDING
         self._warned = set() if submitted else set(info.warnings)
@@ -60,6 +62,10 @@ class Job:
     def name(self) -> str:
         """The name that its model is stored under."""
         return self._info.name
+
+    @property
+    def owner(self) -> str:
+        return self._info.owner
 
     @property
     def created_at(self) -> datetime:
@@ -108,6 +114,8 @@ class Job:
 
         Ctrl-C and `timeout`, in seconds, only stop the waiting.
         """
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise PlanError(f"timeout must be a number of seconds, not {timeout!r}.")
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         try:
             with JobProgress(self.name, shown=progress) as display:

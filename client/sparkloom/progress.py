@@ -16,7 +16,7 @@ with warnings.catch_warnings():
 
 def progress_bar(description: str, *, shown: bool, **options: Any) -> Any:
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(desc=description, disable=not (shown and watched), dynamic_ncols=True, **options)
+    return tqdm(desc=printable(description), disable=not (shown and watched), dynamic_ncols=True, **options)
 
 
 def printable(text: str) -> str:
@@ -42,7 +42,8 @@ class JobProgress:
             self._training = True
             self._bar.reset(job.total_steps)
             self._bar.initial = self._bar.n = self._bar.last_print_n = job.step
-        self._bar.total = job.total_steps or None
+        # A job that stopped early is complete all the same.
+        self._bar.total = (job.step if job.status == "succeeded" else job.total_steps) or None
         self._bar.update(job.step - self._bar.n)
         loss = f"loss {job.loss:.4f}" if job.HasField("loss") else ""
         activity = "" if job.activity == "training" else job.activity or job.status

@@ -28,11 +28,13 @@ class Listing(list[Handle]):
 
 
 def jobs_html(jobs: list[JobInfo]) -> str:
-    return panel(f"Jobs: {len(jobs):,}", table([display.job_row(job) for job in jobs]))
+    return panel(f"Jobs: {len(jobs):,}", table(display.without_lone_owner(list(map(display.job_row, jobs)))))
 
 
 def models_html(models: list[ModelInfo]) -> str:
-    return panel(f"Models: {len(models):,}", table([display.model_row(model) for model in models]))
+    return panel(
+        f"Models: {len(models):,}", table(display.without_lone_owner(list(map(display.model_row, models))))
+    )
 
 
 def job_html(job: JobInfo) -> str:

@@ -74,7 +74,7 @@ def test_lists_of_labels():
     assert labels.lists_if_all(["[1, 2]", "[sic]"]) == ["[1, 2]", "[sic]"]
 
 
-@pytest.mark.parametrize("other", ["Café", "café ", "cafe\u0301"])
+@pytest.mark.parametrize("other", ["Café", "café ", "café.", "\uff43afé", "cafe\u0301"])
 def test_labels_that_look_alike_get_a_warning(other):
-    with pytest.warns(FileWarning, match="line 4: the labels .* differ only by case or spaces"):
+    with pytest.warns(FileWarning, match="line 4: the labels .* differ only by case, spaces or a period"):
         labels.check_labels(["café", "tea", other], place)

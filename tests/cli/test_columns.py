@@ -37,6 +37,11 @@ def test_labels(read, options, cells, expected):
     assert read(sl.TextClassification(**options), content) == {"text": ["007"] * 2, "label": expected}
 
 
+def test_a_blank_label_is_no_label(read):
+    content = '{"text": "a", "label": ""}\n{"text": "b", "label": "x"}\n'
+    assert read(sl.TextClassification(), content, "a.jsonl")["label"] == [None, "x"]
+
+
 def test_fractions_are_regression_with_a_warning(read):
     with pytest.warns(FileWarning, match="--problem-type single_label_classification"):
         assert read(sl.TextClassification(), "text,label\na,0.5\nb,2\n")["label"] == [0.5, 2]

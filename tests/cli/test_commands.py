@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -44,8 +45,15 @@ def test_a_model_from_a_file_to_its_deletion(cli, loom):
     assert cli("models show from-cli --json").json()["labels"] == [1, 2, 3]
     evaluation = cli("evaluate from-cli held.csv --json").json()
     assert evaluation["metrics"]["accuracy"] == pytest.approx(job["metrics"]["accuracy"])
+    assert sum(each["count"] for each in evaluation["confusion"]) == 30
+    assert "true \\ predicted" in cli("evaluate from-cli held.csv").ok().out
     from_lines = cli("predict from-cli - --json", stdin=b"cat dog\nparis rome\n").json_lines()
     assert [row["prediction"]["label"] for row in from_lines] == [1, 3]
+
+    shared = cli("models share from-cli:latest bob --json").json()
+    assert shared["shared_with"] == ["bob"]
+    assert cli("predict from-cli:1 --input paris").csv()[0]["prediction_label"] == "3"
+    assert "shared with nobody" in cli("models unshare from-cli bob").ok().out
 
     cli("models download from-cli saved").ok()
     assert cli("models upload saved --name from-cli").ok().out == "from-cli:2\n"
@@ -113,6 +121,11 @@ def test_a_failure_leaves_the_old_output(cli, topics):
     assert (failed.code, len(failed.err.splitlines())) == (2, 1)
     assert "num_beams" in failed.err
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("out.csv", "old")]
+
+
+def test_termination_leaves_no_file(cli, topics, monkeypatch):
+    monkeypatch.setattr(inference, "_predictions", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert (cli("predict topics --input cat -o out.csv").code, list(Path().iterdir())) == (143, [])
 
 
 def test_generate_equals_the_python_call(cli, loom):

@@ -1,12 +1,14 @@
 """Help, mistakes and plans: all that needs no server."""
 
 import dataclasses
+import io
 import json
 import re
 import shlex
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 
 import sparkloom as sl
 from sparkloom import plans
-from sparkloom.cli import build_parser, console, main, plan_files, train
+from sparkloom.cli import build_parser, catalogue, console, main, plan_files, train
 from sparkloom.cli.parser import Parser
 from sparkloom.tasks import TASKS
 
@@ -89,6 +91,9 @@ def test_flags_become_option_objects():
         (TRAIN, 3, "There is no file 'a.csv'"),
         ("predict topics", 2, "needs a FILE"),
         ("predict topics a.csv -o out.doc", 2, "--output-format"),
+        ("predict topics a.csv", 3, "There is no file 'a.csv'"),
+        ("evaluate topics s3://corp/a.csv", 3, "loom.spark.read"),
+        ("jobs watch 3f --timeout nan", 2, "invalid seconds"),
         ("jobs watch", 2, "required: ID"),
     ],
 )
@@ -110,6 +115,31 @@ def test_a_server_that_does_not_answer():
         ]
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, len(result.stderr.splitlines())) == (6, 1)
+
+
+def test_results_survive_a_terminal_that_is_only_ascii(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    console.show(Namespace(), None, "café")
+    console.show(Namespace(json=True), "café", "")
+    assert sys.stdout.buffer.getvalue().decode() == 'caf\\xe9\n"café"\n'
+
+
+def test_doctor_fails_with_a_remedy_when_no_server_answers(cli):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = cli(f"doctor --json --remote=sc://127.0.0.1:{closed.getsockname()[1]}")
+    failed = [check for check in json.loads(result.out) if not check["ok"]]
+    assert (result.code, len(failed)) == (1, 1)
+    assert "sparkloom serve" in failed[0]["detail"] + failed[0]["fix"]
+
+
+def test_a_version_tells_a_shared_model_from_a_hub_id():
+    names = ("topics", "ada/topics:2", "ada/topics:latest", "org/bert", "file:///models/bert")
+    assert [catalogue.is_stored(name) for name in names] == [True, True, True, False, False]
+
+
+def test_a_name_is_the_same_however_its_accents_are_written():
+    assert options_of(f"{TRAIN} --name cafe\u0301")["name"] == "caf\xe9"
 
 
 def test_serve_gets_its_arguments_unchanged():

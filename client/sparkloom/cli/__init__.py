@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and gives its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with console.plain_warnings():
+        with console.plain_warnings(), console.exit_when_terminated():
             _run(arguments)
             sys.stdout.flush()
     except SystemExit as stop:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -68,10 +69,19 @@ def refuse_path(model: str) -> None:
         )
 
 
+def model_name(text: str) -> str:
+    """Some systems write an accent as a character of its own."""
+    return unicodedata.normalize("NFC", text)
+
+
+def stored(loom: Loom, name: str) -> Model:
+    return loom.model(model_name(name).removesuffix(":latest"))
+
+
 def is_stored(name: str) -> bool:
-    """A stored model's name has no slash, and a hub id or a URI has one."""
+    """A stored model's name has a slash only before its owner's, and then a version too, unlike a hub id."""
     refuse_path(name)
-    return "/" not in name
+    return "/" not in name or (":" in name and "://" not in name)
 
 
 def open_model(loom: Loom, arguments: Arguments, task: Task | None = None) -> Model:
@@ -80,4 +90,4 @@ def open_model(loom: Loom, arguments: Arguments, task: Task | None = None) -> Mo
         return loom.pretrained(arguments.model, task=task, **options)
     if options or task:
         raise PlanError(f"{arguments.model!r} is a stored model, whose task and weights are settled.")
-    return loom.model(arguments.model)
+    return stored(loom, arguments.model)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from sparkloom import tables
 from sparkloom.files import Rows, TableFile, labels
+from sparkloom.files.header import is_blank
 from sparkloom.files.numbers import is_missing, parse_number, parse_numbers
 from sparkloom.files.records import as_text
 from sparkloom.files.table import shorten, warn
@@ -22,6 +23,7 @@ from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1 import tasks_pb2
 
 ROLES = (*_ROLES, "features")
+_CHAT = re.compile(r"\s*\[\s*\{")
 Place = Callable[[int], str]
 Values = list[Any]
 
@@ -75,7 +77,8 @@ class Converter:
             "labels": self._label_lists,
             "image": self._images,
             "features": self._numbers,
-            **dict.fromkeys(("boxes", "messages"), self._lists),
+            "boxes": self._lists,
+            "messages": self._chats,
         }
         return by_task.get((str(self.task.WhichOneof("kind")), role)) or by_role.get(role, self._text)
 
@@ -93,6 +96,10 @@ class Converter:
                 raise DataError(f"{place(index)}: {shorten(value)!r} is not a list. Write it as JSON.")
         return lists
 
+    def _chats(self, values: Values, place: Place) -> Values:
+        plain = all(value is None or (isinstance(value, str) and not _CHAT.match(value)) for value in values)
+        return values if plain else self._lists(values, place)
+
     def _images(self, values: Values, place: Place) -> Values:
         images = []
         for index, value in enumerate(values):
@@ -105,7 +112,7 @@ class Converter:
 
     def _numbers(self, values: Values, place: Place) -> Values:
         values = labels.lists_if_all(values)
-        if any(isinstance(value, list | dict) for value in values):
+        if {type(value) for value in values if value is not None} in ({list}, {dict}, {int}, {bool}):
             return values
         return parse_numbers(values, place, decimal=self.decimal, commas_likely=self.file.delimiter == ";")
 
@@ -135,6 +142,7 @@ class Converter:
         return self._classes(values if problem else labels.lists_if_all(values), place)
 
     def _classes(self, values: Values, place: Place) -> Values:
+        values = [None if is_blank(value) else value for value in values]
         if self.known_labels:
             values = labels.like_known(values, self.known_labels)
         # A model whose labels are words takes integers as their ids.

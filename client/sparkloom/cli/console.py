@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -62,8 +63,20 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def exit_when_terminated() -> Iterator[None]:
+    """By default Python dies on the spot, and would leave a half-written temporary file."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def show(arguments: Arguments, result: Any, text: str) -> None:
     """The result for a program, or the text for a person."""
-    shown = to_json(result, indent=2) if "json" in arguments else printable(text)
-    if shown:
-        print(shown, flush=True)
+    if "json" in arguments:
+        sys.stdout.buffer.write(f"{to_json(result, indent=2)}\n".encode(errors="replace"))
+    elif text:
+        sys.stdout.buffer.write(f"{printable(text)}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.buffer.flush()

@@ -9,13 +9,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkloom import display, spark
+from sparkloom import spark
 from sparkloom.cli import catalogue, console, flags, reading
 from sparkloom.cli.columns import ROLES, roles_of
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.files import WRITE_FORMATS, Rows, TableFile, WriteOptions, write_table
 from sparkloom.files.formats import format_of_name
 from sparkloom.files.records import table_of_records
+from sparkloom.files.source import require_file
 from sparkloom.files.table import BATCH_ROWS, unique_name
 from sparkloom.files.writers import output_format
 from sparkloom.model import Model
@@ -68,7 +69,7 @@ def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="A stored model, as topics or topics:2; with a slash, a hub id or a URI.",
+        help="A stored model, as topics or topics:2; or a hub id, or a URI.",
     )
     parser.add_argument(
         "file", metavar="FILE", nargs=None if run is evaluate else "?", help=reading.FILE_HELP
@@ -101,6 +102,7 @@ def generate(arguments: Arguments) -> None:
 def evaluate(arguments: Arguments) -> None:
     """Print a model's metrics on a labelled file, with a report for each class."""
     task = catalogue.task_from(arguments, without=ROLES)
+    require_file(arguments.file)
     with console.open_loom(arguments) as loom:
         model = catalogue.open_model(loom, arguments, task)
         spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
@@ -110,7 +112,9 @@ def evaluate(arguments: Arguments) -> None:
         result = model.evaluate(
             reading.read_examples(arguments.file, arguments, spec, model.labels, named), **added
         )
-    console.show(arguments, {"metrics": result, "counts": result.counts}, display.text_fields(result))
+    pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
+    values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
+    console.show(arguments, values, result.report())
 
 
 def _reading_also(task: Any, columns: dict[str, Any]) -> Any:
@@ -163,6 +167,7 @@ def _score(arguments: Arguments, method: str) -> None:
     if output != "-":
         stated = output_format(output, stated)
     task = catalogue.task_from(arguments, without=(*ROLES, *_OPTIONS))
+    require_file(getattr(arguments, "file", "-"))
     with console.open_loom(arguments) as loom:
         model = catalogue.open_model(loom, arguments, task)
         inputs = _inputs(model, arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from sparkloom import display
-from sparkloom.cli import console, flags
+from sparkloom.cli import console
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.job import Job
 from sparkloom.loom import Loom
@@ -23,7 +23,7 @@ _WORDING = {
 
 def add_commands(root: Parser) -> None:
     parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
-    parser.command("list", list_jobs)
+    commands = [parser, parser.command("list", list_jobs)]
     for run in (watch, show, cancel, resume, delete):
         command = parser.command(run.__name__, run, "ID")
         command.add_argument(
@@ -31,12 +31,19 @@ def add_commands(root: Parser) -> None:
         )
         if run in (watch, resume):
             add_waiting_flags(command, detach=run is resume)
+        commands.append(command)
+    for command in commands:
+        command.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's jobs.")
+
+
+def seconds(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError
+    return float(text)
 
 
 def add_waiting_flags(parser: Parser, *, detach: bool) -> None:
-    parser.add_argument(
-        "--timeout", type=flags.number, metavar="SECONDS", help="Stops waiting; the job goes on."
-    )
+    parser.add_argument("--timeout", type=seconds, metavar="SECONDS", help="Stops waiting; the job goes on.")
     if detach:
         parser.add_argument("--detach", action="store_true", help="Prints the job's id, and does not wait.")
 
@@ -63,20 +70,24 @@ def follow(job: Job, arguments: Arguments) -> None:
 def list_jobs(arguments: Arguments) -> None:
     """List your jobs, newest first, or act on one."""
     with console.open_loom(arguments) as loom:
-        rows = [display.job_row(job._info) for job in loom.jobs()]
-    console.show(arguments, rows, display.text_table(rows))
+        rows = [display.job_row(job._info) for job in loom.jobs(all_tenants="all_tenants" in arguments)]
+    console.show(
+        arguments,
+        rows,
+        display.text_table(rows if "all_tenants" in arguments else display.without_lone_owner(rows)),
+    )
 
 
 def watch(arguments: Arguments) -> None:
     """Follow a job to its end. Ctrl-C only stops the watching."""
     with console.open_loom(arguments) as loom:
-        follow(_find(loom, arguments.id), arguments)
+        follow(_find(loom, arguments), arguments)
 
 
 def show(arguments: Arguments) -> None:
     """Print a job's state, settings, notes and history."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments.id)
+        job = _find(loom, arguments)
         info, history = job._info, job.history()
     details = {**display.job_details(info), "settings": display.settings_of(info.settings)}
     parts = (
@@ -91,7 +102,7 @@ def show(arguments: Arguments) -> None:
 def cancel(arguments: Arguments) -> None:
     """Stop a job, and keep its last checkpoint."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments.id)
+        job = _find(loom, arguments)
         job.cancel()
         console.show(arguments, display.job_details(job._refresh()), "")
 
@@ -100,7 +111,7 @@ def resume(arguments: Arguments) -> None:
     """Go on with a failed or cancelled job from its last checkpoint."""
     refuse_detaching_from_local(arguments)
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments.id).resume()
+        job = _find(loom, arguments).resume()
         job._refresh()
         follow(job, arguments)
 
@@ -108,15 +119,16 @@ def resume(arguments: Arguments) -> None:
 def delete(arguments: Arguments) -> None:
     """Remove an ended job's record, history and checkpoints. Its model stays."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments.id)
+        job = _find(loom, arguments)
         job.delete()
     console.show(arguments, {"deleted": job.id}, "")
 
 
-def _find(loom: Loom, start: str) -> Job:
-    if len(start) >= 32:
+def _find(loom: Loom, arguments: Arguments) -> Job:
+    start, everyones = arguments.id, "all_tenants" in arguments
+    if len(start) >= 32 and not everyones:
         return loom.job(start)
-    matches = [job for job in loom.jobs() if start and job.id.startswith(start)]
+    matches = [job for job in loom.jobs(all_tenants=everyones) if start and job.id.startswith(start)]
     if len(matches) > 1:
         raise PlanError(f"The ids of {len(matches)} jobs start with {start!r}. Give more of it.")
     if not matches:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sparkloom import display
 from sparkloom.cli import catalogue, console
 from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.model import Model
 from sparkloom_protos.errors import PlanError
 
 _EXAMPLES = """\
@@ -16,7 +19,10 @@ _NAME_HELP = "As topics:2, or as topics for the latest version."
 
 def add_commands(root: Parser) -> None:
     parser = root.command("models", list_models, "[COMMAND]", examples=_EXAMPLES)
-    parser.command("list", list_models)
+    for listing in (parser, parser.command("list", list_models)):
+        listing.add_argument(
+            "--all-tenants", action="store_true", help="Adds those that others share with you."
+        )
     parser.command("show", show, "NAME").add_argument("model", metavar="NAME", help=_NAME_HELP)
 
     command = parser.command("download", download, "NAME FOLDER")
@@ -26,8 +32,18 @@ def add_commands(root: Parser) -> None:
 
     command = parser.command("upload", upload, "FOLDER --name NAME")
     command.add_argument("folder", metavar="FOLDER", help="As save_pretrained writes it.")
-    command.add_argument("--name", required=True, help="It is stored as the next version of this name.")
+    command.add_argument(
+        "--name",
+        type=catalogue.model_name,
+        required=True,
+        help="It is stored as the next version of this name.",
+    )
     catalogue.add_task_flags(command, "By default the model's config names it.")
+
+    for run in (share, unshare):
+        command = parser.command(run.__name__, run, "NAME TENANT")
+        command.add_argument("model", metavar="NAME", help=_NAME_HELP)
+        command.add_argument("tenant", metavar="TENANT", help="A tenant's name, or '*' for all.")
 
     parser.command("delete", delete, "NAME:VERSION").add_argument("model", metavar="NAME:VERSION")
 
@@ -35,21 +51,26 @@ def add_commands(root: Parser) -> None:
 def list_models(arguments: Arguments) -> None:
     """List every version of your stored models, or act on one."""
     with console.open_loom(arguments) as loom:
-        rows = [display.model_row(model._info) for model in loom.models()]
-    console.show(arguments, rows, display.text_table(rows))
+        models = loom.models(all_tenants="all_tenants" in arguments)
+    rows = [display.model_row(model._info) for model in models]
+    console.show(
+        arguments,
+        rows,
+        display.text_table(rows if "all_tenants" in arguments else display.without_lone_owner(rows)),
+    )
 
 
 def show(arguments: Arguments) -> None:
     """Print a model's task, columns, labels and metrics."""
     with console.open_loom(arguments) as loom:
-        details = display.model_details(loom.model(arguments.model)._info)
+        details = display.model_details(catalogue.stored(loom, arguments.model)._info)
     console.show(arguments, details, display.text_fields(details))
 
 
 def download(arguments: Arguments) -> None:
     """Write a model, with its card, to a folder that from_pretrained opens."""
     with console.open_loom(arguments) as loom:
-        folder = loom.model(arguments.model).download(
+        folder = catalogue.stored(loom, arguments.model).download(
             arguments.folder, adapter="adapter" in arguments, progress=console.is_watched(arguments)
         )
     console.show(arguments, {"folder": str(folder)}, str(folder))
@@ -65,13 +86,32 @@ def upload(arguments: Arguments) -> None:
     console.show(arguments, display.model_details(model._info), display.model_title(model._info))
 
 
+def share(arguments: Arguments) -> None:
+    """Let another tenant use and download one version of a model."""
+    _change_sharing(arguments, Model.share)
+
+
+def unshare(arguments: Arguments) -> None:
+    """Take back the sharing of one version of a model."""
+    _change_sharing(arguments, Model.unshare)
+
+
+def _change_sharing(arguments: Arguments, change: Callable[[Model, str], None]) -> None:
+    with console.open_loom(arguments) as loom:
+        model = catalogue.stored(loom, arguments.model)
+        change(model, arguments.tenant)
+    readers = ", ".join(model.shared_with) or "nobody"
+    text = f"{display.full_name(model._info)} is shared with {readers}."
+    console.show(arguments, display.model_details(model._info), text)
+
+
 def delete(arguments: Arguments) -> None:
     """Remove one version of a model."""
     with console.open_loom(arguments) as loom:
-        model = loom.model(arguments.model)
+        model = catalogue.stored(loom, arguments.model)
         title = display.model_title(model._info)
         # Or a command that is run twice would take two versions.
-        if ":" not in arguments.model:
+        if not arguments.model.endswith(f":{model.version}"):
             raise PlanError(f"Name the version to delete. The latest is {title}.")
         model.delete()
     console.show(arguments, {"deleted": title}, "")

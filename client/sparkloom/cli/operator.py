@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
+import dataclasses
 
 from sparkloom.cli import console
 from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.doctor import diagnose
 
 ON_THE_SERVER = {
     "serve": "Run a Spark Connect server with Sparkloom.",
@@ -21,13 +22,13 @@ def add_commands(root: Parser) -> None:
 
 def doctor(arguments: Arguments) -> None:
     """Check the client, the server and the executors, and say how to fix what is wrong."""
-    checks = importlib.import_module("sparkloom.doctor").diagnose(getattr(arguments, "remote", None))
+    checks = diagnose(getattr(arguments, "remote", None))
     lines = []
     for check in checks:
         lines.append(f"{'ok  ' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
         if check.fix and not check.ok:
             lines.append(f"      {check.fix}")
-    results = [{name: getattr(check, name) for name in ("name", "ok", "detail", "fix")} for check in checks]
+    results = [dataclasses.asdict(check) for check in checks]
     console.show(arguments, results, "\n".join(lines))
     if not all(check.ok for check in checks):
         raise SystemExit(1)

@@ -66,7 +66,7 @@ def _add_plan_flags(parser: Parser) -> None:
     add = parser.add_argument_group("data and model").add_argument
     add("file", nargs="?", metavar="FILE", help=reading.FILE_HELP)
     add("--validation", metavar="FRACTION|FILE", help="A share of the data to hold out, or another file.")
-    add("--name", help=known["name"])
+    add("--name", type=catalogue.model_name, help=known["name"])
     add("--model", metavar="ID", help="A hub id, or the URI of a folder on the cluster.")
     add("--from-model", metavar="NAME", help="A stored model to train further, as topics or topics:2.")
     add("--training-arguments", metavar="FILE", help="transformers' TrainingArguments, saved as JSON.")
@@ -110,7 +110,7 @@ def train(arguments: Arguments) -> None:
         loom, model, known = None, getattr(arguments, "model", None), []
         if "from_model" in arguments:
             loom = stack.enter_context(console.open_loom(arguments))
-            model = loom.model(arguments.from_model)
+            model = catalogue.stored(loom, arguments.from_model)
             known = model.labels
         task = plans.train_message(model, options).task
         data = reading.read_examples(arguments.file, arguments, task, known)

@@ -104,7 +104,7 @@ def split_labels(values: Sequence[Any], separator: str | None) -> list[Any]:
 
 
 def check_labels(values: Sequence[Any], place: Callable[[int], str]) -> None:
-    """Refuse labels of mixed kinds, and warn of those that differ only by case, spaces or Unicode form."""
+    """Refuse labels of mixed kinds, and warn of those that differ only by case, spaces or the like."""
     first_seen: dict[Any, int] = {}
     for index, value in enumerate(values):
         for label in flat([value]):
@@ -116,10 +116,10 @@ def check_labels(values: Sequence[Any], place: Callable[[int], str]) -> None:
     alike: dict[str, list[str]] = {}
     for label in first_seen:
         if isinstance(label, str):
-            key = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+            key = "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
             alike.setdefault(key, []).append(label)
     for usual, other, *_ in [group for group in alike.values() if len(group) > 1][:5]:
         warn(
             f"{place(first_seen[other])}: the labels {shorten(other)!r} and {shorten(usual)!r} differ only "
-            "by case or spaces, and count as two. If they are one, spell them alike."
+            "by case, spaces or a period, and count as two. If they are one, spell them alike."
         )

@@ -115,6 +115,15 @@ class Source:
         return max(in_long_runs, in_utf8) < high / 4 and self._first_undecodable_line("cp1252") is None
 
 
+def require_file(location: str) -> None:
+    if "://" in location:
+        raise DataError(
+            "The command line reads files on this machine. For a URI, use loom.spark.read in Python."
+        )
+    if location != "-" and not (location and Path(location).expanduser().exists()):
+        raise DataError(f"There is no file {location!r} on this machine. Check the path.")
+
+
 @contextmanager
 def open_source(location: str, options: ReadOptions) -> Iterator[Source]:
     """Open a path, or standard input for "-". A pipe goes to a temporary file, as readers read twice."""
@@ -122,8 +131,7 @@ def open_source(location: str, options: ReadOptions) -> Iterator[Source]:
     if location != "-" and path.is_file():
         yield Source(path, location, options)
         return
-    if location != "-" and not path.exists():
-        raise DataError(f"There is no file {location!r} on this machine. Check the path.")
+    require_file(location)
     with tempfile.TemporaryDirectory(prefix="sparkloom-") as folder:
         copy = Path(folder, "input")
         with copy.open("wb") as target:
