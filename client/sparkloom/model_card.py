@@ -23,7 +23,7 @@ _MOST_LABELS = 200
 
 
 def model_card(model: ModelInfo) -> str:
-    provenance = json.loads(getattr(model, "provenance", "") or "{}")
+    provenance = json.loads(model.provenance or "{}")
     task = display.task_name(model)
     labels = json.loads(model.labels or "[]")
     spec = as_dict(getattr(model.task, task.replace("-", "_")))

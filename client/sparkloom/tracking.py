@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 import re
 import time
@@ -52,9 +53,11 @@ def plot(job: JobInfo, history: History) -> Any:
         )
         figure.suptitle(job.name)
         for axes, (title, lines) in zip(row, panels, strict=True):
-            for name, curve in lines.items():
+            # Dashes, since metrics often coincide and would hide one another.
+            for (name, curve), dashes in zip(lines.items(), itertools.cycle(("-", "--", "-.", ":"))):
                 if curve:
-                    axes.plot(list(curve), list(curve.values()), label=name, marker="." * (len(curve) < 50))
+                    marker = "." if len(curve) < 50 else ""
+                    axes.plot(list(curve), list(curve.values()), label=name, linestyle=dashes, marker=marker)
             axes.set(title=title, xlabel="step")
             axes.xaxis.get_major_locator().set_params(integer=True)
             axes.grid(alpha=0.3)

@@ -14,9 +14,9 @@ def provenance(job: JobRecord) -> str:
     """The JSON of ModelInfo.provenance."""
     data: dict[str, Any] = {}
     if job.snapshot:
-        data["fingerprint"] = getattr(job.snapshot.training, "fingerprint", "")
+        data["fingerprint"] = job.snapshot.training.fingerprint
         if job.snapshot.validation:
-            data["validation_fingerprint"] = getattr(job.snapshot.validation, "fingerprint", "")
+            data["validation_fingerprint"] = job.snapshot.validation.fingerprint
     return json.dumps(
         {
             "data": data | dict(sorted(job.counts.items())),
