@@ -1,0 +1,134 @@
+"""Runs jobs while killing workers, the coordinator and the server at random: python -m tests.faults.soak"""
+
+import argparse
+import os
+import random
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+import sparkloom as sl
+from tests.faults.recipe import CONF, TOLERANCE, Outcome, train, weights_of
+from tests.servers import serving, until
+
+# Each as a job's name, its workers and its exchange.
+_KINDS = [("two", 2, "gang"), ("two", 2, "waves"), ("three", 3, "auto")]
+_STUCK_SECONDS = 400
+_MARK = "SOAK_FOLDER"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", sl.TrainingWarning)
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="soak-") as name:
+        scratch = Path(name) / "tmp"
+        scratch.mkdir()
+        env = {_MARK: name, "TMPDIR": str(scratch), "SPARKLOOM_CACHE": f"{name}/cache"}
+        env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch}"
+        # The collector runs every second, and takes all that it believes unneeded.
+        conf = {**CONF, "spark.sparkloom.retentionHours": "0"}
+        with serving(name, conf=conf, env=env) as server, sl.connect(server.url) as loom:
+            kills, recoveries = soak(server, loom, arguments.jobs, random.Random(arguments.seed))
+            with suppress(AssertionError):
+                until(lambda: not litter_in(server.store), 90)
+            assert not litter_in(server.store), litter_in(server.store)
+        until(lambda: not processes_of(name), 30)
+        left = [path for path in scratch.rglob("*") if not path.is_dir() or path.name.startswith("sparkloom")]
+        assert not left, f"Temporary files are left: {left}"
+    print(
+        f"{arguments.jobs} jobs gave the undisturbed weights in {time.monotonic() - began:.0f} s. "
+        f"Kills: {dict(kills)}. Recoveries: {recoveries}. No process or temporary file is left."
+    )
+
+
+def soak(server, loom, count, chance):
+    expected = {name: Outcome(train(loom, name=name, workers=workers)) for name, workers, _ in _KINDS[1:]}
+    slow_kills = ["coordinator"] * max(1, count // 6) + ["server"] * max(1, count // 15)
+    victims = [*slow_kills, *["worker"] * count][:count]
+    chance.shuffle(victims)
+    jobs, kills, finished = [], Counter(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(check_models_as_they_appear, server.url, expected, finished)
+        try:
+            for victim in victims:
+                name, workers, exchange = chance.choice(_KINDS)
+                jobs.append(train(loom, name=name, workers=workers, exchange=exchange))
+                time.sleep(chance.uniform(0, 3))
+                kill(server, victim, chance)
+                kills[victim] += 1
+                print(f"Job {len(jobs)}: {workers} workers, {exchange}; killed: {victim}", flush=True)
+                until(lambda: answers(loom), _STUCK_SECONDS)
+                # The next fault finds one job in the queue or just started, and one further on.
+                if len(jobs) > 1:
+                    jobs[-2].wait(timeout=_STUCK_SECONDS, progress=False)
+            outcomes = [Outcome(job) for job in jobs]
+        finally:
+            finished.set()
+    watcher.result()
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        outcome.assert_same(expected[job.name])
+    # None was lost, and none was published twice.
+    assert len(loom.jobs()) == len(loom.models()) == count + len(expected)
+    return kills, sum(outcome.notes.count("Going on from step") for outcome in outcomes)
+
+
+def kill(server, victim, chance):
+    if victim == "server":
+        server.kill()
+        server.start()
+        return
+    with suppress(psutil.NoSuchProcess):
+        chance.choice(until(server.workers if victim == "worker" else server.coordinators)).kill()
+
+
+def answers(loom):
+    with suppress(sl.UnreachableError):
+        return loom.jobs()
+    return None
+
+
+def check_models_as_they_appear(url, expected, finished):
+    checked = set()
+    with sl.connect(url) as loom:
+        while not finished.wait(0.2):
+            with suppress(sl.UnreachableError):
+                for model in loom.models():
+                    if (model.name, model.version) not in checked:
+                        weights = expected[model.name].weights
+                        torch.testing.assert_close(weights_of(model), weights, rtol=0, atol=TOLERANCE)
+                        checked.add((model.name, model.version))
+    assert checked
+
+
+def litter_in(store):
+    """All but records and the files of models, of which each has one folder."""
+    models = len(list(store.glob("owners/*/models/*.json")))
+    patterns = ("owners/*/work/*", "owners/*/snapshots/*", "owners/**/.draft-*")
+    return [path for each in patterns for path in store.glob(each)] + list(store.glob("owners/*/files/*"))[
+        models:
+    ]
+
+
+def processes_of(folder):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(_MARK) == folder:
+                found.append(process)
+    return found
+
+
+if __name__ == "__main__":
+    main()
