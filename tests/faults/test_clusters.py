@@ -1,0 +1,76 @@
+"""Executors in processes of their own: on S3, and under dynamic allocation."""
+
+import os
+
+import pytest
+
+import sparkloom as sl
+from sparkloom_server.store.lease import Lease
+from sparkloom_server.store.store import Store
+from tests.faults.recipe import CONF, Outcome, cancel_all, train
+from tests.servers import serving
+from tests.tasks import pictures
+
+
+def executor_of(worker):
+    return next(parent for parent in worker.parents() if parent.name() == "java")
+
+
+@pytest.fixture(scope="module")
+def s3_cluster(s3, tmp_path_factory):
+    """Two executors with two slots each, that lack pycocotools."""
+    folder = tmp_path_factory.mktemp("on-s3")
+    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['pycocotools'] = None\n")
+    path = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
+    conf = {**CONF, "spark.executorEnv.PYTHONPATH": os.pathsep.join(map(str, path))}
+    store = s3("cluster").replace("s3://", "s3a://")
+    with (
+        serving(folder, master="local-cluster[2,2,1024]", conf=conf, store=store) as server,
+        sl.connect(server.url) as loom,
+    ):
+        yield loom
+
+
+@pytest.fixture
+def on_s3(s3_cluster):
+    yield s3_cluster
+    cancel_all(s3_cluster)
+
+
+def test_waves_on_s3(on_s3, undisturbed):
+    job = train(on_s3, exchange="waves")
+    Outcome(job).assert_same(undisturbed)
+    assert job.wait(progress=False).predict(["cat dog"])[0]["label"] == "animals"
+
+
+def test_a_second_coordinator_on_s3_is_refused(on_s3, s3):
+    with pytest.raises(sl.SetupError, match="in use by another Sparkloom server"):
+        Lease(Store(s3("cluster"))).acquire()
+
+
+def test_a_package_that_executors_lack_is_named_before_training(on_s3, tmp_path):
+    detector = pictures.save_tiny_model("yolos", tmp_path).as_uri()
+    job = on_s3.train(detector, pictures.rectangles(4), task=sl.ObjectDetection())
+    with pytest.raises(sl.SetupError, match="An executor lacks the Python package 'pycocotools'"):
+        job.wait(timeout=200, progress=False)
+
+
+def test_dynamic_allocation_with_a_lost_executor(tmp_path, gate, undisturbed):
+    conf = {
+        **CONF,
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.maxExecutors": "2",
+        "spark.executor.cores": "1",
+        "spark.sparkloom.checkpointSeconds": "1",
+    }
+    with (
+        serving(tmp_path, master="local-cluster[2,1,1024]", conf=conf) as server,
+        sl.connect(server.url) as loom,
+    ):
+        job = train(loom, collate_fn=gate.hook)
+        executor_of(gate.advance(job)).kill()
+        gate.open()
+        outcome = Outcome(job)
+    outcome.assert_same(undisturbed)
+    assert "Using the waves exchange: Spark refuses a gang under dynamic allocation." in outcome.notes
+    assert "Going on from step" in outcome.notes
