@@ -1,11 +1,12 @@
 """Fine-tune and run Hugging Face models on a Spark cluster, from a client with no torch and no JVM."""
 
 from sparkloom.connection import connect
+from sparkloom.evaluation import Evaluation
 from sparkloom.images import image_folder
 from sparkloom.job import Job, TrainingWarning
 from sparkloom.loom import Loom
 from sparkloom.lora import LoRA
-from sparkloom.model import Evaluation, Model
+from sparkloom.model import Model
 from sparkloom.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
 from sparkloom.strategies import AllReduce, DiLoCo, FedAdam, FedAvg, Strategy
 from sparkloom.sweeps import Sweep

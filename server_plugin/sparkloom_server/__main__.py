@@ -9,7 +9,7 @@ from sparkloom_protos.errors import SparkloomError
 from sparkloom_server.launch import serve, token_commands
 
 
-def main() -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sparkloom")
     commands = parser.add_subparsers(required=True)
     serving = commands.add_parser(
@@ -27,7 +27,11 @@ def main() -> int:
         epilog="example: sparkloom tokens create ada --config sparkloom.conf",
     )
     token_commands.add_arguments(tokens)
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> int:
+    arguments = build_parser().parse_args()
     try:
         return arguments.run(arguments)
     except SparkloomError as error:

@@ -1,0 +1,40 @@
+"""The manual's Python samples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import sparkloom as sl
+from tests.topics import topic_rows
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(samples_of, PAGES), ids=lambda page: page.name)
+def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    news = loom.spark.createDataFrame(
+        [(row["text"], row["label"]) for row in topic_rows(30)], ["body", "topic"]
+    )
+    news.createOrReplaceTempView("news")
+    names = {"sl": sl, "loom": loom, "news": news, "__name__": "__main__"}
+    before = {job.id for job in loom.jobs()}
+    for sample in samples_of(page):
+        exec(compile(sample, page.name, "exec"), names)
+    assert {job.status for job in loom.jobs() if job.id not in before} <= {"succeeded"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
