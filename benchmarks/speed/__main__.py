@@ -9,7 +9,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed.work import RESULT_MARK, WORKS
+from benchmarks.speed.work import RESULT_MARK, WARM_UP_ROWS, WORKS
 
 ROOT = Path(__file__).parents[2]
 # From a contender's module to what its own environment holds beside torch. None means ours.
@@ -90,7 +90,9 @@ def _run(contender: str, python: str, options: list[str]) -> list[dict]:
 def _report(work: str, results: list[dict]) -> None:
     """Ratios and agreement are against the first contender."""
     quality = "accuracy" if work == "train" else "same output"
-    print(f"\n| {work} | seconds | ratio | {quality} | first call, 8 rows |\n|---|---|---|---|---|")
+    print(
+        f"\n| {work} | seconds | ratio | {quality} | first call, {WARM_UP_ROWS} rows |\n|---|---|---|---|---|"
+    )
     for result in results:
         seconds = statistics.median(result["seconds"])
         share = (

@@ -20,7 +20,8 @@ DECODING = {
 }
 WORKS = ("train", "score", *DECODING)
 RESULT_MARK = "RESULT "
-_WARM_UP_ROWS = 8
+# With fewer, Sparkformers leaves a partition empty, and fails on it.
+WARM_UP_ROWS = 24
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def measure(entries: list[Entry]) -> None:
     test = data_sets.ag_news(arguments.data)[-2000:][: arguments.rows]
     for entry in (each for each in entries if each.work in arguments.works):
         inputs = inputs_for(entry.work, arguments.data)[: arguments.rows]
-        cold_seconds, _ = _timed(entry.run, inputs[:_WARM_UP_ROWS])
+        cold_seconds, _ = _timed(entry.run, inputs[:WARM_UP_ROWS])
         runs = [_timed(entry.run, inputs) for _ in range(arguments.repeats)]
         result = {
             "name": entry.name,
