@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
@@ -45,6 +46,13 @@ class Link:
         if self._session.is_stopped:
             self._replace_session(self._session.session_id)
         return self._session
+
+    def live_session(self) -> SparkSession:
+        """Only a call can tell that a session has expired, or that the server has restarted."""
+        if self._url is not None:
+            with suppress(UnreachableError):
+                self.in_session(lambda session: session.conf.get("spark.sql.session.timeZone"))
+        return self.session
 
     def query(self, seconds: float = _READ_SECONDS, **kind: Any) -> Reply:
         return self._resending(lambda: self.query_once(seconds, **kind))

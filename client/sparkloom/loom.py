@@ -32,7 +32,7 @@ class Loom:
     @property
     def spark(self) -> SparkSession:
         """The Spark Connect session. One that `connect` opened is replaced if it is lost."""
-        return self._link.session
+        return self._link.live_session()
 
     def train(
         self,
