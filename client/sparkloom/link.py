@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from sparkloom import spark
 from sparkloom.spark import PEER, SparkSession
-from sparkloom_protos.errors import UnreachableError
+from sparkloom_protos.errors import SparkloomError, UnreachableError
 from sparkloom_protos.spark_errors import SessionLostError, translate
 from sparkloom_protos.v1.service_pb2 import Command, Query, Reply
 
@@ -50,7 +50,7 @@ class Link:
     def live_session(self) -> SparkSession:
         """Only a call can tell that a session has expired, or that the server has restarted."""
         if self._url is not None:
-            with suppress(UnreachableError):
+            with suppress(SparkloomError):
                 self.in_session(lambda session: session.conf.get("spark.sql.session.timeZone"))
         return self.session
 
