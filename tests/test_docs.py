@@ -16,7 +16,7 @@ def samples_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(samples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     news = loom.spark.createDataFrame(
