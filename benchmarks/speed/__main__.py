@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 CONTENDERS = {
     "on_sparkloom": None,
     "bare": None,
+    "prefix_loop": None,
+    "on_llama_cpp": ["gguf", f"transformers=={version('transformers')}"],
     "trainer": None,
     "on_spark": None,
     "on_ray": ["ray[data,train]", "accelerate", f"transformers=={version('transformers')}"],

@@ -18,7 +18,8 @@ DECODING = {
     "generate": {"max_new_tokens": 20},
     "uneven": {"max_new_tokens": 60, "eos_token_id": [11, 13, 50256]},
 }
-WORKS = ("train", "score", *DECODING)
+CHAT_MODEL, PROMPT_NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
+WORKS = ("train", "score", *DECODING, "prompt")
 RESULT_MARK, TURN_MARK = "RESULT ", "WAITING"
 # With fewer, Sparkformers leaves a partition empty, and fails on it.
 WARM_UP_ROWS = 24
@@ -34,13 +35,23 @@ class Entry:
     classify: Callable | None = None
 
 
-def inputs_for(work: str, data: Path) -> list:
+def inputs_for(work: str, data: Path, call: int) -> list:
+    if work == "prompt":
+        return _questions(data, call)
     rows = data_sets.ag_news(data)
     if work == "train":
         return rows[:1800]
     if work == "score":
         return [row["text"] for row in rows[:1000]]
     return [" ".join(row["text"].split()[: 5 + number % 25]) for number, row in enumerate(rows[:128])]
+
+
+def _questions(data: Path, call: int) -> list[list[dict]]:
+    """Each call has an instruction of its own, so that no cache can serve one from an earlier one."""
+    rows = data_sets.banking77(data, "test")
+    intents = ", ".join(sorted({row["label"] for row in rows}))
+    system = {"role": "system", "content": f"{call}. Answer with the question's intent, one of: {intents}"}
+    return [[system, {"role": "user", "content": row["text"]}] for row in rows[::97]]
 
 
 def measure(entries: list[Entry]) -> None:
@@ -53,9 +64,9 @@ def measure(entries: list[Entry]) -> None:
     arguments = parser.parse_args()
     test = data_sets.ag_news(arguments.data)[-2000:][: arguments.rows]
     for entry in (each for each in entries if each.work in arguments.works):
-        inputs = inputs_for(entry.work, arguments.data)[: arguments.rows]
-        cold_seconds, _ = _timed(entry.run, inputs[:WARM_UP_ROWS], arguments.in_turns)
-        runs = [_timed(entry.run, inputs, arguments.in_turns) for _ in range(arguments.repeats)]
+        calls = [inputs_for(entry.work, arguments.data, call) for call in range(1 + arguments.repeats)]
+        cold_seconds, _ = _timed(entry.run, calls[0][: arguments.rows][:WARM_UP_ROWS], arguments.in_turns)
+        runs = [_timed(entry.run, inputs[: arguments.rows], arguments.in_turns) for inputs in calls[1:]]
         result = {
             "name": entry.name,
             "work": entry.work,

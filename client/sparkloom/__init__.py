@@ -2,6 +2,7 @@
 
 from sparkloom.connection import connect
 from sparkloom.data.images import image_folder
+from sparkloom.data.prompts import prompt
 from sparkloom.data.tables import HubDataset
 from sparkloom.evaluation import Evaluation, EvaluationWarning
 from sparkloom.job import Job, TrainingWarning
@@ -87,6 +88,7 @@ __all__ = [
     "__version__",
     "connect",
     "image_folder",
+    "prompt",
 ]
 
 # Every task and strategy is exported. Listing one above as well lets type checkers and editors see it.

@@ -8,11 +8,11 @@ from sparkloom import plans
 from sparkloom.connection import connect
 from sparkloom.display import summaries
 from sparkloom.model import Model
-from sparkloom.options.messages import build, refuse_unknown
+from sparkloom.options.inference import inference_options
+from sparkloom.options.messages import refuse_unknown
 from sparkloom.transport.spark import DataFrame, col
 from sparkloom_protos.columns import find_column, quoted
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 
 # isort: split
 # After ours, which says what to install if there is no pyspark.
@@ -39,7 +39,7 @@ class _Output(Params):
 
     def _take(self, **values: Any) -> None:
         refuse_unknown(type(self).__name__, values, (param.name for param in self.params))
-        build(InferenceOptions, values.get("inference_options") or {}, owner="inference_options")
+        inference_options(values.get("inference_options") or {}, owner="inference_options")
         self._setDefault(output_column="prediction")
         self._set(**{name: value for name, value in values.items() if value is not None})
 

@@ -14,10 +14,12 @@ import pyarrow as pa
 
 from sparkloom.data import tables
 from sparkloom.data.inputs import argument_table, without_absent
+from sparkloom.data.prompts import cell_column
 from sparkloom.display import notebook, summaries
 from sparkloom.display.model_card import model_card
 from sparkloom.evaluation import Evaluation, EvaluationWarning
-from sparkloom.options.messages import build, refuse_unknown, with_template_arguments
+from sparkloom.options.inference import inference_options, template_columns
+from sparkloom.options.messages import build, refuse_unknown
 from sparkloom.tasks import TASKS, Task
 from sparkloom.transport import spark, transfers
 from sparkloom.transport.link import Link
@@ -94,7 +96,10 @@ class Model:
 
     def __call__(self, *columns: str | Column, **options: Any) -> Column:
         """The predictions as a Column. By default it reads the columns that the model was trained on."""
-        return self._column(self._call("predict", options), columns or self.input_columns)
+        call = self._call("predict", options)
+        return self._column(
+            call, columns or list(map(cell_column, template_columns(call.options))) or self.input_columns
+        )
 
     def transform(
         self,
@@ -106,7 +111,7 @@ class Model:
     ) -> DataFrame:
         """A lazy DataFrame of the data with a column of predictions added. Streams work too."""
         call = self._call("predict", options)
-        wanted = [input_columns] if isinstance(input_columns, str) else input_columns or self.input_columns
+        wanted = [input_columns] if isinstance(input_columns, str) else input_columns or self._inputs(call)
 
         def add_column(session: SparkSession) -> DataFrame:
             frame = tables.as_frame(session, data)
@@ -114,7 +119,7 @@ class Model:
                 raise PlanError(
                     f"The data has a column {output_column!r} already. Pass another output_column."
                 )
-            names = without_absent(wanted, None if input_columns else self._optional_column, frame.columns)
+            names = without_absent(wanted, None if input_columns else self._optional(call), frame.columns)
             column = self._column(
                 call, [spark.col(quoted(*find_field(name, frame.schema))) for name in names]
             )
@@ -159,9 +164,23 @@ class Model:
         return self._collect(call, tables.as_arrow(given))
 
     def evaluate(
-        self, data: Any, *, batch_size: int | None = None, precision: str | None = None, **columns: str
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        generate: bool = False,
+        **columns: Any,
     ) -> Evaluation:
-        """The task's metrics over all the rows. Name a column by its role if it differs, as label="topic"."""
+        """The task's metrics over all the rows. Name a column by its role if it differs, as label="topic".
+
+        With generate=True, the model also answers each row, with any options of `generate`. That adds
+        exact_match, rouge1, rouge2, rougeL, bleu and chrf.
+        """
+        known = inference_pb2.InferenceOptions.DESCRIPTOR.fields_by_name.keys() - self._task_class._roles()
+        options = {name: columns.pop(name) for name in known & columns.keys()}
+        if options and not generate:
+            raise PlanError(f"evaluate has no option {min(options)!r}, unless generate=True.")
         for role, column in columns.items():
             if not isinstance(column, str):
                 refuse_unknown("evaluate", [role], ["batch_size", "precision", *self._task_class._roles()])
@@ -171,6 +190,7 @@ class Model:
             "columns": columns,
             "batch_size": batch_size,
             "precision": precision,
+            "generate": self._options("evaluate", options) if generate else None,
         }
         request = build(inference_pb2.Evaluate, values, owner="evaluate")
 
@@ -237,8 +257,21 @@ class Model:
         self._info = self._link.command(share_model=request).model
 
     def _call(self, method: str, options: dict[str, Any]) -> inference_pb2.ModelCall:
-        checked = build(inference_pb2.InferenceOptions, with_template_arguments(options), owner=method)
-        return inference_pb2.ModelCall(model=self._reference, method=method, options=checked)
+        return inference_pb2.ModelCall(
+            model=self._reference, method=method, options=self._options(method, options)
+        )
+
+    def _options(self, owner: str, options: dict[str, Any]) -> inference_pb2.InferenceOptions:
+        def parse_ddl(text: str) -> Any:
+            return self._link.in_session(lambda session: spark.parse_ddl(session, text))
+
+        return inference_options(options, owner=owner, parse_ddl=parse_ddl)
+
+    def _inputs(self, call: inference_pb2.ModelCall) -> list[str]:
+        return [name.replace("`", "") for name in template_columns(call.options)] or self.input_columns
+
+    def _optional(self, call: inference_pb2.ModelCall) -> str | None:
+        return None if call.options.template else self._optional_column
 
     def _column(self, call: inference_pb2.ModelCall, columns: Sequence[Any]) -> Column:
         for column in columns:
@@ -247,16 +280,18 @@ class Model:
                     f"A model is called on columns, not on {type(column).__name__}. Use predict()."
                 )
         arguments = [spark.col(quoted(column)) if isinstance(column, str) else column for column in columns]
+        if call.options.template:
+            arguments = [argument.cast("string") for argument in arguments]
         return spark.call_column(self.name or "model", call, arguments)
 
     def _run(self, call: inference_pb2.ModelCall, inputs: Any) -> list[Any]:
         task = self._task_class
         table = argument_table(
             inputs,
-            self.input_columns,
+            self._inputs(call),
             task._prepare_inputs,
             takes_pairs=task._takes_pairs,
-            optional=self._optional_column,
+            optional=self._optional(call),
         )
         return self._collect(call, table)
 

@@ -13,7 +13,7 @@ from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 
 CHUNK_BYTES = 8 << 20
-MAX_WORKERS = 4096
+MAX_WORKERS = MAX_CHOICES = 4096
 EVERY_TENANT = "*"
 # Starts every tenant's token, so that a client, or a scanner for leaked secrets, can tell one.
 TOKEN_PREFIX = "sparkloom_"
@@ -74,6 +74,8 @@ RULES: dict[str, Rule] = {
     ),
     "WatchJob.seconds": Rule(lambda value: 0 <= value <= 60, "from 0 to 60"),
     "stop_strings": Rule(bool, "a string that is not empty"),
+    "choices": Rule(lambda value: bool(value.strip()), "strings that are not blank"),
+    "InferenceOptions.schema": Rule(lambda value: len(value) <= 100_000, "at most 100,000 characters"),
 }
 
 _PRECISIONS = ("auto", "fp32", "bf16", "int8")
@@ -115,6 +117,8 @@ def check(message: Message) -> None:
         for field, value in part.ListFields():
             if field.name == "betas" and len(value) != 2:
                 raise PlanError(f"betas must be two numbers, not {list(value)}.")
+            if field.name == "choices" and not len(value) == len(set(value)) <= MAX_CHOICES:
+                raise PlanError(f"choices must all differ, and there may be at most {MAX_CHOICES:,}.")
             for item in _items(value):
                 _check_value(part.DESCRIPTOR.name, field.name, item)
 

@@ -57,7 +57,13 @@ _TEXTS: dict[str, Any] = {"type": listed(str), "action": "extend", "metavar": "A
 _CONVERTED: dict[str, dict[str, Any]] = {
     **{
         name: {"type": json_value, "metavar": "JSON"}
-        for name in ("class_weights", "config_overrides", "tokenizer_options", "chat_template_kwargs")
+        for name in (
+            "class_weights",
+            "config_overrides",
+            "tokenizer_options",
+            "chat_template_kwargs",
+            "examples",
+        )
     },
     "sync_every": {"type": steps, "metavar": "N"},
     "features": _TEXTS,

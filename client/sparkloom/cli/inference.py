@@ -21,13 +21,17 @@ from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.data.unicode import well_formed
 from sparkloom.display.progress import progress_bar
 from sparkloom.model import Model
-from sparkloom.options.messages import build, with_template_arguments
+from sparkloom.options.inference import inference_options, template_columns
 from sparkloom.tasks import TASKS, Task
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 
 _OPTIONS = tuple(name for name in InferenceOptions.DESCRIPTOR.fields_by_name if name != "logits_to_keep")
 _EVALUATING = ("batch_size", "precision")
+# Those of `evaluate --generate`.
+_ANSWERING = tuple(
+    name for name in _OPTIONS[_OPTIONS.index("max_new_tokens") :] if name not in ("template", "max_length")
+)
 _PREDICTING_TASKS = flags.FlagGroup("task", {name: task for name, task in TASKS.items() if not task._trains})
 _EXAMPLES = {
     "predict": """\
@@ -36,7 +40,9 @@ sparkloom predict topics:2 --input "Stocks fell" --all-scores --json
 cat lines.txt | sparkloom predict sentence-transformers/all-MiniLM-L6-v2 - --task embedding --json""",
     "generate": """\
 sparkloom generate distilbert/distilgpt2 --input "Once upon" --max-new-tokens 20
-sparkloom generate helper questions.jsonl --messages chat --output answers.jsonl""",
+sparkloom generate helper questions.jsonl --messages chat --output answers.jsonl
+sparkloom generate helper tickets.csv --template "Which team handles this? {body}" --choices billing,cards
+sparkloom generate helper bookings.txt --chat --schema "city string, people int" --json""",
     "evaluate": """\
 sparkloom evaluate topics held_out.csv
 sparkloom evaluate topics other.xlsx --text headline --label section --json""",
@@ -67,7 +73,13 @@ def add_commands(root: Parser) -> None:
         )
         flags.add_message(group, InferenceOptions, _OPTIONS)
         _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*INPUT_ROLES, *_OPTIONS))
-    flags.add_message(_add_command(root, evaluate, ROLES), InferenceOptions, _EVALUATING)
+    parser = _add_command(root, evaluate, ROLES)
+    flags.add_message(parser, InferenceOptions, _EVALUATING)
+    group = parser.add_argument_group(
+        "generated texts", "Flags without help work as in transformers' generate."
+    )
+    group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
+    flags.add_message(group, InferenceOptions, _ANSWERING)
 
 
 def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
@@ -116,7 +128,9 @@ def evaluate(arguments: Arguments) -> None:
         if added:
             spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
         examples = reading.read_examples(arguments.file, arguments, spec, model.labels, named)
-        result = model.evaluate(examples, **flags.given(arguments, _EVALUATING), **added)
+        result = model.evaluate(
+            examples, **flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)), **added
+        )
     pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
     values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
     console.show(arguments, {**values, "warnings": result.warnings}, result.report())
@@ -167,7 +181,9 @@ def _score(arguments: Arguments, method: str) -> None:
     if ("file" in arguments) == ("input" in arguments):
         raise PlanError(f"{method} needs a FILE (- for standard input) or --input TEXT, and not both.")
     task, options = _task_and_options(arguments)
-    build(InferenceOptions, with_template_arguments(options), owner=method)
+    columns = template_columns(inference_options(options, owner=method))
+    if columns and (named := flags.given(arguments, INPUT_ROLES)):
+        raise PlanError(f"--template names the columns to read. Leave out {flags.flag_of(min(named))}.")
     output, stated = getattr(arguments, "output", "-"), getattr(arguments, "output_format", None)
     if "json" in arguments and not stated and not format_of_name(output):
         stated = "jsonl"
@@ -176,7 +192,7 @@ def _score(arguments: Arguments, method: str) -> None:
     require_file(getattr(arguments, "file", "-"))
     with console.open_loom(arguments) as loom:
         model = model_flags.open_model(loom, arguments, task)
-        inputs = _inputs(model, arguments)
+        inputs = [("text", name.replace("`", "")) for name in columns] or _inputs(model, arguments)
         optional = model._task_class._optional_input
         needed = [(role, column) for role, column in inputs if role != optional or role in arguments]
         with _open_input(arguments, needed) as file:

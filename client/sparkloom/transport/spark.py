@@ -33,8 +33,8 @@ with ExitStack() as _importing:
         _importing.callback(delattr, sys, "ps1")
     try:
         from pyspark import __version__ as VERSION
-        from pyspark.errors import PySparkException
-        from pyspark.sql.connect import proto
+        from pyspark.errors import ParseException, PySparkException
+        from pyspark.sql.connect import functions, proto
         from pyspark.sql.connect.client.retries import DefaultPolicy
         from pyspark.sql.connect.column import Column
         from pyspark.sql.connect.dataframe import DataFrame
@@ -51,7 +51,7 @@ with ExitStack() as _importing:
             "sparkloom[server] to run a server too."
         ) from None
 
-__all__ = ["VERSION", "Column", "DataFrame", "SparkSession", "col"]
+__all__ = ["VERSION", "Column", "DataFrame", "SparkSession", "col", "functions"]
 
 PEER = Peer(protocol_version=sparkloom_protos.PROTOCOL_VERSION, release=sparkloom_protos.__version__)
 
@@ -199,6 +199,14 @@ def relation_bytes(frame: DataFrame) -> bytes:
 
 def collect(frame: DataFrame) -> pa.Table:
     return frame._to_table()[0]
+
+
+def parse_ddl(session: SparkSession, text: str) -> Any:
+    try:
+        return session.client._analyze(method="ddl_parse", ddl_string=text).parsed
+    except ParseException as error:
+        reason = str(error).strip().partition(" SQLSTATE")[0]
+        raise PlanError(f'schema is not DDL such as "city string, people int": {reason}') from None
 
 
 def builtin_functions(session: SparkSession) -> set[str]:

@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import torch
 
 from sparkloom_protos.errors import DataError, from_wire, suggest, to_wire
-from sparkloom_protos.v1.inference_pb2 import Evaluation
+from sparkloom_protos.v1.inference_pb2 import Evaluation, InferenceOptions
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.evaluation.class_report import add_class_report
 from sparkloom_server.evaluation.tallies import Tally, add_tallies, tally_examples
+from sparkloom_server.evaluation.texts import text_metrics, text_tally
 from sparkloom_server.executor.failures import explain
 from sparkloom_server.inference.bad_rows import around_bad_rows
 from sparkloom_server.inference.loaded import ModelOnExecutor
@@ -53,6 +55,7 @@ class _Step:
 class TallyPartition(_Step):
     schema: pa.Schema
     batch_size: int = 0
+    generate: InferenceOptions | None = None
 
     def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
         tally: Tally = {}
@@ -63,7 +66,7 @@ class TallyPartition(_Step):
             if len(rows):
                 loaded, engine = self.model.load()
                 task = trainable(loaded)
-                for part in around_bad_rows(partial(_tally_rows, task, engine, self.batch_size), rows):
+                for part in around_bad_rows(partial(self._tally_rows, task, engine), rows):
                     if isinstance(part, str):
                         counts["skipped_rows"] += 1
                         first_fault = first_fault or part
@@ -77,12 +80,20 @@ class TallyPartition(_Step):
                 )
         return json.dumps([tally, counts, first_fault]).encode()
 
-
-def _tally_rows(
-    task: TrainableTask[Any], engine: Engine, batch_size: int, rows: pa.Table
-) -> tuple[Tally, Mapping[str, int]]:
-    encoded = task.encode_for_evaluation(rows)
-    return tally_examples(task, engine, encoded.examples, batch_size), encoded.counts
+    def _tally_rows(
+        self, task: TrainableTask[Any], engine: Engine, rows: pa.Table
+    ) -> tuple[Tally, Mapping[str, int]]:
+        encoded = task.encode_for_evaluation(rows)
+        tally = tally_examples(task, engine, encoded.examples, self.batch_size)
+        if self.generate is None:
+            return tally, encoded.counts
+        references = task.references(rows)
+        asked = rows.select(list(task.input_columns())).filter([text is not None for text in references])
+        with torch.inference_mode():
+            answers = task.predictor(self.generate).run(engine, asked).to_pylist() if len(asked) else []
+        texts = [answer["text"] if answer else "" for answer in answers]
+        tally |= text_tally(texts, [text for text in references if text is not None])
+        return tally, {**encoded.counts, "generated_rows": len(asked)}
 
 
 @dataclass(frozen=True)
@@ -113,7 +124,7 @@ def report(task: TrainableTask[Any], schema: pa.Schema, tally: Tally, counts: Co
     )
     unknown = [json.loads(name.removeprefix(UNKNOWN_LABELS)) for name in by_label]
     plain = {name: count for name, count in counts.items() if not name.startswith(UNKNOWN_LABELS)}
-    evaluation = Evaluation(metrics=task.metrics(tally), counts=plain)
+    evaluation = Evaluation(metrics=task.metrics(tally) | text_metrics(tally), counts=plain)
     if not task.labels:
         return evaluation
     add_class_report(evaluation, task.labels.values, unknown, tally)

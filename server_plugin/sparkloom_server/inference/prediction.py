@@ -32,13 +32,14 @@ def predictor_for(task: InferenceTask[Any], method: str, options: InferenceOptio
     for field, _ in options.ListFields():
         if field.name not in honoured:
             known = ", ".join(sorted(honoured))
-            raise PlanError(f"This {name} model has no use for {field.name}. Its options are: {known}.")
+            mode = next((f" with {each}" for each in ("choices", "schema") if each in honoured), "")
+            raise PlanError(f"This {name} model has no use for {field.name}{mode}. Its options are: {known}.")
     return predictor
 
 
 def is_repeatable(task: InferenceTask[Any], method: str, options: InferenceOptions) -> bool:
     """Whether a row always gets the same answer. Only then may it be computed twice, or shared."""
-    if not task.generates_text or method == "forward" or options.HasField("seed"):
+    if not task.generates_text or method == "forward" or options.HasField("seed") or options.choices:
         return True
     of_model = task.folder.generation_config
     return not (options.do_sample if options.HasField("do_sample") else of_model.get("do_sample"))

@@ -71,10 +71,14 @@ def padding_mask(column: pa.Array | pa.ChunkedArray, *, left: bool = False) -> t
     return torch.from_numpy(mask.astype(np.int64))
 
 
+def tokens_per_batch(device: torch.device) -> int:
+    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+
+
 def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int = 0) -> Iterator[np.ndarray]:
     """Row numbers in batches that need little padding, longest first so that memory peaks early."""
     order = np.argsort(-lengths, kind="stable")
-    budget = _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+    budget = tokens_per_batch(device)
     start = 0
     while start < len(order):
         width = max(1, int(lengths[order[start]]))

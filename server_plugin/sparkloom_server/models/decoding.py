@@ -61,6 +61,11 @@ class DecodingSettings:
         of_model = {name: value for name, value in of_model.items() if value is not None}
         # The output's fields must not depend on the model.
         of_model.pop("num_return_sequences", None)
+        if "schema" in given:
+            # The model's own bans, beams and forced tokens could leave the schema no way to go on.
+            of_model = {
+                name: value for name, value in of_model.items() if name in GUIDED_OPTIONS | {"eos_token_id"}
+            }
         if "max_length" in given:
             of_model.pop("max_new_tokens", None)
         if "min_length" in given:
@@ -117,15 +122,29 @@ class DecodingSettings:
 _NAMES = {described.name for described in fields(DecodingSettings)} - {"others"}
 
 DECODING_OPTIONS = frozenset(_NAMES - {"forced_eos_token_id"} | {"batch_size", "seed", "token_ids"})
+# Those that go with a schema.
+GUIDED_OPTIONS = frozenset(
+    {
+        "schema",
+        "batch_size",
+        "seed",
+        "token_ids",
+        "max_new_tokens",
+        "num_return_sequences",
+        "repetition_penalty",
+    }
+    | {"do_sample", *_SAMPLING_OPTIONS}
+)
 
 
 @dataclass(frozen=True)
 class Prompts:
+    # Each leaves room for an answer.
     ids: list[list[int]]
-    # How many special tokens a prompt keeps when its beginning is cut off.
-    kept_start: int = 0
     # Whether the new text goes on from the prompt's, and so may begin with a space.
     continued: bool = True
+    # llguidance's grammar of the answers, if they are not free.
+    grammar: str = ""
 
 
 class Completion(TypedDict):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
@@ -35,6 +36,11 @@ class Engine(Protocol):
         self, prompts: Prompts, options: InferenceOptions, tokenizer: Any, positions: int
     ) -> list[list[Completion]]:
         """Each prompt's completions. `positions` is the most tokens that the model can take."""
+
+    def choose(
+        self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
+    ) -> np.ndarray:
+        """For each prompt, each answer's probability among the answers, to within `tolerance`."""
 
     @property
     def vocabulary_size(self) -> int: ...

@@ -128,7 +128,15 @@ class TrainableTask(InferenceTask[Spec]):
         """What `metrics` gives beside "loss"; None if that is known only by running it."""
         return self.scorer.names
 
+    def require_references(self) -> None:
+        """Refuses `evaluate(generate=True)`, unless the task has `references`."""
+        raise PlanError(f"A {self.spec.DESCRIPTOR.name} model has no answers to compare its texts with.")
+
     # Only executors call these.
+
+    def references(self, rows: pa.Table) -> list[str | None]:
+        """The text that the model should generate for each row, or None if the row has none."""
+        raise NotImplementedError
 
     @abstractmethod
     def encode(self, rows: pa.Table) -> Encoded:

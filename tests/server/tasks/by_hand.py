@@ -85,8 +85,9 @@ def evaluate(task, model, rows, batch_size=7):
 
 
 @torch.inference_mode()
-def predict(task, model, rows, **options):
+def predict(task, model, rows, *, engine=None, **options):
     predictor = task.predictor(InferenceOptions(**options))
-    answers = predictor.run(engine_of(model.eval()), by_role(rows, task.input_columns()))
+    rows = rows if "template" in options else by_role(rows, task.input_columns())
+    answers = predictor.run(engine or engine_of(model.eval()), rows)
     assert answers.type == predictor.output_type
     return answers.to_pylist()

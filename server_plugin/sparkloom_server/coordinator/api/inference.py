@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from sparkloom_protos.errors import PlanError, suggest
-from sparkloom_protos.v1.inference_pb2 import Evaluate, ModelCall
+from sparkloom_protos.v1.inference_pb2 import Evaluate, InferenceOptions, ModelCall
 from sparkloom_protos.v1.models_pb2 import ModelRef
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.config import Config
@@ -23,7 +23,7 @@ from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.evaluation import STEP_SCHEMA, FinishEvaluation, TallyPartition
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
-from sparkloom_server.tasks.base import trainable
+from sparkloom_server.tasks.base import TrainableTask, trainable
 
 
 class InferenceHandlers:
@@ -64,18 +64,38 @@ class InferenceHandlers:
                 frame, {**columns, **wanted.columns}, frames.class_names_in(wanted.data)
             )
             task.settle(schema)
-            tallies = plans.map_in_arrow(
-                frame, schema.names, TallyPartition(model, schema, wanted.batch_size), STEP_SCHEMA
-            ).repartition(1)
+            tally = TallyPartition(model, schema, wanted.batch_size, self._generating(task, wanted))
+            tallies = plans.map_in_arrow(frame, schema.names, tally, STEP_SCHEMA).repartition(1)
             reply = plans.map_in_arrow(
                 tallies, STEP_SCHEMA.names, FinishEvaluation(model, schema), STEP_SCHEMA
             )
             checked = reply.selectExpr("IF(error IS NULL, result, raise_error(error)) AS result")
             return plans.relation_of(checked).SerializeToString()
 
+    def _generating(self, task: TrainableTask[Any], wanted: Evaluate) -> InferenceOptions | None:
+        if not wanted.HasField("generate"):
+            return None
+        if not task.generates_text:
+            raise PlanError(
+                f"A {task.spec.DESCRIPTOR.name} model does not generate text. Leave out generate."
+            )
+        task.require_references()
+        options = wanted.generate
+        if options.HasField("template"):
+            raise PlanError("evaluate reads prompts from a column. Make one with sl.prompt, and name it.")
+        if wanted.batch_size:
+            options.batch_size = wanted.batch_size
+        limits.cap_generation(self._config, task, options)
+        if not is_repeatable(task, "generate", options):
+            # So that the metrics do not depend on the partitions.
+            options.seed = 0
+        predictor_for(task, "generate", options)
+        return options
+
     def _function(self, record: ModelRecord, call: ModelCall) -> Any:
         task, method = record.model_spec.plan(self._environment.store), call.method or "predict"
-        limits.cap_generation(self._config, task, call)
+        if method != "forward":
+            limits.cap_generation(self._config, task, call.options)
         predictor = predictor_for(task, method, call.options)
         if call.arguments:
             check_argument_count(predictor, len(call.arguments))

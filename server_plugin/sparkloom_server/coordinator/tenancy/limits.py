@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from sparkloom_protos.errors import NotAllowedError
 from sparkloom_protos.rules import CHUNK_BYTES, walk
-from sparkloom_protos.v1.inference_pb2 import InferenceOptions, ModelCall
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.service_pb2 import Command
 from sparkloom_server.config import GB, MB, PREFIX, Config
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
@@ -34,14 +34,14 @@ def check_envelope(config: Config, envelope: Message, size: int) -> None:
                 )
 
 
-def cap_generation(config: Config, task: InferenceTask[Any], call: ModelCall) -> None:
+def cap_generation(config: Config, task: InferenceTask[Any], options: InferenceOptions) -> None:
     """A length that only the model's own generation config asks for is lowered, not refused."""
-    if task.generates_text and call.method != "forward":
+    if task.generates_text and not options.choices:
         of_model = task.folder.generation_config
         if not task.folder.config.get("is_encoder_decoder"):
             of_model = for_causal_model(of_model)
-        if DecodingSettings.resolve(call.options, of_model).new_tokens(0) > config.max_new_tokens:
-            call.options.max_new_tokens = config.max_new_tokens
+        if DecodingSettings.resolve(options, of_model).new_tokens(0) > config.max_new_tokens:
+            options.max_new_tokens = config.max_new_tokens
 
 
 def check_upload(config: Config, size: int) -> None:

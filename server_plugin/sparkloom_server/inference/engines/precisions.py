@@ -21,4 +21,4 @@ def engine_for(model: torch.nn.Module, precision: str) -> TorchEngine:
     speed_up_wide_layers(model)
     if precision == "int8":
         quantize_linear_layers(model)
-    return TorchEngine(model.eval())
+    return TorchEngine(model.eval(), frozen=True)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.first_token import classifier_logits
 from sparkloom_server.inference.engines.generation import scheduling
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.padding import pooled_logits, reads_padding, without_padding
 from sparkloom_server.inference.engines.token_logits import TokenLogits
 from sparkloom_server.models.arithmetic import (
@@ -31,8 +33,9 @@ _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 class TorchEngine:
     """Tasks give it fp32 and get fp32, whatever the model computes in."""
 
-    def __init__(self, module: Any, *, mixed: bool = False) -> None:
-        """If `mixed`, the module has weights in fp32 and yet computes in bf16."""
+    def __init__(self, module: Any, *, mixed: bool = False, frozen: bool = False) -> None:
+        """If `mixed`, it computes in bf16 with weights in fp32. If `frozen`, the weights never change."""
+        self._frozen = frozen
         self.module = module
         self.device = device_of(module)
         self._mixed = mixed
@@ -71,10 +74,20 @@ class TorchEngine:
     def generate(
         self, prompts: Prompts, options: InferenceOptions, tokenizer: Any, positions: int
     ) -> list[list[Completion]]:
-        with self._computing():
-            return scheduling.generate(
-                self.module, self._token_logits, prompts, options, tokenizer, positions
+        with self._computing(), self.prefixes.in_use():
+            return scheduling.generate(self.module, self.prefixes, prompts, options, tokenizer, positions)
+
+    def choose(
+        self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
+    ) -> np.ndarray:
+        with self._computing(), self.prefixes.in_use():
+            return scheduling.choose(
+                self.module, self.prefixes, self._token_logits, prompts, answers, tolerance, batch_size
             )
+
+    @cached_property
+    def prefixes(self) -> PrefixCache:
+        return PrefixCache(self.module, lasting=self._frozen)
 
     def _forward(self, arguments: tuple[Any, ...], inputs: Batch) -> Any:
         if {"input_ids", "attention_mask"} <= inputs.keys() <= _TOKEN_INPUTS and reads_padding(self.module):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,20 @@ from sparkloom_protos.v1 import text_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import IGNORED, Batch, token_examples
-from sparkloom_server.models.decoding import DECODING_OPTIONS, Prompts
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import is_text, require_text, texts_of
 from sparkloom_server.tasks.text.chats import messages
+from sparkloom_server.tasks.text.chats.cells import Room, has_cells
 from sparkloom_server.tasks.text.chats.template import ChatTemplate, template_arguments
 from sparkloom_server.tasks.text.chats.turns import Example, chat_examples
-from sparkloom_server.tasks.text.generation import generation_predictor
 from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
+from sparkloom_server.tasks.text.prompts import questions
+from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
+from sparkloom_server.tasks.text.prompts.questions import Fitted, Questions
 from sparkloom_server.tasks.text.spans import spans_of
 
-_CHAT_OPTIONS = {"continue_final_message", "chat_template_kwargs"}
+_CHAT_OPTIONS = frozenset({"chat", "continue_final_message", "chat_template_kwargs"})
 
 
 class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
@@ -81,27 +83,48 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
         return []
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        role, go_on = next(iter(self.input_columns())), options.continue_final_message
+        role = next(iter(self.input_columns()))
         arguments = template_arguments(self.spec.chat_template_kwargs, options.chat_template_kwargs)
 
-        def prompts(rows: pa.Table) -> Prompts:
-            kind, kept = rows[role].type, len(self.frame[0])
-            if is_text(kind) and role != "messages":
-                if options.chat_template_kwargs or "tools" in rows.column_names:
-                    raise DataError(
-                        "tools and chat_template_kwargs are for chats, and these prompts are strings."
-                    )
-                return Prompts(self._prompt_ids(rows[role].to_pylist()), kept_start=kept)
-            if not is_text(kind) and not messages.is_chat(kind):
-                raise DataError(f"A prompt must be a string or an array of chat messages, not {kind}.")
-            template = ChatTemplate(self.tokenizer, arguments)
-            texts = [
-                template.prompt(messages.as_chat(chat), tools, continue_final_message=go_on)
-                for chat, tools in zip(messages.cells_of(rows, role), messages.tools_of(rows), strict=True)
-            ]
-            return Prompts(self.token_ids(texts), kept_start=kept, continued=go_on)
+        def ask(rows: pa.Table) -> Questions:
+            chats = questions.chats_in(rows, options)
+            if options.HasField("chat"):
+                plain = not options.chat
+            elif chats is None:
+                plain = role != "messages"
+            else:
+                plain = not self.tokenizer.chat_template and all(map(has_cells, chats))
+            if not plain:
+                chats = chats or list(map(messages.as_chat, rows[0].to_pylist()))
+                template = ChatTemplate(self.tokenizer, arguments, self._stops)
+                return questions.in_chat_template(self, template, chats, rows, options.continue_final_message)
+            if options.chat_template_kwargs or "tools" in rows.column_names:
+                raise DataError(
+                    "tools and chat_template_kwargs are for chats, and these prompts are strings."
+                )
+            return Questions(
+                partial(self._fit_plain, rows, chats), partial(questions.continuations, self), True
+            )
 
-        return generation_predictor(self, (role, "tools"), prompts, options, DECODING_OPTIONS | _CHAT_OPTIONS)
+        return generation_predictor(self, (role, "tools"), ask, options, _CHAT_OPTIONS)
+
+    def require_references(self) -> None:
+        if "text" in self.training_columns():
+            raise PlanError(
+                "generate=True compares answers, and plain texts have none. Open the model with "
+                "task=sl.CausalLM(messages=...), or with prompt and completion."
+            )
+
+    def references(self, rows: pa.Table) -> list[str | None]:
+        if "prompt" in rows.column_names and is_text(rows["prompt"].type):
+            return list(texts_of(rows, "completion"))
+        # A prompt is answered by the completion's first message, and a whole chat's last one is written anew.
+        place = 0 if "prompt" in rows.column_names else -1
+        answers = [rest[place] if rest else {} for _, rest in messages.chats_of(rows)]
+        contents = (
+            each.get("content") if each.get("role") == messages.ASSISTANT else None for each in answers
+        )
+        return [content if isinstance(content, str) else None for content in contents]
 
     def encode(self, rows: pa.Table) -> Encoded:
         return self._encode(rows, join=self.spec.packing)
@@ -132,19 +155,30 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
     def _ended(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == self._end else ids + self._end
 
+    def _fit_plain(self, rows: pa.Table, chats: list[messages.Chat] | None, room: Room) -> list[Fitted]:
+        if chats:
+            return questions.fit_as_plain_text(self, self._as_prompt, chats, room)
+        return [questions.without_beginning(self, ids, room) for ids in self._prompt_ids(rows[0].to_pylist())]
+
     def _prompt_ids(self, texts: list[str]) -> list[list[int]]:
+        return list(map(self._as_prompt, self.token_ids(texts)))
+
+    def _as_prompt(self, ids: list[int]) -> list[int]:
         # A model needs one token to go on from, even for an empty prompt.
         start = self.tokenizer.bos_token_id if self.tokenizer.bos_token else self.tokenizer.pad_token_id
-        return [self._started(ids) or [start] for ids in self.token_ids(texts)]
+        return self._started(ids) or [start]
 
     def _started(self, ids: list[int]) -> list[int]:
         start = self.frame[0]
         return ids if ids[: len(start)] == start else start + ids
 
+    @property
+    def _stops(self) -> list[int]:
+        return np.ravel(self.folder.generation_config.get("eos_token_id", [])).tolist()
+
     @cached_property
     def template(self) -> ChatTemplate:
-        stops = np.ravel(self.folder.generation_config.get("eos_token_id", [])).tolist()
-        return ChatTemplate(self.tokenizer, template_arguments(self.spec.chat_template_kwargs), stops)
+        return ChatTemplate(self.tokenizer, template_arguments(self.spec.chat_template_kwargs), self._stops)
 
     def _examples(self, rows: pa.Table, counts: Counter[str]) -> list[list[Example]]:
         """Those of each row that is not blank."""
@@ -153,7 +187,7 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
             return [[(whole := self._started(self._ended(ids)), whole)] for ids in texts]
         if "messages" in rows.column_names or messages.is_chat(rows["prompt"].type):
             return [
-                chat_examples(self.template, prompt + rest, tools, len(prompt), counts)
+                chat_examples(self.template, prompt + rest, tools, len(prompt), counts, self.max_length)
                 for (prompt, rest), tools in zip(
                     messages.chats_of(rows), messages.tools_of(rows), strict=True
                 )
@@ -178,7 +212,7 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
             texts = [[token for ids, _ in examples for token in ids]] if join else [e[0] for e in examples]
             examples = [(block, block) for ids in texts for block in blocks(ids, self.block_length)]
         else:
-            counts["truncated_rows"] = sum(
+            counts["truncated_rows"] = found["truncated_rows"] + sum(
                 any(len(ids) > self.max_length for ids, _ in row) for row in by_row
             )
             examples = [self._cut(example) for example in examples]

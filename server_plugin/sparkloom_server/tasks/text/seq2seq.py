@@ -13,12 +13,15 @@ from sparkloom_protos.v1 import text_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import Batch, token_examples
-from sparkloom_server.models.decoding import DECODING_OPTIONS, Prompts
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import require_text, texts_of
-from sparkloom_server.tasks.text.generation import generation_predictor
+from sparkloom_server.tasks.text.chats.cells import Room
+from sparkloom_server.tasks.text.chats.messages import Chat
 from sparkloom_server.tasks.text.language_model import LanguageModelTask
+from sparkloom_server.tasks.text.prompts import questions
+from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
+from sparkloom_server.tasks.text.prompts.questions import Fitted, Questions
 from sparkloom_server.tasks.text.spans import spans_of
 
 
@@ -45,10 +48,17 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         return []
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        def prompts(rows: pa.Table) -> Prompts:
-            return Prompts(self._sources(rows)[0], continued=False)
+        def ask(rows: pa.Table) -> Questions:
+            chats = questions.chats_in(rows, options)
+            return Questions(lambda _: self._fit(rows, chats), self._spell, continued=False)
 
-        return generation_predictor(self, ("text",), prompts, options, DECODING_OPTIONS)
+        return generation_predictor(self, ("text",), ask, options)
+
+    def require_references(self) -> None:
+        """The labels are those."""
+
+    def references(self, rows: pa.Table) -> list[str | None]:
+        return list(texts_of(rows, "label"))
 
     def logits(self, engine: Engine, inputs: Batch) -> torch.Tensor:
         """Those of the first token that the decoder writes."""
@@ -111,6 +121,18 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         settings = {**self.folder.config, **self.folder.generation_config}
         starts = (settings.get("decoder_start_token_id"), settings.get("forced_bos_token_id"))
         return next((code for code, token in codes.items() if token in starts), None)
+
+    def _fit(self, rows: pa.Table, chats: list[Chat] | None) -> list[Fitted]:
+        """The encoder has room of its own."""
+        if chats is None:
+            return list(zip(*self._sources(rows), strict=True))
+        room = Room(self.max_length, self.max_length)
+        return questions.fit_as_plain_text(self, self.framed, chats, room, self.spec.prefix)
+
+    def _spell(self, answer: str) -> list[list[int]]:
+        self._settle_target_language()
+        ids, end = self.tokenizer(text_target=answer, verbose=False)["input_ids"], self.tokenizer.eos_token_id
+        return [ids[: ids.index(end) + 1] if end in ids else ids]
 
     def _sources(self, rows: pa.Table) -> tuple[list[list[int]], list[bool]]:
         return self.fitted_ids([self.spec.prefix + text for text in texts_of(rows, "text")])

@@ -111,7 +111,9 @@ def test_the_models_own_generation_config_is_honoured(tmp_path):
 
 def test_finished_sequences_cost_nothing_and_leave_their_slots_to_others():
     loaded, rows_by_step = load("gpt2"), []
-    prompts, options = sentences(48, longest=3), {**SAMPLING, "max_new_tokens": 40, "eos_token_id": BYTE_ENDS}
+    # Equal prompts would share their first logits.
+    prompts = [f"{text} {number}" for number, text in enumerate(sentences(48, longest=3))]
+    options = {**SAMPLING, "max_new_tokens": 40, "eos_token_id": BYTE_ENDS}
     generate(loaded, ["warm"], max_new_tokens=1)
     loaded[1].lm_head.register_forward_hook(lambda _, __, out: rows_by_step.append(out.shape[:2].numel()))
     lengths = [len(ids) for ids in tokens(loaded, prompts, batch_size=8, **options)]

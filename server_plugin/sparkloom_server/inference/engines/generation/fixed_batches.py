@@ -44,14 +44,14 @@ def write(model: Any, sequences: list[Sequence], sampler: Sampler, pad_token_id:
         }
         if alone:
             arguments.update(settings.for_sampling())
-        elif settings.do_sample:
-            arguments["logits_processor"] = [_ForceSample(sampler, batch, width)]
+        elif settings.do_sample or sampler.guides:
+            picks = _OurPicks(sampler, batch)
+            arguments.update(logits_processor=[picks], stopping_criteria=[picks.finished])
         with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=alone):
             if alone:
                 torch.manual_seed(batch[0].key)
             written = model.generate(**arguments)[:, width:].tolist()
         for sequence, tokens in zip(batch, written, strict=True):
-            sequence.tokens = []
             for token in tokens:
                 if not sequence.finish_reason:
                     sampler.add(sequence, token)
@@ -78,17 +78,24 @@ def _takes_padding(model: Any) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-class _ForceSample:
-    """Makes greedy decoding take the token that the running batch would sample."""
+class _OurPicks:
+    """Makes greedy decoding take the token that the running batch would pick."""
 
-    def __init__(self, sampler: Sampler, sequences: list[Sequence], width: int) -> None:
-        self._sampler, self._sequences, self._width = sampler, sequences, width
+    def __init__(self, sampler: Sampler, sequences: list[Sequence]) -> None:
+        self._sampler, self._sequences = sampler, sequences
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        for sequence, tokens in zip(self._sequences, ids[:, self._width :].tolist(), strict=True):
-            sequence.tokens = tokens
-        picked = torch.tensor(self._sampler.pick(self._sequences, scores), device=scores.device)
-        return torch.full_like(scores, -torch.inf).scatter(1, picked[:, None], 0)
+        rows = [row for row, sequence in enumerate(self._sequences) if not sequence.finish_reason]
+        running = [self._sequences[row] for row in rows]
+        picked = self._sampler.pick(running, scores[rows]) if rows else []
+        for sequence, token in zip(running, picked, strict=True):
+            self._sampler.add(sequence, token)
+        forced = torch.zeros_like(scores)
+        forced[rows, picked] = 1
+        return forced
+
+    def finished(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return torch.tensor([bool(each.finish_reason) for each in self._sequences], device=ids.device)
 
 
 class _StopStrings:

@@ -8,13 +8,21 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
+from sparkloom_server.inference.engines.generation.prefill import prefill
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
-from sparkloom_server.inference.engines.token_logits import TokenLogits
-from sparkloom_server.models.batching import device_of, id_lists, pad, padding_mask, similar_lengths
+from sparkloom_server.inference.engines.generation.slot_cache import SlotCache, shared_parts
+from sparkloom_server.models.batching import (
+    device_of,
+    id_lists,
+    pad,
+    padding_mask,
+    similar_lengths,
+    tokens_per_batch,
+)
 from sparkloom_server.models.decoding import DecodingSettings
 
 # The model types that these loops are tested on. Any other goes to transformers' loop.
@@ -30,6 +38,9 @@ def fits(model: Any, settings: DecodingSettings) -> bool:
     known = ENCODER_DECODER_TYPES if config.is_encoder_decoder else CAUSAL_TYPES
     if settings.num_beams > 1 or settings.others or config.model_type not in known or model.is_remote_code():
         return False
+    # With LongRoPE, a token's key depends on the length of the whole text.
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return False
     # A sliding window counts back from the end of the cache, which not every slot reaches.
     layers = transformers.DynamicCache(config=config.get_text_config(decoder=True)).layers
     plain_attention = config._attn_implementation in ("sdpa", "eager")
@@ -37,32 +48,43 @@ def fits(model: Any, settings: DecodingSettings) -> bool:
 
 
 def write_causal(
-    model: Any, token_logits: TokenLogits, sequences: list[Sequence], sampler: Sampler, slots: int
+    model: Any, prefixes: PrefixCache, sequences: list[Sequence], sampler: Sampler, slots: int
 ) -> None:
-    from sparkloom_server.inference.engines.generation.slot_cache import SlotCache
-
     slots = min(slots, len(sequences))
-    cache = SlotCache(model.config.num_hidden_layers, slots)
-    waiting = deque(sequences)
+    cache = SlotCache(model, prefixes, slots)
+    sequences = sorted(sequences, key=lambda sequence: sequence.prompt)
+    waiting = deque(zip(sequences, shared_parts([each.prompt for each in sequences]), strict=True))
     # A sequence's place in this list is its slot.
     running: list[Sequence] = []
     while running or waiting:
-        logits = [_next_logits(model, cache, running)] if running else []
+        logits = [cache.step([sequence.tokens[-1] for sequence in running])] if running else []
         # Prompts are cheaper to read several at a time.
-        free = slots - len(running)
-        if waiting and free >= min(len(waiting), max(1, slots // 8)):
-            arrivals = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-            for group in similar_lengths(np.array([len(d.prompt) for d in arrivals]), device_of(model)):
-                cache.expect_prompts(len(running))
-                running += [arrivals[index] for index in group]
-                logits.append(_first_logits(token_logits, cache, running[-len(group) :], device_of(model)))
+        worth_reading = slots - len(running) >= min(len(waiting), max(1, slots // 8))
+        while worth_reading and waiting and len(running) < slots:
+            arrivals, borders = _arrivals(waiting, slots - len(running), tokens_per_batch(device_of(model)))
+            paths, first = prefill(model, prefixes, [each.prompt for each in arrivals], cache.shared_cells)
+            cache.admit(paths, borders)
+            running += arrivals
+            logits.append(first)
         _advance(sampler, running, logits[0] if len(logits) == 1 else torch.cat(logits))
         for slot in reversed(range(len(running))):
             if running[slot].finish_reason:
-                last = running.pop()
-                if slot < len(running):
-                    cache.move(len(running), slot, _position(last))
-                    running[slot] = last
+                cache.release(slot)
+                running[slot] = running[-1]
+                running.pop()
+
+
+def _arrivals(
+    waiting: deque[tuple[Sequence, list[int]]], most: int, tokens: int
+) -> tuple[list[Sequence], list[list[int]]]:
+    """Few enough that their own tokens do not push all others out of the prefix cache."""
+    taken = list[tuple[Sequence, list[int]]]()
+    while waiting and len(taken) < most:
+        tokens -= len(waiting[0][0].prompt) - waiting[0][1][-1]
+        if taken and tokens < 0:
+            break
+        taken.append(waiting.popleft())
+    return [sequence for sequence, _ in taken], [borders for _, borders in taken]
 
 
 def write_encoder_decoder(model: Any, sequences: list[Sequence], sampler: Sampler, pad_token_id: int) -> None:
@@ -97,37 +119,3 @@ def _advance(sampler: Sampler, sequences: list[Sequence], logits: torch.Tensor) 
         sequences, sampler.pick(sequences, sampler.constrain(sequences, logits)), strict=True
     ):
         sampler.add(sequence, token)
-
-
-def _position(sequence: Sequence) -> int:
-    """That of the newest token, which the model has not read yet."""
-    return len(sequence.prompt) + len(sequence.tokens) - 1
-
-
-def _first_logits(
-    token_logits: TokenLogits, cache: Any, sequences: list[Sequence], device: torch.device
-) -> torch.Tensor:
-    # Padding on the right needs no mask: no real token looks ahead to it.
-    ids = pad(id_lists([sequence.prompt for sequence in sequences]), sequences[0].prompt[-1]).to(device)
-    positions = torch.arange(ids.shape[1], device=ids.device)[None]
-    last = positions == torch.tensor(
-        [[len(sequence.prompt) - 1] for sequence in sequences], device=ids.device
-    )
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "cache": cache, "use_cache": True}
-    return token_logits(inputs, last)
-
-
-def _next_logits(model: Any, cache: Any, sequences: list[Sequence]) -> torch.Tensor:
-    rows = [(sequence.tokens[-1], _position(sequence)) for sequence in sequences]
-    longest = max(position for _, position in rows)
-    ids, positions = torch.tensor(rows, device=device_of(model)).T
-    cache.expect_tokens(positions, longest)
-    mask = torch.arange(longest + 1, device=ids.device) <= positions[:, None]
-    output = model(
-        input_ids=ids[:, None],
-        position_ids=positions[:, None],
-        attention_mask=mask.long(),
-        cache=cache,
-        use_cache=True,
-    )
-    return output.logits[:, -1].float()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from sparkloom_server.inference.engines.generation.json_guide import JsonGuide, JsonGuides
 from sparkloom_server.models.decoding import DecodingSettings
 
 
@@ -23,24 +24,31 @@ class Sequence:
     key: int
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
+    # Only while it is being written, since a parser's state is large.
+    guide: JsonGuide | None = None
 
 
 class Sampler:
-    def __init__(self, settings: DecodingSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: DecodingSettings, tokenizer: Any, guides: JsonGuides | None = None) -> None:
         self.settings = settings
+        self.guides = guides
         self.tokenizer = tokenizer
         # A token is at least a byte.
         self._tail = 1 + max((len(stop.encode()) for stop in settings.stop_strings), default=0)
 
     def add(self, sequence: Sequence, token: int) -> None:
         sequence.tokens.append(token)
-        if token in self.settings.eos_token_id:
+        if sequence.guide and (reason := sequence.guide.advance(token)):
+            sequence.finish_reason = reason
+        elif token in self.settings.eos_token_id:
             forced = self.settings.forced_eos_token_id is not None and len(sequence.tokens) == sequence.limit
             sequence.finish_reason = "length" if forced else "stop"
         elif self.has_stop_string(sequence.start[-1:] + sequence.tokens):
             sequence.finish_reason = "stop"
         elif len(sequence.tokens) == sequence.limit:
             sequence.finish_reason = "length"
+        if sequence.finish_reason:
+            sequence.guide = None
 
     def has_stop_string(self, tokens: list[int]) -> bool:
         """Looks at the end of the text after the first token, which only shows where spaces belong."""
@@ -79,6 +87,10 @@ class Sampler:
 
     def pick(self, sequences: list[Sequence], scores: torch.Tensor) -> list[int]:
         settings = self.settings
+        if self.guides:
+            for sequence, row in zip(sequences, scores, strict=True):
+                sequence.guide = sequence.guide or self.guides.new()
+                sequence.guide.restrict(row)
         if not settings.do_sample:
             # NumPy's is vectorised, and several times as fast as torch's on a CPU.
             return (scores.numpy() if scores.is_cpu else scores).argmax(-1).tolist()

@@ -6,10 +6,15 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.inference.engines.generation import fixed_batches, running_batch
+from sparkloom_server.inference.engines.generation import fixed_batches, next_logits, running_batch
+from sparkloom_server.inference.engines.generation.choices import Tokens, answer_probabilities
+from sparkloom_server.inference.engines.generation.json_guide import JsonGuides
+from sparkloom_server.inference.engines.generation.prefill import shared_length
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, token_bytes
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence, text_after
 from sparkloom_server.inference.engines.token_logits import TokenLogits
 from sparkloom_server.models.batching import device_of, digest
@@ -22,18 +27,42 @@ _CPU_CACHE_BYTES = 2**30
 
 def generate(
     model: Any,
-    token_logits: TokenLogits,
+    prefixes: PrefixCache,
     prompts: Prompts,
     options: InferenceOptions,
     tokenizer: Any,
     positions: int,
 ) -> list[list[Completion]]:
     settings = _settings(model, tokenizer, options)
-    by_row = [_sequences(model, settings, ids, prompts.kept_start, options, positions) for ids in prompts.ids]
+    guides = JsonGuides(tokenizer, prompts.grammar, settings.eos_token_id) if prompts.grammar else None
+    by_row = [_sequences(model, settings, ids, options, positions) for ids in prompts.ids]
     sequences = [sequence for row in by_row for sequence in row]
-    _write(model, token_logits, sequences, Sampler(settings, tokenizer), options.batch_size)
+    _write(model, prefixes, sequences, Sampler(settings, tokenizer, guides), options.batch_size)
     ends = [] if prompts.continued or options.eos_token_id else settings.eos_token_id
-    return [[_completion(tokenizer, ends, sequence, prompts.continued) for sequence in row] for row in by_row]
+
+    def completion(sequence: Sequence) -> Completion:
+        text = guides.text(sequence.tokens) if guides else _text(tokenizer, ends, sequence, prompts.continued)
+        return {"text": text, "finish_reason": sequence.finish_reason, "token_ids": sequence.tokens}
+
+    return [list(map(completion, row)) for row in by_row]
+
+
+def choose(
+    model: Any,
+    prefixes: PrefixCache,
+    token_logits: TokenLogits,
+    prompts: list[list[int]],
+    answers: list[Tokens],
+    tolerance: float,
+    batch_size: int,
+) -> np.ndarray:
+    if not model.config.is_encoder_decoder and running_batch.fits(model, DecodingSettings()):
+        reader = next_logits.through_prefix_cache(model, prefixes)
+        rows = batch_size or _sequences_at_once(model, prompts, sum(map(len, answers)) // 4)
+    else:
+        start = decoder_start(model) if model.config.is_encoder_decoder else None
+        reader, rows = next_logits.for_one_prompt(model, token_logits, start), 1
+    return answer_probabilities(reader, prompts, answers, tolerance, rows)
 
 
 def decoder_start(model: Any) -> int:
@@ -59,16 +88,10 @@ def _sequences(
     model: Any,
     settings: DecodingSettings,
     prompt: list[int],
-    kept_start: int,
     options: InferenceOptions,
     context: int,
 ) -> list[Sequence]:
-    if model.config.is_encoder_decoder:
-        start = [decoder_start(model)]
-    else:
-        # A long prompt gives up its beginning, but keeps at least half of the context.
-        excess = len(prompt) - max(context - settings.new_tokens(len(prompt)), context // 2)
-        start = prompt = prompt[:kept_start] + prompt[kept_start + max(0, excess) :]
+    start = [decoder_start(model)] if model.config.is_encoder_decoder else prompt
     limit = min(settings.new_tokens(len(start)), context - len(start))
     seed = options.seed if options.HasField("seed") else secrets.randbits(63)
     keys = (digest([seed, number, *prompt]) for number in range(settings.num_return_sequences))
@@ -76,19 +99,21 @@ def _sequences(
 
 
 def _write(
-    model: Any, token_logits: TokenLogits, sequences: list[Sequence], sampler: Sampler, batch_size: int
+    model: Any, prefixes: PrefixCache, sequences: list[Sequence], sampler: Sampler, batch_size: int
 ) -> None:
     settings, pad_token_id = sampler.settings, sampler.tokenizer.pad_token_id
     fast = running_batch.fits(model, settings)
     for group in _of_similar_length(sequences):
-        rows = batch_size * settings.num_beams or _sequences_at_once(model, group)
+        prompts, limit = [each.prompt for each in group], max(each.limit for each in group)
+        shares = fast and not model.config.is_encoder_decoder
+        rows = batch_size * settings.num_beams or _sequences_at_once(model, prompts, limit, shares=shares)
         if not fast:
             fixed_batches.write(model, group, sampler, pad_token_id, rows)
         elif model.config.is_encoder_decoder:
             for start in range(0, len(group), rows):
                 running_batch.write_encoder_decoder(model, group[start : start + rows], sampler, pad_token_id)
         else:
-            running_batch.write_causal(model, token_logits, group, sampler, rows)
+            running_batch.write_causal(model, prefixes, group, sampler, rows)
 
 
 def _of_similar_length(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
@@ -102,20 +127,16 @@ def _of_similar_length(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
     yield group
 
 
-def _sequences_at_once(model: Any, sequences: list[Sequence]) -> int:
-    config, device = model.config.get_text_config(decoder=True), device_of(model)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1024) // heads
-    width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize
-    longest = max(len(sequence.prompt) + sequence.limit for sequence in sequences)
+def _sequences_at_once(model: Any, prompts: list[list[int]], new_tokens: int, *, shares: bool = True) -> int:
+    device = device_of(model)
+    common = shared_length(np.array(min(prompts)), np.array(max(prompts))) if shares else 0
+    each = (max(map(len, prompts)) - common + max(1, new_tokens)) * token_bytes(model)
     budget = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else _CPU_CACHE_BYTES
-    return max(1, min(_SEQUENCES.get(device.type, _SEQUENCES["cpu"]), budget // (longest * token_bytes)))
+    return max(1, min(_SEQUENCES.get(device.type, _SEQUENCES["cpu"]), budget // each))
 
 
-def _completion(tokenizer: Any, turn_ends: list[int], sequence: Sequence, continued: bool) -> Completion:
+def _text(tokenizer: Any, turn_ends: list[int], sequence: Sequence, continued: bool) -> str:
     before = sequence.start[-4:] if continued else []
     # The tokenizer may not know the token that ends a chat's turn as a special one.
     written = [token for token in sequence.tokens if token not in turn_ends]
-    text = text_after(tokenizer, before, written, skip_special_tokens=True)
-    return {"text": text, "finish_reason": sequence.finish_reason, "token_ids": sequence.tokens}
+    return text_after(tokenizer, before, written, skip_special_tokens=True)

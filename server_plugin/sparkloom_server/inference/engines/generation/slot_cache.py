@@ -1,70 +1,156 @@
-"""A key-value cache in which each sequence has a slot of its own, so that it can come and go."""
+"""The keys and values of the sequences being written. Each has a slot, so that it can come and go.
+
+A long prefix that several share stays in the prefix cache, and they attend to it together, as in Hydragen
+(Juravsky et al. 2024). The rest of a prompt is copied into the slot, and new tokens are written in place.
+"""
 
 from __future__ import annotations
 
-import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import Cache, DynamicLayer
+from torch.nn import functional
+
+from sparkloom_server.inference.engines.generation.attention import (
+    additive_mask,
+    logits_with,
+    partial_attention,
+)
+from sparkloom_server.inference.engines.generation.prefill import shared_length
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
+from sparkloom_server.models.batching import device_of
 
 # Slots grow by this many tokens at a time.
 _GROWTH = 32
+# Attending to a part on its own costs more than a copy of fewer tokens does.
+_SHORTEST_SHARED_PART = 32
 
 
-class SlotCache(Cache):
-    """Written in place, where transformers' own cache is copied whole at every step.
-
-    Sequences of any lengths sit side by side, each from position 0, and the attention mask hides what
-    lies past a sequence's end. So it suits only models that take positions from `position_ids`.
-    """
-
-    def __init__(self, layer_count: int, slots: int) -> None:
-        super().__init__(layers=[_SlotLayer(self) for _ in range(layer_count)])
-        self.slots = slots
-        # The next forward pass either reads prompts into the slots from `first` on, or, if `positions`
-        # is set, adds a token at each of them to the first slots. `past` is the longest one's length.
-        self.first = self.past = 0
-        self.positions: torch.Tensor | None = None
-
-    def expect_prompts(self, first_slot: int) -> None:
-        self.first, self.past, self.positions = first_slot, 0, None
-
-    def expect_tokens(self, positions: torch.Tensor, longest: int) -> None:
-        self.first, self.past, self.positions = 0, longest, positions
-
-    def move(self, source: int, target: int, length: int) -> None:
-        for layer in self.layers:
-            for stored in layer.stored:
-                stored[target, :, :length] = stored[source, :, :length]
+def shared_parts(prompts: list[list[int]]) -> list[list[int]]:
+    """For each of these sorted prompts: 0, and the end of each part that it shares with others."""
+    borders = [[0] for _ in prompts]
+    groups = [list(range(len(prompts)))]
+    while groups:
+        rows = groups.pop()
+        if len(rows) < 2:
+            continue
+        end = shared_length(np.array(prompts[rows[0]]), np.array(prompts[rows[-1]]))
+        if end - borders[rows[0]][-1] >= _SHORTEST_SHARED_PART:
+            for row in rows:
+                borders[row].append(end)
+        following = [(row, prompts[row][end]) for row in rows if len(prompts[row]) > end]
+        groups += [[row for row, _ in alike] for _, alike in groupby(following, lambda each: each[1])]
+    return borders
 
 
-class _SlotLayer(DynamicLayer):
-    def __init__(self, cache: SlotCache) -> None:
-        super().__init__()
-        # A proxy, since a cycle would keep the tensors until the next garbage collection.
-        self._cache = weakref.proxy(cache)
-        # Keys and values, by slot, head and position.
-        self.stored: list[torch.Tensor] = []
+@dataclass
+class _Slot:
+    # The cells of each part that stays in the prefix cache.
+    parts: list[np.ndarray]
+    # The tokens in the slot itself, and in the whole sequence.
+    length: int
+    position: int
 
-    def get_seq_length(self) -> int:
-        return self._cache.past
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        cache, rows = self._cache, len(keys)
-        length = cache.past + keys.shape[2]
-        if not self.stored:
-            self.stored = [
-                new.new_zeros(cache.slots, new.shape[1], 0, new.shape[3]) for new in (keys, values)
-            ]
-        if length > self.stored[0].shape[2]:
-            more = max(length + _GROWTH, length * 5 // 4) - self.stored[0].shape[2]
-            self.stored = [torch.nn.functional.pad(stored, (0, 0, 0, more)) for stored in self.stored]
-        for stored, new in zip(self.stored, (keys, values), strict=True):
-            if cache.positions is None:
-                stored[cache.first : cache.first + rows, :, :length] = new
+class SlotCache:
+    def __init__(self, model: Any, prefixes: PrefixCache, size: int) -> None:
+        self._model, self._prefixes, self._size = model, prefixes, size
+        self._device = device_of(model)
+        self._slots: list[_Slot] = []
+        # For each layer: by slot, key or value, head and token. A mask hides what lies past a slot's end.
+        self._layers: dict[int, torch.Tensor] = {}
+
+    @property
+    def shared_cells(self) -> list[np.ndarray]:
+        return [cells for cells, _ in self._sharers()]
+
+    def admit(self, paths: list[np.ndarray], borders: list[list[int]]) -> None:
+        """Gives the next free slots to prompts that are in the prefix cache."""
+        places = []
+        for path, ends in zip(paths, borders, strict=True):
+            own = path[ends[-1] :]
+            places.append(np.stack([np.full(len(own), len(self._slots)), np.arange(len(own)), own]))
+            self._slots.append(_Slot([path[a:b] for a, b in pairwise(ends)], len(own), len(path)))
+        slots, tokens, cells = torch.as_tensor(np.concatenate(places, 1), device=self._device)
+        longest = max(slot.length for slot in self._slots)
+        for layer, stored in self._prefixes.layers.items():
+            self._with_room(layer, longest, stored)[slots, :, :, tokens] = stored[cells]
+
+    def release(self, number: int) -> None:
+        """The last slot's sequence moves into this one."""
+        last = self._slots.pop()
+        if number < len(self._slots):
+            self._slots[number] = last
+            for stored in self._layers.values():
+                stored[number, :, :, : last.length] = stored[len(self._slots), :, :, : last.length]
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        """Adds a token to each sequence, and gives the logits that follow."""
+        device, slots = self._device, self._slots
+        facts = [(token, slot.position, slot.length) for token, slot in zip(tokens, slots, strict=True)]
+        ids, positions, places = torch.tensor(facts, device=device).T
+        rows, longest = torch.arange(len(slots), device=device), 1 + max(slot.length for slot in slots)
+        visible = (torch.arange(longest, device=device) <= places[:, None])[:, None, None]
+        shared = [[torch.as_tensor(each, device=device) for each in part] for part in self._sharers()]
+
+        def attend(
+            layer: int, queries: torch.Tensor, states: torch.Tensor, scale: float | None
+        ) -> torch.Tensor:
+            stored = self._with_room(layer, longest, states[:, 0])
+            stored[rows, :, :, places] = states[:, 0]
+            keys, values = stored[: len(slots), :, :, :longest].unbind(1)
+            # The query heads that share a key head count as the tokens of one head.
+            grouped = queries[:, 0].unflatten(1, (keys.shape[1], -1))
+            if shared:
+                own = partial_attention(grouped, keys, values, additive_mask(visible, keys.dtype), scale)
+                output = self._with_shared(layer, grouped, *own, shared, scale).to(keys.dtype)
             else:
-                stored[torch.arange(rows, device=new.device), :, cache.positions] = new[:, :, 0]
-        if cache.positions is None:
-            return keys, values
-        return tuple(stored[:rows, :, :length] for stored in self.stored)
+                output = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
+            return output.reshape(queries.shape)
+
+        logits = logits_with(self._model, attend, ids[:, None], positions[:, None], 0)
+        for slot in slots:
+            slot.length += 1
+            slot.position += 1
+        return logits
+
+    def _with_shared(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        output: torch.Tensor,
+        divisor: torch.Tensor,
+        shared: list[list[torch.Tensor]],
+        scale: float | None,
+    ) -> torch.Tensor:
+        for cells, rows in shared:
+            keys, values = self._prefixes.read(layer, cells)
+            together = queries[rows].transpose(0, 1).flatten(1, 2)
+            part, weight = (
+                each[0].unflatten(1, (len(rows), -1)).transpose(0, 1)
+                for each in partial_attention(together[None], keys[None], values[None], None, scale)
+            )
+            output[rows] = output[rows].lerp(part, (weight - divisor[rows]).sigmoid()[..., None])
+            divisor[rows] = divisor[rows].logaddexp(weight)
+        return output
+
+    def _sharers(self) -> list[tuple[np.ndarray, list[int]]]:
+        """Each shared part's cells, and the slots that have it."""
+        cells, numbers = {}, defaultdict(list)
+        for number, slot in enumerate(self._slots):
+            for part in slot.parts:
+                cells[part[-1]] = part
+                numbers[part[-1]].append(number)
+        return [(cells[last], numbers[last]) for last in cells]
+
+    def _with_room(self, layer: int, length: int, like: torch.Tensor) -> torch.Tensor:
+        if layer not in self._layers:
+            self._layers[layer] = like.new_zeros(self._size, *like.shape[1:3], 0, like.shape[3])
+        if length > (present := self._layers[layer].shape[3]):
+            more = max(length + _GROWTH, length * 5 // 4) - present
+            self._layers[layer] = functional.pad(self._layers[layer], (0, 0, 0, more))
+        return self._layers[layer]

@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom_protos.errors import DataError
+from sparkloom_protos.templates import CELL
 from sparkloom_server.executor.failures import RowError
 from sparkloom_server.tasks.columns import is_list, is_text
 
@@ -33,6 +34,24 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), ASSISTANT),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+
+
+class Filled(str):
+    """A content that knows which of its parts are a table's cells."""
+
+    parts: list[tuple[str, bool]]
+
+    def __new__(cls, parts: list[tuple[str, bool]]) -> Filled:
+        filled = super().__new__(cls, "".join(text for text, _ in parts))
+        filled.parts = parts
+        return filled
+
+    @property
+    def longest_cell(self) -> int:
+        return max((len(text) for text, is_cell in self.parts if is_cell), default=0)
+
+    def cut(self, characters: int) -> str:
+        return "".join(text[:characters] if is_cell else text for text, is_cell in self.parts)
 
 
 def is_chat(kind: pa.DataType) -> bool:
@@ -153,7 +172,9 @@ def _message(written: Message) -> Message:
             content = parts if all(map(_is_text_part, parts := json.loads(content))) else content
     # A tool may well answer with a list of records.
     if isinstance(content, list) and (message["role"] != "tool" or all(map(_is_text_part, content))):
-        message["content"] = "".join(map(_text_of, content))
+        parts = [(_text_of(part), isinstance(part, dict) and part.get("type") == CELL) for part in content]
+        filled = Filled(parts)
+        message["content"] = filled if any(is_cell for _, is_cell in parts) else str(filled)
     return message
 
 
@@ -162,7 +183,11 @@ def _folded(role: str) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and "text" in str(part.get("type")) and isinstance(part.get("text"), str)
+    return (
+        isinstance(part, dict)
+        and re.search(f"text|{CELL}", str(part.get("type"))) is not None
+        and isinstance(part.get("text"), str)
+    )
 
 
 def _text_of(part: Any) -> str:

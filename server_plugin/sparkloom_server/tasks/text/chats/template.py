@@ -73,13 +73,30 @@ class ChatTemplate:
     def reads(self, name: str) -> bool:
         return name in str(self.tokenizer.chat_template)
 
-    def prompt(self, chat: Chat, tools: Tools, *, continue_final_message: bool = False) -> str:
+    def safe_ids(self, chat: Chat, tools: Tools, *, continue_final_message: bool = False) -> list[int]:
+        """The tokens of `prompt`, in which a control token inside a message is spelled out as text."""
+        safely = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        return self.prompt(chat, tools, continue_final_message=continue_final_message, **safely)
+
+    def prompt(
+        self, chat: Chat, tools: Tools, *, continue_final_message: bool = False, **options: bool
+    ) -> Any:
         """A last message by the assistant is left out, so that training rows can be answered as they are."""
         if continue_final_message and chat:
-            return self.render([*chat[:-1], {"content": "", **chat[-1]}], tools, continue_final_message=True)
+            chat = [*chat[:-1], {"content": "", **chat[-1]}]
+            return self.render(chat, tools, continue_final_message=True, **options)
         if chat and chat[-1]["role"] == ASSISTANT:
             chat = chat[:-1]
-        return self.render(chat or [_says("user", "")], tools, add_generation_prompt=True)
+        return self.render(chat or [_says("user", "")], tools, add_generation_prompt=True, **options)
+
+    def answered_with(self, content: str) -> tuple[str, str]:
+        """As `exchange`, for any question."""
+        prompt, answer = self._any_exchange
+        return prompt, answer.replace(_ANSWER, content)
+
+    @cached_property
+    def _any_exchange(self) -> tuple[str, str]:
+        return self.exchange([_says("user", _QUESTION)], _says(ASSISTANT, _ANSWER), None)
 
     def exchange(self, before: Chat, message: Message, tools: Tools) -> tuple[str, str]:
         """The prompt that follows `before`, and the text with which a model answers it with `message`."""
@@ -189,18 +206,20 @@ class ChatTemplate:
                 return self._apply(with_other_arguments(chat), tools, **options)
             raise
 
-    def _apply(self, chat: Chat, tools: Tools, **options: bool) -> str:
+    def _apply(self, chat: Chat, tools: Tools, **options: bool) -> Any:
         from jinja2 import TemplateSyntaxError
 
-        arguments = {**self._arguments, **({"tools": tools} if tools else {}), **options}
+        arguments = {"tokenize": False, **self._arguments, **({"tools": tools} if tools else {}), **options}
         try:
-            text = self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
+            text = self.tokenizer.apply_chat_template(chat, **arguments)
         except TemplateSyntaxError as error:
             raise PlanError(
                 f"The chat template is not valid Jinja, in line {error.lineno}: {error}"
             ) from None
         except Exception as error:  # A template is a program, and may fail on a row in any way.
             raise RowError(f"The model's chat template refuses a chat: {error}") from None
+        if arguments["tokenize"]:
+            return text
         # JSON text can spell half of a surrogate pair, which no tokenizer takes.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import IGNORED
+from sparkloom_server.tasks.text.chats.cells import Room, fit_cells, has_cells
 from sparkloom_server.tasks.text.chats.messages import (
     ASSISTANT,
     REASONING,
@@ -26,7 +28,7 @@ _SAID = ("content", *REASONING)
 
 
 def chat_examples(
-    template: ChatTemplate, chat: Chat, tools: Tools, first_turn: int, counts: Counter[str]
+    template: ChatTemplate, chat: Chat, tools: Tools, first_turn: int, counts: Counter[str], max_length: int
 ) -> list[Example]:
     """For the assistant's turns from `first_turn` on. Adds what the user should know to `counts`.
 
@@ -34,8 +36,13 @@ def chat_examples(
     drops old reasoning thus gives an example a turn.
     """
     examples: list[Example] = []
-    for prompt, answer in _exchanges(template, chat, tools, first_turn, counts):
+    for before, prompt, answer in _exchanges(template, chat, tools, first_turn, counts):
         asked, written = _tokens(template.tokenizer, prompt, answer)
+        if has_cells(before):
+            room = Room(max_length - len(written), max_length - 1)
+            asked, cut = fit_cells(partial(template.safe_ids, tools=tools), before, room)
+            # One that is still too long is counted when its answer is cut.
+            counts["truncated_rows"] += cut and len(asked) <= room.wanted
         goes_on = examples and asked[: len(examples[-1][0])] == examples[-1][0]
         labels = examples.pop()[1] if goes_on else []
         examples.append((asked + written, labels + [IGNORED] * (len(asked) - len(labels)) + written))
@@ -45,9 +52,16 @@ def chat_examples(
     return examples
 
 
+def answer_tokens(template: ChatTemplate, content: str) -> list[int]:
+    """What a model writes to answer with just this text, up to the token that ends its turn."""
+    _, written = _tokens(template.tokenizer, *template.answered_with(content))
+    ends = [place for place, token in enumerate(written) if token in template.end_tokens]
+    return written[: ends[-1] + 1] if ends else written
+
+
 def _exchanges(
     template: ChatTemplate, chat: Chat, tools: Tools, first_turn: int, counts: Counter[str]
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[Chat, str, str]]:
     for turn, message in enumerate(chat):
         if turn < first_turn or message["role"] != ASSISTANT or not is_weighted(message):
             continue
@@ -67,7 +81,7 @@ def _exchanges(
             if not any(message.get(key) for key in _SAID):
                 continue
         counts["quoted_tool_calls"] += any(_is_quoted(each.get("arguments"), answer) for each in functions)
-        yield prompt, answer
+        yield chat[:turn], prompt, answer
 
 
 def _is_quoted(arguments: Any, answer: str) -> bool:

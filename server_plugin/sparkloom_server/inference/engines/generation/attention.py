@@ -1,0 +1,79 @@
+"""Running a causal model with an attention of our own, which decides where keys and values are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+
+_NAME = "sparkloom"
+
+# From a layer's number, its queries, its new keys and values, and the scale, to its output. Queries and
+# output are by row, token and head. Keys and values are by row, token, key or value, and head.
+Attend = Callable[[int, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+# Not every model hands its keyword arguments down to its attention.
+_attend = ContextVar[Attend]("attend")
+
+
+def logits_with(
+    model: Any, attend: Attend, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor | int
+) -> torch.Tensor:
+    """In fp32, with a row for each `wanted` token. `attend` does all the masking."""
+    transformers.AttentionInterface.register(_NAME, _attention)
+    usual, model.config._attn_implementation = model.config._attn_implementation, _NAME
+    previous = _attend.set(attend)
+    try:
+        output = model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=wanted)
+    finally:
+        _attend.reset(previous)
+        model.config._attn_implementation = usual
+    return output.logits.flatten(0, 1).float()
+
+
+def _attention(
+    module: Any,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: None,
+    *,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    # Under autocast, rotary positions leave queries and keys in fp32.
+    states = torch.stack([keys.to(values.dtype), values], 1).permute(0, 3, 1, 2, 4)
+    return _attend.get()(module.layer_idx, queries.to(values.dtype).transpose(1, 2), states, scaling), None
+
+
+def additive_mask(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def partial_attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Over some of the keys: the output, and the logarithm of the softmax's divisor, by which parts merge."""
+    if queries.is_cpu:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, divisor = flash(queries, keys, values, attn_mask=mask, scale=scale)
+        return output.float(), divisor.float()
+    return partial_attention_by_products(queries, keys, values, mask, scale)
+
+
+def partial_attention_by_products(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = (queries * (scale or queries.shape[-1] ** -0.5) @ keys.mT).float()
+    scores = scores if mask is None else scores + mask
+    return (scores.softmax(-1).to(values.dtype) @ values).float(), scores.logsumexp(-1)
