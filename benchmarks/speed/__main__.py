@@ -40,11 +40,15 @@ def main() -> None:
     parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", type=int, help="only this many, to see that everything runs")
+    parser.add_argument(
+        "--only", metavar="TEXT", default="", help="only the table's rows that have this text"
+    )
     parser.add_argument("--against", metavar="COMMIT", help="only Sparkloom, in turns with that commit's")
     arguments = parser.parse_args()
     options = [
         f"--data={arguments.data.resolve()}",
         f"--repeats={arguments.repeats}",
+        f"--only={arguments.only}",
         "--works",
         *arguments.works,
     ]

@@ -60,10 +60,11 @@ def measure(entries: list[Entry]) -> None:
     parser.add_argument("--works", nargs="+")
     parser.add_argument("--repeats", type=int)
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--only", default="")
     parser.add_argument("--in-turns", action="store_true", help="wait for a line before each timed call")
     arguments = parser.parse_args()
     test = data_sets.ag_news(arguments.data)[-2000:][: arguments.rows]
-    for entry in (each for each in entries if each.work in arguments.works):
+    for entry in (each for each in entries if each.work in arguments.works and arguments.only in each.name):
         calls = [inputs_for(entry.work, arguments.data, call) for call in range(1 + arguments.repeats)]
         cold_seconds, _ = _timed(entry.run, calls[0][: arguments.rows][:WARM_UP_ROWS], arguments.in_turns)
         runs = [_timed(entry.run, inputs[: arguments.rows], arguments.in_turns) for inputs in calls[1:]]

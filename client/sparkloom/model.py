@@ -177,7 +177,9 @@ class Model:
         With generate=True, the model also answers each row, with any options of `generate`. That adds
         exact_match, rouge1, rouge2, rougeL, bleu and chrf.
         """
-        known = inference_pb2.InferenceOptions.DESCRIPTOR.fields_by_name.keys() - self._task_class._roles()
+        known = set(inference_pb2.InferenceOptions.DESCRIPTOR.fields_by_name).difference(
+            self._task_class._roles()
+        )
         options = {name: columns.pop(name) for name in known & columns.keys()}
         if options and not generate:
             raise PlanError(f"evaluate has no option {min(options)!r}, unless generate=True.")

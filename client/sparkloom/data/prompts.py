@@ -13,6 +13,8 @@ from sparkloom_protos.columns import quoted
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.templates import CELL, PromptTemplate
 
+_CHAT_TYPE = "array<struct<role: string, content: array<struct<type: string, text: string>>>>"
+
 
 def prompt(
     template: str, *, system: str | None = None, examples: Iterable[tuple[Any, Any]] | None = None
@@ -40,7 +42,9 @@ def prompt(
         question += [_part(CELL, cells[name])] if name else []
     opening = [_message(role, [_part("text", functions.lit(text))]) for role, text in parsed.opening]
     complete = reduce(and_, (cell.isNotNull() for cell in cells.values()))
-    column = functions.when(complete, functions.array(*opening, _message("user", question))).alias("prompt")
+    chat = functions.when(complete, functions.array(*opening, _message("user", question)))
+    # Spark fails to name a model's column if it has to work out the type of an aliased struct for that.
+    column = chat.cast(_CHAT_TYPE).alias("prompt")
     vars(column)[PROMPT_OPTIONS] = given
     return column
 
@@ -51,8 +55,8 @@ def cell_column(name: str) -> Column:
 
 
 def _part(kind: str, text: Column) -> Column:
-    return functions.struct(functions.lit(kind).alias("type"), text.alias("text"))
+    return functions.struct(functions.lit(kind), text)
 
 
 def _message(role: str, parts: list[Column]) -> Column:
-    return functions.struct(functions.lit(role).alias("role"), functions.array(*parts).alias("content"))
+    return functions.struct(functions.lit(role), functions.array(*parts))

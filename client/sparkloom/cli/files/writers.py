@@ -117,12 +117,20 @@ def cell_text(value: Any) -> str:
 def flat_columns(table: pa.Table) -> dict[str, list[Any]]:
     """For formats with no nesting: the field `label` of a struct `prediction` is `prediction_label`."""
     columns: dict[str, list[Any]] = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_struct(column.type) and column.type.num_fields:
-            for field, values in zip(column.type, column.flatten(), strict=True):
+
+    def add_fields(name: str, column: pa.ChunkedArray) -> None:
+        for field, values in zip(column.type, column.flatten(), strict=True):
+            # A typed answer is a row of its own. Any other inner struct stays in one cell, as JSON.
+            if field.name == "value" and pa.types.is_struct(field.type):
+                add_fields(f"{name}_value", values)
+            else:
                 columns[unique_name(f"{name}_{field.name}", [*table.column_names, *columns])] = (
                     values.to_pylist()
                 )
+
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_struct(column.type) and column.type.num_fields:
+            add_fields(name, column)
         else:
             columns[unique_name(name, list(columns))] = column.to_pylist()
     return columns

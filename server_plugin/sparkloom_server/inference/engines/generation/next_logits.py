@@ -43,7 +43,7 @@ def _has_plain_cache(model: Any) -> bool:
     """A recurrent state may not go on by several tokens at once."""
     from transformers.cache_utils import DynamicSlidingWindowLayer
 
-    if model.is_remote_code() or model._is_stateful or not model._supports_default_dynamic_cache():
+    if model.is_remote_code() or not model._supports_default_dynamic_cache():
         return False
     layers = transformers.DynamicCache(config=model.config.get_text_config(decoder=True)).layers
     plain = all(type(layer) in (transformers.DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)

@@ -76,7 +76,18 @@ class ChatTemplate:
     def safe_ids(self, chat: Chat, tools: Tools, *, continue_final_message: bool = False) -> list[int]:
         """The tokens of `prompt`, in which a control token inside a message is spelled out as text."""
         safely = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
-        return self.prompt(chat, tools, continue_final_message=continue_final_message, **safely)
+        stated, self.tokenizer.chat_control_tokens = self.tokenizer.chat_control_tokens, self._control_tokens
+        try:
+            return self.prompt(chat, tools, continue_final_message=continue_final_message, **safely)
+        finally:
+            self.tokenizer.chat_control_tokens = stated
+
+    @cached_property
+    def _control_tokens(self) -> list[str]:
+        """By itself, transformers misses those that a template builds from parts, as in <|{{ role }}|>."""
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
+        tags = [text for text in added if re.search(r"[<\[]", text) or (text.strip() and self.reads(text))]
+        return self.tokenizer.chat_control_tokens or tags
 
     def prompt(
         self, chat: Chat, tools: Tools, *, continue_final_message: bool = False, **options: bool

@@ -35,14 +35,14 @@ _TIMES: dict[str, tuple[str, pa.DataType, Callable[[str], Any]]] = {
 _INTEGERS = {"int8": pa.int8(), "int16": pa.int16(), "int32": pa.int32()}
 # llguidance reads bounds as doubles, which hold no larger integers exactly.
 _EXACT_DIGITS = 15
-_JSON_TYPES = {bool: "boolean", int: "integer", Decimal: "number", float: "number", str: "string"}
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
 @dataclass(frozen=True)
 class _Node:
     schema: dict[str, Any]
     type: pa.DataType
-    # From a JSON value that is not null to what Arrow takes.
+    # From a JSON value that is not null, with its fractions as text, to what Arrow takes.
     convert: Callable[[Any], Any]
 
     def read(self, value: Any) -> Any:
@@ -67,9 +67,10 @@ def answer_schema(text: str) -> AnswerSchema:
         raise PlanError(f"schema is not a valid JSON Schema ({type(error).__name__}: {error}).") from None
     if fault := _fault(node.schema):
         parts = node.schema.get("properties", {}).items()
-        raise _refusal(next((f"value.{name}" for name, part in parts if _fault(part)), "value"), fault)
+        faults = ((f"value.{name}", reason) for name, part in parts if (reason := _fault(part)))
+        raise _refusal(*next(faults, ("value", fault)))
     return AnswerSchema(
-        node.type, _grammar(node.schema), lambda answer: node.read(json.loads(answer, parse_float=Decimal))
+        node.type, _grammar(node.schema), lambda answer: node.read(json.loads(answer, parse_float=str))
     )
 
 
@@ -207,23 +208,22 @@ def _scalar(schema: dict[str, Any], kind: str, place: str) -> _Node:
     if kind == "integer":
         arrow_type = _INTEGERS.get(form, pa.int64())
         limit = min(2 ** (arrow_type.bit_width - 1), 10**_EXACT_DIGITS)
-        return _Node(_bounded(schema, -limit, limit - 1), arrow_type, int)
+        bounded = {"allOf": [_without(schema, "format"), {"minimum": -limit, "maximum": limit - 1}]}
+        return _Node(bounded, arrow_type, lambda value: int(Decimal(value)))
     if kind == "number" and (digits := re.fullmatch(r"decimal\((\d+),(\d+)\)", form)):
         precision, scale = map(int, digits.groups())
         limit = 10 ** min(precision - scale, _EXACT_DIGITS)
         steps = {**_without(schema, "format"), "multipleOf": 10.0 ** -min(scale, 6)}
         open_range = {"exclusiveMinimum": -limit, "exclusiveMaximum": limit}
-        return _Node({"allOf": [steps, open_range]}, pa.decimal128(precision, scale), Decimal)
+        return _Node(
+            {"allOf": [steps, open_range]}, pa.decimal128(precision, scale), lambda value: Decimal(str(value))
+        )
     if kind == "number":
         return _Node(_without(schema, "format"), pa.float32() if form == "float" else pa.float64(), float)
     plain = {"string": pa.string(), "boolean": pa.bool_(), "null": pa.null()}
     if kind not in plain:
         raise _refusal(place, f"{kind!r:.40} is not a type of JSON's")
     return _Node(schema, plain[kind], lambda value: value)
-
-
-def _bounded(schema: dict[str, Any], low: int, high: int) -> dict[str, Any]:
-    return {"allOf": [_without(schema, "format"), {"minimum": low, "maximum": high}]}
 
 
 def _without(schema: dict[str, Any], *keywords: str) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+import pytest
+import torch
+
+import sparkloom as sl
+from sparkloom_protos.errors import PlanError
+from sparkloom_server.inference.engines.generation.choices import answer_probabilities
+from tests.server.tasks.by_hand import as_pretrained
+from tests.server.tasks.text.prompts.asking import ask, chat_model, log_probability, tokens_read
+from tests.server.tasks.text.text_models import encoder_decoder, sentences
+
+CHOICES = ["ca", "c", "cat", "cb", "d", "e", "cat sat on the mat in paris"]
+QUESTIONS = sentences(5, longest=5)
+
+
+def check(loaded, expected, **options):
+    for answer, shares in zip(
+        ask(loaded, QUESTIONS, choices=CHOICES, all_scores=True, **options), expected, strict=True
+    ):
+        assert [each["label"] for each in answer["scores"]] == CHOICES
+        assert [each["score"] for each in answer["scores"]] == pytest.approx(shares.tolist(), rel=2e-3, abs=0)
+    answers = ask(loaded, QUESTIONS, choices=CHOICES, batch_size=2, **options)
+    assert [answer["text"] for answer in answers] == [CHOICES[shares.argmax()] for shares in expected]
+    assert [answer["score"] for answer in answers] == pytest.approx(
+        [float(each.max()) for each in expected], abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 4}), ("bloom", {}), ("mamba", {})],
+)
+def test_a_choice_has_the_probability_of_that_whole_answer(model_type, settings):
+    task, model = loaded = chat_model(model_type, **settings)
+    prompts = task.token_ids([f"<user>{text}<end><assistant>" for text in QUESTIONS])
+    answers = task.token_ids([f"{choice}<end>" for choice in CHOICES])
+    scores = torch.tensor([[log_probability(model, prompt, each) for each in answers] for prompt in prompts])
+    check(loaded, scores.softmax(1), chat=True)
+
+
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_an_encoder_decoder_chooses_too(model_type):
+    task, model = loaded = as_pretrained(sl.Seq2Seq(), encoder_decoder(model_type))
+    prompts, answers = task.tokenizer(QUESTIONS).input_ids, task.tokenizer(text_target=CHOICES).input_ids
+    scores = torch.tensor([[log_probability(model, prompt, each) for each in answers] for prompt in prompts])
+    check(loaded, scores.softmax(1))
+
+
+def test_after_plain_text_a_choice_does_not_get_the_share_of_a_longer_one():
+    task, model = loaded = chat_model()
+    longer = {"c": ["ca", "cb"], "ca": ["cat"], "cat": [CHOICES[-1]]}
+
+    def share(prompt, choice):
+        spellings = task.token_ids([choice, f" {choice}"])
+        return sum(log_probability(model, prompt, each).exp() for each in spellings)
+
+    shares = torch.tensor(
+        [
+            [
+                share(prompt, each) - sum(share(prompt, other) for other in longer.get(each, ()))
+                for each in CHOICES
+            ]
+            for prompt in task.token_ids(QUESTIONS)
+        ]
+    )
+    check(loaded, shares / shares.sum(1, keepdim=True))
+
+
+def test_the_likeliest_answer_need_not_begin_with_the_likeliest_token():
+    after = {(): [0, 0.6, 0.4], (1,): [0, 0.5, 0.5], (2,): [1.0, 0, 0]}
+    found = answer_probabilities(
+        lambda steps: torch.tensor([after[start] for _, start in steps]).log(),
+        [[0]],
+        [(1, 1), (1, 2), (2, 0)],
+        1e-3,
+        1,
+    )
+    assert found.tolist() == [pytest.approx([0.3, 0.3, 0.4])]
+
+
+def test_unlikely_choices_are_not_computed_and_the_prompt_is_read_once():
+    loaded, choices = chat_model(), ["y", *(f"{number} is a long answer" for number in range(76))]
+    with tokens_read(loaded[1]) as read:
+        (answer,) = ask(loaded, ["cat " * 40], choices=choices, chat=True)
+    assert answer["text"] == "y"
+    assert read.count(loaded[0].tokenizer.convert_tokens_to_ids("<user>")) == 1
+    assert len(read) < sum(map(len, choices)) / 4
+
+
+def test_choices_that_the_model_cannot_write_or_tell_apart_are_refused():
+    with pytest.raises(PlanError, match="has 201 tokens, not 1 to 128"):
+        ask(chat_model(), ["a"], choices=["x" * 200], chat=True)
+    with pytest.raises(PlanError, match="cannot tell the choices 'É' and 'Ö' apart"):
+        ask(as_pretrained(sl.Seq2Seq(), encoder_decoder()), ["a"], choices=["É", "Ö"])
