@@ -14,6 +14,7 @@ from tests.topics import topic_rows
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDE = ROOT / "docs" / "first-hour.md"
+TESTED_APART = (GUIDE, ROOT / "docs" / "production.md")
 DECIMAL = re.compile(r"\d+\.\d+")
 
 
@@ -36,7 +37,9 @@ def without_decimals(text):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples_of(page) and page != GUIDE], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if samples_of(page) and page not in TESTED_APART],
+    ids=lambda page: page.name,
 )
 def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -12,6 +12,7 @@ from sparkloom.model import Model
 from sparkloom.options.lora import LoRA
 from sparkloom.options.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
 from sparkloom.options.strategies import AllReduce, DiLoCo, FedAdam, FedAvg, Strategy
+from sparkloom.scoring import ScoringJob, ScoringWarning
 from sparkloom.sweeps import Sweep
 from sparkloom.tasks import TASKS as _TASKS
 from sparkloom.tasks.base import Task
@@ -71,6 +72,8 @@ __all__ = [
     "ObjectDetection",
     "Optimizer",
     "PlanError",
+    "ScoringJob",
+    "ScoringWarning",
     "Seq2Seq",
     "SetupError",
     "SparkloomError",

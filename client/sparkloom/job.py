@@ -5,13 +5,13 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal, overload
 
-from sparkloom.display import notebook, tracking
+from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.progress import JobProgress
 from sparkloom.examples import Examples, examples_from
 from sparkloom.model import Model
@@ -44,6 +44,8 @@ class TrainingWarning(UserWarning):
 
 class Job:
     """A training job on the server. Properties that can change query the server on every read."""
+
+    _warning: ClassVar[type[Warning]] = TrainingWarning
 
     def __init__(self, link: Link, info: jobs_pb2.JobInfo, *, submitted: bool = False) -> None:
         self._link = link
@@ -103,6 +105,20 @@ class Job:
             self._raise_unless_succeeded()
         return examples_from(self._link.query(examples=self._reference).examples)
 
+    @overload
+    def logs(self, *, follow: Literal[False] = False) -> str: ...
+
+    @overload
+    def logs(self, *, follow: Literal[True]) -> Iterator[str]: ...
+
+    def logs(self, *, follow: bool = False) -> str | Iterator[str]:
+        """The last 2,000 lines that its workers printed, with their warnings and tracebacks.
+
+        With follow=True, an iterator of lines that ends when the job does.
+        """
+        lines = map(summaries.log_line, self._log_lines(follow))
+        return lines if follow else "\n".join(lines)
+
     def plot(self) -> Any:
         """A matplotlib Figure of the loss and the validation metrics by step. Needs sparkloom[notebook]."""
         return tracking.plot(self._info, self.history())
@@ -154,11 +170,29 @@ class Job:
         self._info = self._link.query(job=self._reference).job
         return self._info
 
-    def _wait(self, timeout: float | None, progress: bool) -> Model:
+    def _log_lines(self, follow: bool) -> Iterator[jobs_pb2.LogLine]:
+        after, answered_at = 0, time.monotonic()
+        while True:
+            try:
+                log = self._link.query(log={"job": self._reference, "after": after}).log
+            except UnreachableError:
+                if not follow or time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                    raise
+            else:
+                yield from log.lines
+                if log.ended or not follow:
+                    return
+                after, answered_at = log.lines[-1].number if log.lines else after, time.monotonic()
+            time.sleep(_POLL_SECONDS)
+
+    def _wait(self, timeout: float | None, progress: bool) -> Any:
         deadline = _deadline(timeout)
         with JobProgress(self.name, shown=progress) as display:
             self._follow(deadline, display)
         self._raise_unless_succeeded()
+        return self._result()
+
+    def _result(self) -> Any:
         if not self._info.HasField("model"):
             raise NotFoundError(f"Job {self.id} succeeded, but its model has been deleted.")
         return Model(self._link, self._info.model)
@@ -199,7 +233,7 @@ class Job:
         for text in self._info.warnings:
             if text not in self._warned:
                 self._warned.add(text)
-                warnings.warn(text, TrainingWarning, stacklevel=stacklevel)
+                warnings.warn(text, self._warning, stacklevel=stacklevel)
 
 
 def _deadline(timeout: float | None) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, overload
 
-from sparkloom import plans
+from sparkloom import plans, production
 from sparkloom.data import tables
 from sparkloom.display import notebook
 from sparkloom.job import Job
@@ -17,13 +17,14 @@ from sparkloom.options.lora import LoRA
 from sparkloom.options.messages import build, refuse_unknown
 from sparkloom.options.optimizers import Optimizer
 from sparkloom.options.strategies import Strategy
+from sparkloom.scoring import ScoringJob, attach, start_scoring
 from sparkloom.sweeps import Search, Sweep, start_sweep
 from sparkloom.tasks import Task
 from sparkloom.transport import transfers
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.v1 import jobs_pb2, models_pb2
+from sparkloom_protos.v1 import jobs_pb2, models_pb2, production_pb2
 
 
 class Loom:
@@ -76,8 +77,8 @@ class Loom:
         """Copies the data into the server's store, and starts a job that outlives this process.
 
         Args:
-            model: A hub id, a stored model to train further, or the URI of a folder on the cluster. None
-                for a CustomTask.
+            model: A hub id, a stored model's handle or alias to train it further, or the URI of a folder on
+                the cluster. None for a CustomTask.
             data: A Spark, pandas, Arrow or `datasets` table, a list of dicts, a HubDataset, or the Path of
                 a folder with a sub-folder of images for each class.
             task: What to learn, and from which columns. A stored model keeps its own task by default.
@@ -103,7 +104,7 @@ class Loom:
             **options: The rest are listed in docs/training.md, most under their TrainingArguments names.
         """
         named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
-        plan = plans.train_message(model, {**named, **options})
+        plan = plans.train_message(self._resolved(model), {**named, **options})
         if dry_run:
             return MemoryPlan._from(self._link.command(plan_training=plan, shown=True).memory_plan)
         held_out = None if plans.is_fraction(validation) else validation
@@ -143,28 +144,60 @@ class Loom:
             metric: The validation metric that ranks the trials.
             **options: The options of `train` that all trials share. `validation` is needed.
         """
-        return start_sweep(self._link, self.train, model, data, search, trials, metric, options)
+        return start_sweep(
+            self._link, self.train, self._resolved(model), data, search, trials, metric, options
+        )
+
+    def score(
+        self,
+        model: str | Model,
+        data: Any,
+        *,
+        to: str,
+        key: str | Sequence[str],
+        input_columns: str | Sequence[str] | None = None,
+        overwrite: bool = False,
+        workers: int | None = None,
+        **options: Any,
+    ) -> ScoringJob:
+        """Copies the rows into the server's store, and starts a job that writes their predictions.
+
+        Args:
+            model: A handle, or a stored model's name. The job keeps the version that this stands for now.
+            data: A DataFrame, or rows on the client. It is read once.
+            to: A folder on the cluster, under a root that the operator allows. It gets Parquet files.
+            key: The column, or columns, to write beside each prediction.
+            input_columns: As in `Model.transform`.
+            overwrite: Replaces what the folder holds. Without this, it must be empty.
+            workers: The most slots to use. By default, all.
+            **options: Those of `Model.transform`. Predictions always have their details.
+        """
+        target = os.fspath(to) if isinstance(to, os.PathLike) else to
+        values = {
+            "to": target,
+            "key": key,
+            "input_columns": input_columns,
+            "overwrite": overwrite,
+            "workers": workers,
+        }
+        return start_scoring(self._link, self._stored(model), data, values, options)
 
     def job(self, id: str) -> Job:
         """Attaches to a job, from any process."""
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
-        return Job(self._link, self._link.query(job=reference).job)
+        return attach(self._link, self._link.query(job=reference).job)
 
     def jobs(self, *, all_tenants: bool = False) -> list[Job]:
         """Your jobs, newest first. An admin may ask for those of `all_tenants`."""
         found = self._link.query(jobs={"all_tenants": all_tenants}).jobs.jobs
-        return notebook.Listing([Job(self._link, info) for info in found], notebook.jobs_html)
+        return notebook.Listing([attach(self._link, info) for info in found], notebook.jobs_html)
 
     def model(self, name: str) -> Model:
-        """A stored model: "topics:2", "topics" for the latest, or "ada/topics" if ada shares it."""
-        owner, slash, own_name = str(name).rpartition("/")
-        stem, colon, version = own_name.partition(":")
-        if colon and not (version.isdecimal() and len(version) < 10):
-            raise PlanError(f"A model is named as 'topics' or 'topics:2', not {name!r}.")
-        wanted = models_pb2.ModelName(
-            name=stem, version=int(version) if colon else None, owner=owner if slash else None
-        )
-        return Model(self._link, self._link.query(model=wanted).model)
+        """A stored model: "topics:2", "topics@production", or "topics" for the latest version.
+
+        "ada/topics" is one that ada shares. The handle keeps its version, whatever an alias does later.
+        """
+        return Model(self._link, self._link.query(model=production.parse_name(name)).model)
 
     def models(self, *, all_tenants: bool = False) -> list[Model]:
         """Every version of your stored models, by name. `all_tenants` adds those shared with you."""
@@ -199,9 +232,65 @@ class Loom:
         request = build(models_pb2.FinishUpload, values, owner="upload")
         return Model(self._link, transfers.upload(self._link, folder, request, progress=progress))
 
+    def aliases(self) -> list[dict[str, Any]]:
+        """Your aliases, each with its version and its history. A dropped one has the version None."""
+        return list(map(production.alias_row, self._link.query(aliases={}).aliases.aliases))
+
+    def rollback(self, alias: str) -> Model:
+        """Points an alias, such as "router@production", at the version before, and returns that.
+
+        Called again, it goes further back.
+        """
+        return Model(self._link, self._link.command(rollback=production.parse_name(alias)).model)
+
+    def drop_alias(self, alias: str) -> None:
+        """Removes an alias that no function follows. Its history stays."""
+        self._link.command(drop_alias=production.parse_name(alias))
+
+    def create_function(
+        self, name: str, model: str | Model, *, replace: bool = False, **options: Any
+    ) -> None:
+        """Makes a model a SQL function in all your sessions, from any client, until you drop it.
+
+        Given "router@production", the function follows that alias. Otherwise it keeps one version.
+        """
+        call = self._stored(model)._call("predict", options)
+        alias = production.parse_name(str(model)).alias if production.names_alias(model) else None
+        values = {
+            "name": name,
+            "model": call.model,
+            "alias": alias,
+            "options": call.options,
+            "replace": replace,
+        }
+        self._link.command(
+            create_function=build(production_pb2.CreateFunction, values, owner="create_function")
+        )
+
+    def functions(self) -> list[dict[str, Any]]:
+        """Your lasting functions, each with its model, the version that it calls now, and its options."""
+        return list(map(production.function_row, self._link.query(functions={}).functions.functions))
+
+    def drop_function(self, name: str) -> None:
+        self._link.command(
+            drop_function=build(production_pb2.FunctionRef, {"name": name}, owner="drop_function")
+        )
+
+    def usage(self, *, all_tenants: bool = False) -> list[dict[str, Any]]:
+        """Your slot-seconds, rows and stored bytes, in all and by job. An admin may ask for `all_tenants`."""
+        return production.usage_rows(self._link.query(usage={"all_tenants": all_tenants}).usage.usage)
+
     def close(self) -> None:
         """Closes the session or local server that `connect` started. Remote jobs keep running."""
         self._resources.close()
+
+    def _stored(self, model: str | Model) -> Model:
+        if not isinstance(model, str | Model):
+            raise PlanError(f"A model is a handle, or a name such as 'router@production', not {model!r}.")
+        return self.model(model) if isinstance(model, str) else model
+
+    def _resolved(self, model: str | Model | None) -> str | Model | None:
+        return self.model(str(model)) if production.names_alias(model) else model
 
     def __enter__(self) -> Loom:
         return self

@@ -5,17 +5,18 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from sparkloom.data import tables
 from sparkloom.data.inputs import argument_table, without_absent
 from sparkloom.data.prompts import cell_column
-from sparkloom.display import notebook, summaries
+from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.model_card import model_card
 from sparkloom.evaluation import Evaluation, EvaluationWarning
 from sparkloom.options.inference import inference_options, template_columns
@@ -26,8 +27,9 @@ from sparkloom.transport.link import Link
 from sparkloom.transport.pieces import pieces
 from sparkloom.transport.spark import PEER, Column, DataFrame, SparkSession
 from sparkloom_protos.columns import find_field, quoted
-from sparkloom_protos.errors import PlanError
+from sparkloom_protos.errors import PlanError, SetupError
 from sparkloom_protos.v1 import inference_pb2, models_pb2
+from sparkloom_protos.v1.production_pb2 import SetAlias
 from sparkloom_protos.v1.service_pb2 import Query, Reply
 
 
@@ -56,6 +58,11 @@ class Model:
     def shared_with(self) -> list[str]:
         """The tenants that may read it. Refreshed only by this handle's `share` and `unshare`."""
         return list(self._info.shared_with)
+
+    @property
+    def aliases(self) -> list[str]:
+        """Those that pointed at it when this handle was made, or last set one."""
+        return list(self._info.aliases)
 
     @property
     def version(self) -> int:
@@ -138,6 +145,12 @@ class Model:
                 f"Spark has a built-in function called {name!r}, and would call that instead of the model. "
                 f"Choose another name, such as 'my_{name}'."
             )
+        # A server of an earlier release has none.
+        with suppress(SetupError):
+            if any(each.name == name.lower() for each in self._link.query(functions={}).functions.functions):
+                raise PlanError(
+                    f"You have a lasting function called {name!r}. Choose another name, or drop it."
+                )
         function = self._link.query(function=self._call("predict", options)).function
         self._link.in_session(lambda session: spark.register_function(session, name, function))
 
@@ -198,6 +211,8 @@ class Model:
 
         def run(session: SparkSession) -> bytes:
             request.data.CopyFrom(tables.table_message(session, data, self._evaluated_columns(columns)))
+            if request.data.HasField("hub_dataset"):
+                return self._link.command(None, session, evaluate_dataset=request).SerializeToString()
             return spark.collect(spark.query_frame(session, Query(client=PEER, evaluate=request)))[0][
                 0
             ].as_py()
@@ -208,13 +223,38 @@ class Model:
         return result
 
     def download(
-        self, folder: str | os.PathLike[str], *, adapter: bool = False, progress: bool = True
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        adapter: bool = False,
+        format: Literal["transformers", "onnx"] | None = None,
+        progress: bool = True,
     ) -> Path:
-        """Writes a folder that `from_pretrained` opens. A LoRA model is merged, unless `adapter` is set."""
-        request = build(
-            models_pb2.ExportModel, {"model": self._reference, "adapter": adapter}, owner="download"
-        )
+        """Writes a folder that `from_pretrained` opens. A LoRA model is merged, unless `adapter` is set.
+
+        With format="onnx", the folder has model.onnx in place of the weights.
+        """
+        values = {"model": self._reference, "adapter": adapter, "format": format}
+        request = build(models_pb2.ExportModel, values, owner="download")
         return transfers.download(self._link, request, folder, progress=progress, card=self.card())
+
+    def to_mlflow(
+        self, *, name: str | None = None, experiment: str = "sparkloom", tracking_uri: str | None = None
+    ) -> str:
+        """Registers it as the next version of `name` in MLflow, and gives that version's URI.
+
+        Needs sparkloom[mlflow]. Where `mlflow.pyfunc.load_model` runs it, sparkloom[server] is needed too.
+        """
+        if not (name := name or self.name):
+            raise PlanError("This model has no name to register it under.", option="name")
+        request = models_pb2.ExportModel(model=self._reference, format="mlflow")
+        download = partial(transfers.download, self._link, request, progress=True, card=self.card())
+        return tracking.register_with_mlflow(self._info, download, name, experiment, tracking_uri)
+
+    def set_alias(self, alias: str) -> None:
+        """Makes "name@alias" stand for this version, for every function that follows it too."""
+        values = {"model": self._reference, "alias": alias.lower() if isinstance(alias, str) else alias}
+        self._info = self._link.command(set_alias=build(SetAlias, values, owner="set_alias")).model
 
     def card(self) -> str:
         """A model card in Markdown: base model, data fingerprint, settings and metrics."""
@@ -229,7 +269,7 @@ class Model:
         self._share({"tenant": tenant, "withdraw": True})
 
     def delete(self) -> None:
-        """Removes this version. Jobs and models that were made from it keep working."""
+        """Removes this version, unless an alias or a function uses it. What was made from it still works."""
         self._link.command(delete_model=self._reference)
 
     def __repr__(self) -> str:

@@ -53,6 +53,17 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("warmup_steps", "max_grad_norm", "weight_decay"), NOT_NEGATIVE),
     **dict.fromkeys(("betas", "momentum", "outer_momentum", "lora_dropout"), BELOW_ONE),
     **dict.fromkeys(("Train.name", "FinishUpload.name"), NAME),
+    "alias": Rule(
+        lambda value: re.fullmatch(r"[a-z][a-z0-9_-]{0,49}", value) is not None and value != "latest",
+        "up to 50 small letters, digits, '_' and '-', starting with a letter, and not 'latest'",
+    ),
+    **dict.fromkeys(
+        ("CreateFunction.name", "FunctionRef.name"),
+        Rule(
+            lambda value: re.fullmatch(r"[A-Za-z_]\w{0,99}", value, re.ASCII) is not None,
+            "up to 100 ASCII letters, digits and '_', not starting with a digit",
+        ),
+    ),
     **dict.fromkeys(("Command.id", "upload_id", "FinishUpload.model_id"), CLIENT_MADE_ID),
     "ShareModel.tenant": Rule(
         lambda value: value == EVERY_TENANT or TENANT.holds(value), f"'{EVERY_TENANT}', or {TENANT.wanted}"
@@ -94,6 +105,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "box_format": ("xyxy", "xywh", "cxcywh"),
     "loss_name": ("cross_entropy", "binary_cross_entropy", "mse", "l1"),
     "ModuleArgument.dtype": ("float32", "int64", "bool"),
+    "ExportModel.format": ("transformers", "onnx", "mlflow"),
     "ModelCall.method": ("predict", "generate", "forward"),
 }
 

@@ -47,8 +47,13 @@ private class GatedCall[Request, Response](
 
   override def onMessage(message: Request): Unit = if (!refused) {
     try identity.bind(message.asInstanceOf[Message]) match {
-      case request: proto.ExecutePlanRequest if Direct.applies(request) => direct = Some(request)
-      case request: proto.ExecutePlanRequest => execute(request)
+      case request: proto.ExecutePlanRequest =>
+        refuseCallback(request.getPlan.getCommand)
+        prepareFunctions(request, request.getUserContext, request.getSessionId)
+        if (Direct.applies(request)) direct = Some(request) else execute(request)
+      case request: proto.AnalyzePlanRequest =>
+        prepareFunctions(request, request.getUserContext, request.getSessionId)
+        spark.onMessage(request.asInstanceOf[Request])
       case other => spark.onMessage(other.asInstanceOf[Request])
     } catch {
       case error: SparkloomException =>
@@ -58,6 +63,21 @@ private class GatedCall[Request, Response](
   }
 
   override def onHalfClose(): Unit = if (!refused) direct.fold(spark.onHalfClose())(answer)
+
+  // Spark's worker for it would call the server back without credentials, and fail with no word of why.
+  private def refuseCallback(command: proto.Command): Unit =
+    if (identity.isInstanceOf[Tenant] && command.getWriteStreamOperationStart.getForeachBatch.hasPythonFunction) {
+      throw Coordinator.failure(
+        "NotAllowedError",
+        "Python's foreachBatch cannot run on a server that authenticates its users. Use writeStream.foreach " +
+          "for your own code, or write the stream to a table or to files.")
+    }
+
+  private def prepareFunctions(request: Message, user: proto.UserContext, sessionId: String): Unit =
+    if (identity != OwnCoordinator) {
+      Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None))
+        .foreach(Functions.prepare(request, _))
+    }
 
   private def execute(request: proto.ExecutePlanRequest): Unit = {
     // If the session cannot be had, Spark's own handler says why.

@@ -27,7 +27,8 @@ private object Envelope {
     open(message, name).map(send(name, _, planner.sessionHolder))
 
   def send(name: String, payload: Array[Byte], caller: SessionHolder): Array[Byte] =
-    Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
+    try Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
+    finally if (name == "Command") Functions.forget(caller.userId)
 
   /** Plans nest deeper than protobuf allows by default. */
   def deep(bytes: Array[Byte]): CodedInputStream = {

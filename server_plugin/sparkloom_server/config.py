@@ -21,12 +21,14 @@ Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
 class Quota(msgspec.Struct, frozen=True, rename="camel"):
-    """What one tenant may have at a time. 0 sets no bound."""
+    """What one tenant may have at a time, and where. 0 sets no bound."""
 
     max_running_jobs: Count = 0
     max_queued_jobs: Count = 1000
     max_workers: Count = 0
     max_stored_gb: NotNegative = 0
+    # Comma-separated folders or URIs that plans may read models and data sets from, and score into.
+    allowed_roots: str = ""
 
 
 class Config(Quota, frozen=True, rename="camel"):
@@ -34,8 +36,6 @@ class Config(Quota, frozen=True, rename="camel"):
     python: str = ""
     allow_user_code: bool = False
     allow_remote_code: bool = False
-    # Comma-separated folders or URIs that plans may read models and data sets from.
-    allowed_roots: str = ""
     checkpoint_seconds: NotNegative = 30
     gang_start_seconds: Positive = 30
     wave_start_seconds: Positive = 1

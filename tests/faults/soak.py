@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import itertools
 import os
 import random
 import tempfile
@@ -17,12 +18,14 @@ import psutil
 import torch
 
 import sparkloom as sl
+from tests.faults import scoring
 from tests.faults.recipe import CONF, TOLERANCE, Outcome, train, weights_of
 from tests.servers import serving, until
 
 # Each as a job's name, its workers and its exchange.
 _KINDS = [("two", 2, "gang"), ("two", 2, "waves"), ("three", 3, "auto")]
 _STUCK_SECONDS = 400
+_SCORED_ROWS = 40_000
 _MARK = "SOAK_FOLDER"
 
 
@@ -39,7 +42,7 @@ def main():
         env = {_MARK: name, "TMPDIR": str(scratch), "SPARKLOOM_CACHE": f"{name}/cache"}
         env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch}"
         # The collector runs every second, and takes all that it believes unneeded.
-        conf = {**CONF, "spark.sparkloom.retentionHours": "0"}
+        conf = {**CONF, "spark.sparkloom.retentionHours": "0", "spark.sparkloom.checkpointSeconds": "1"}
         with serving(name, conf=conf, env=env) as server, sl.connect(server.url) as loom:
             kills, recoveries = soak(server, loom, arguments.jobs, random.Random(arguments.seed))
             with suppress(AssertionError):
@@ -49,13 +52,21 @@ def main():
         left = [path for path in scratch.rglob("*") if not path.is_dir() or path.name.startswith("sparkloom")]
         assert not left, f"Temporary files are left: {left}"
     print(
-        f"{arguments.jobs} jobs gave the undisturbed weights in {time.monotonic() - began:.0f} s. "
+        f"{arguments.jobs} jobs gave the undisturbed results in {time.monotonic() - began:.0f} s. "
         f"Kills: {dict(kills)}. Recoveries: {recoveries}. No process or temporary file is left."
     )
 
 
 def soak(server, loom, count, chance):
     expected = {name: Outcome(train(loom, name=name, workers=workers)) for name, workers, _ in _KINDS[1:]}
+    outputs = (server.folder / f"scored-{number}" for number in itertools.count())
+
+    def score():
+        rows, to = scoring.texts(loom.spark, _SCORED_ROWS), next(outputs)
+        return loom.score("two:1", rows, to=to, key="id", logits=True)
+
+    score().wait(timeout=_STUCK_SECONDS, progress=False)
+    predictions = scoring.logits_in(server.folder / "scored-0")
     slow_kills = ["coordinator"] * max(1, count // 6) + ["server"] * max(1, count // 15)
     victims = [*slow_kills, *["worker"] * count][:count]
     chance.shuffle(victims)
@@ -65,24 +76,31 @@ def soak(server, loom, count, chance):
         try:
             for victim in victims:
                 name, workers, exchange = chance.choice(_KINDS)
-                jobs.append(train(loom, name=name, workers=workers, exchange=exchange))
+                scores = len(jobs) % 3 == 2
+                jobs.append(score() if scores else train(loom, name=name, workers=workers, exchange=exchange))
                 time.sleep(chance.uniform(0, 3))
                 kill(server, victim, chance)
                 kills[victim] += 1
-                print(f"Job {len(jobs)}: {workers} workers, {exchange}; killed: {victim}", flush=True)
+                print(f"Job {len(jobs)}: {jobs[-1].name}; killed: {victim}", flush=True)
                 until(lambda: answers(loom), _STUCK_SECONDS)
                 # The next fault finds one job in the queue or just started, and one further on.
                 if len(jobs) > 1:
                     jobs[-2].wait(timeout=_STUCK_SECONDS, progress=False)
-            outcomes = [Outcome(job) for job in jobs]
+            jobs[-1].wait(timeout=_STUCK_SECONDS, progress=False)
         finally:
             finished.set()
     watcher.result()
-    for job, outcome in zip(jobs, outcomes, strict=True):
-        outcome.assert_same(expected[job.name])
+    for job in jobs:
+        if isinstance(job, sl.ScoringJob):
+            scoring.assert_same(Path(job.output.removeprefix("file:")), predictions)
+        else:
+            Outcome(job).assert_same(expected[job.name])
     # None was lost, and none was published twice.
-    assert len(loom.jobs()) == len(loom.models()) == count + len(expected)
-    return kills, sum(outcome.notes.count("Continuing from step") for outcome in outcomes)
+    assert (len(loom.jobs()), len(loom.models())) == (
+        count + len(expected) + 1,
+        count - count // 3 + len(expected),
+    )
+    return kills, sum("Continuing from" in note for job in jobs for note in job.notes)
 
 
 def kill(server, victim, chance):

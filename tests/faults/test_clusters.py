@@ -3,15 +3,19 @@
 import os
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import sparkloom as sl
 from sparkloom_server.store.lease import Lease
 from sparkloom_server.store.store import Store
+from tests.faults import scoring
 from tests.faults.recipe import CONF, Gate, Outcome, after_note, cancel_all, train
 from tests.faults.relay import Relay
 from tests.server.tasks.vision import pictures
 from tests.servers import serving, until
+from tests.topics import tiny_classifier
 
 S3_PORT = re.compile(r"(?<=127\.0\.0\.1:)\d+")
 
@@ -33,6 +37,7 @@ def s3_cluster(s3, way_to_s3, tmp_path_factory):
     (folder / "sitecustomize.py").write_text("import sys\nsys.modules['pycocotools'] = None\n")
     path = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
     conf = {**CONF, "spark.executorEnv.PYTHONPATH": os.pathsep.join(map(str, path))}
+    conf["spark.sparkloom.allowedRoots"] = f"/,{s3('scored')}"
     store = S3_PORT.sub(str(way_to_s3.port), s3("cluster")).replace("s3://", "s3a://")
     with (
         serving(folder, master="local-cluster[2,2,1024]", conf=conf, store=store) as server,
@@ -45,6 +50,18 @@ def s3_cluster(s3, way_to_s3, tmp_path_factory):
 def on_s3(s3_cluster):
     yield s3_cluster
     cancel_all(s3_cluster)
+
+
+def test_a_scoring_job_replaces_a_folder_on_s3(on_s3, s3):
+    model, to = on_s3.upload(tiny_classifier(), name="on-s3", progress=False), Store(s3("scored/night"))
+    to.write("old/part", b"")
+    job = on_s3.score(model, scoring.texts(on_s3.spark, 500), to=to.uri, key="id", overwrite=True)
+    # This Spark has no connector for S3, with which `wait` would read the result.
+    until(lambda: "finished_at" in job.info())
+    assert (job.status, job.output) == ("succeeded", to.uri.partition("?")[0]), job.logs()
+    mark, *parts = sorted(to.list(""))
+    keys = [key for name in parts for key in pq.read_table(pa.BufferReader(to.read(name)))["id"].to_pylist()]
+    assert (mark, len(parts), sorted(keys)) == ("_SUCCESS", 4, list(range(500)))
 
 
 def test_two_gangs_at_once_on_s3_and_a_lost_executor(on_s3, gate, tmp_path, undisturbed):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from sparkloom.cli import console, inference, jobs, models, operator, train
+from sparkloom.cli import console, inference, jobs, models, operator, production, train
 from sparkloom.cli.parser import Parser
 from sparkloom.transport.local_server import server_command
 from sparkloom_protos import __version__
@@ -48,7 +48,7 @@ def build_parser() -> Parser:
         examples=_EXAMPLES,
     )
     parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
-    for module in (train, inference, jobs, models, operator):
+    for module in (train, inference, jobs, models, production, operator):
         module.add_commands(parser)
     return parser
 

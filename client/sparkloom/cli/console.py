@@ -18,6 +18,7 @@ from sparkloom.display.text import printable
 from sparkloom.evaluation import EvaluationWarning
 from sparkloom.job import TrainingWarning
 from sparkloom.loom import Loom
+from sparkloom.scoring import ScoringWarning
 from sparkloom_protos import errors
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
@@ -61,7 +62,7 @@ def plain_warnings() -> Iterator[None]:
     """Shows each of our warnings on one line, and hides those of libraries."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for ours in (EvaluationWarning, FileWarning, TrainingWarning):
+        for ours in (EvaluationWarning, FileWarning, ScoringWarning, TrainingWarning):
             warnings.simplefilter("default", ours)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         yield
@@ -77,10 +78,10 @@ def exit_when_terminated() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def show(arguments: Arguments, result: Any, text: str) -> None:
+def show(arguments: Arguments, result: Any, text: str, *, indent: int | None = 2) -> None:
     """The result for a program, or the text for a person."""
     if "json" in arguments:
-        sys.stdout.buffer.write(f"{to_json(result, indent=2)}\n".encode(errors="replace"))
+        sys.stdout.buffer.write(f"{to_json(result, indent=indent)}\n".encode(errors="replace"))
     elif text:
         sys.stdout.buffer.write(f"{printable(text)}\n".encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.flush()

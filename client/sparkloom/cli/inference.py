@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -26,11 +26,11 @@ from sparkloom.tasks import TASKS, Task
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 
-_OPTIONS = tuple(name for name in InferenceOptions.DESCRIPTOR.fields_by_name if name != "logits_to_keep")
+OPTIONS = tuple(name for name in InferenceOptions.DESCRIPTOR.fields_by_name if name != "logits_to_keep")
 _EVALUATING = ("batch_size", "precision")
 # Those of `evaluate --generate`.
 _ANSWERING = tuple(
-    name for name in _OPTIONS[_OPTIONS.index("max_new_tokens") :] if name not in ("template", "max_length")
+    name for name in OPTIONS[OPTIONS.index("max_new_tokens") :] if name not in ("template", "max_length")
 )
 _PREDICTING_TASKS = flags.FlagGroup("task", {name: task for name, task in TASKS.items() if not task._trains})
 _EXAMPLES = {
@@ -68,11 +68,7 @@ def add_commands(root: Parser) -> None:
         )
         add("--output-column", metavar="NAME", help='By default "prediction".')
         add("--verbatim", action="store_true", help="Does not escape CSV text that looks like a formula.")
-        group = parser.add_argument_group(
-            "inference", "Flags without help work as in transformers' generate."
-        )
-        flags.add_message(group, InferenceOptions, _OPTIONS)
-        _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*INPUT_ROLES, *_OPTIONS))
+        add_inference_flags(parser)
     parser = _add_command(root, evaluate, ROLES)
     flags.add_message(parser, InferenceOptions, _EVALUATING)
     group = parser.add_argument_group(
@@ -84,14 +80,23 @@ def add_commands(root: Parser) -> None:
 
 def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
     parser = root.command(run.__name__, run, "MODEL FILE", examples=_EXAMPLES[run.__name__])
+    add_model_flags(parser, roles, needs_file=run is evaluate)
+    return parser
+
+
+def add_inference_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("inference", "Flags without help work as in transformers' generate.")
+    flags.add_message(group, InferenceOptions, OPTIONS)
+    _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*INPUT_ROLES, *OPTIONS))
+
+
+def add_model_flags(parser: Parser, roles: tuple[str, ...], *, needs_file: bool) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="A stored model, as topics or topics:2; or a hub id, or a URI.",
+        help="A stored model, as topics, topics:2 or topics@production; or a hub id, or a URI.",
     )
-    parser.add_argument(
-        "file", metavar="FILE", nargs=None if run is evaluate else "?", help=reading.FILE_HELP
-    )
+    parser.add_argument("file", metavar="FILE", nargs=None if needs_file else "?", help=reading.FILE_HELP)
     group = parser.add_argument_group("columns", "By default, those that the model was trained on.")
     for role in roles:
         several = (
@@ -104,7 +109,6 @@ def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
     )
     model_flags.add_hub_flags(group)
     reading.add_reading_flags(parser)
-    return parser
 
 
 def predict(arguments: Arguments) -> None:
@@ -157,8 +161,10 @@ def _named_columns(arguments: Arguments, roles: dict[str, str]) -> dict[str, str
     return named
 
 
-def _inputs(model: Model, arguments: Arguments) -> list[tuple[str, str]]:
+def inputs_of(model: Model, arguments: Arguments, template_columns: list[str]) -> list[tuple[str, str]]:
     """The role and the column of each of the model's arguments."""
+    if template_columns:
+        return [("text", name.replace("`", "")) for name in template_columns]
     trained = roles_of(model._info.task)
     roles = {name: trained.get(name, "text") for name in model.input_columns}
     named = _named_columns(arguments, roles)
@@ -180,10 +186,7 @@ def _inputs(model: Model, arguments: Arguments) -> list[tuple[str, str]]:
 def _score(arguments: Arguments, method: str) -> None:
     if ("file" in arguments) == ("input" in arguments):
         raise PlanError(f"{method} needs a FILE (- for standard input) or --input TEXT, and not both.")
-    task, options = _task_and_options(arguments)
-    columns = template_columns(inference_options(options, owner=method))
-    if columns and (named := flags.given(arguments, INPUT_ROLES)):
-        raise PlanError(f"--template names the columns to read. Leave out {flags.flag_of(min(named))}.")
+    task, options, columns = checked_options(arguments, method)
     output, stated = getattr(arguments, "output", "-"), getattr(arguments, "output_format", None)
     if "json" in arguments and not stated and not format_of_name(output):
         stated = "jsonl"
@@ -192,12 +195,9 @@ def _score(arguments: Arguments, method: str) -> None:
     require_file(getattr(arguments, "file", "-"))
     with console.open_loom(arguments) as loom:
         model = model_flags.open_model(loom, arguments, task)
-        inputs = [("text", name.replace("`", "")) for name in columns] or _inputs(model, arguments)
-        optional = model._task_class._optional_input
-        needed = [(role, column) for role, column in inputs if role != optional or role in arguments]
-        with _open_input(arguments, needed) as file:
-            present = set(map(fold, file.schema.names))
-            inputs = [each for each in inputs if each in needed or fold(each[1]) in present]
+        inputs = inputs_of(model, arguments, columns)
+        with _open_input(arguments, available(model, arguments, inputs, ())) as file:
+            inputs = available(model, arguments, inputs, file.schema.names)
             writing = WriteOptions(
                 format=stated or _usual_format(file),
                 delimiter=file.delimiter if file.format == "csv" and file.delimiter else ",",
@@ -208,12 +208,26 @@ def _score(arguments: Arguments, method: str) -> None:
             write_table(output, _scored(file, model, inputs, score, arguments), writing)
 
 
-def _task_and_options(arguments: Arguments) -> tuple[Task | None, dict[str, Any]]:
-    """A flag that is an option of both goes to a task that only predicts."""
+def available(
+    model: Model, arguments: Arguments, inputs: list[tuple[str, str]], present: Iterable[str]
+) -> list[tuple[str, str]]:
+    """Without an optional input that no flag names and the data lacks."""
+    optional, names = model._task_class._optional_input, set(map(fold, present))
+    return [
+        (role, name) for role, name in inputs if role != optional or role in arguments or fold(name) in names
+    ]
+
+
+def checked_options(arguments: Arguments, owner: str) -> tuple[Task | None, dict[str, Any], list[str]]:
+    """Also a template's columns. A flag that is an option of both goes to a task that only predicts."""
     kind = _PREDICTING_TASKS.kinds.get(getattr(arguments, "task", ""))
     own = kind._message_type.DESCRIPTOR.fields_by_name if kind else ()
-    options = flags.given(arguments, [name for name in _OPTIONS if name not in own])
-    return model_flags.task_from(arguments, without=(*INPUT_ROLES, *options)), options
+    options = flags.given(arguments, [name for name in OPTIONS if name not in own])
+    task = model_flags.task_from(arguments, without=(*INPUT_ROLES, *options))
+    columns = template_columns(inference_options(options, owner=owner))
+    if columns and (named := flags.given(arguments, INPUT_ROLES)):
+        raise PlanError(f"--template names the columns to read. Leave out {flags.flag_of(min(named))}.")
+    return task, options, columns
 
 
 def _open_input(arguments: Arguments, inputs: list[tuple[str, str]]) -> AbstractContextManager[TableFile]:
@@ -238,17 +252,24 @@ def _scored(
     name = getattr(arguments, "output_column", None) or unique_name("prediction", file.schema.names)
     if name in file.schema.names:
         raise PlanError(f"{file.name} has a column {name!r} already. Pass another --output-column.")
+    read_inputs = input_reader(file, model, inputs, arguments)
+    with progress_bar(
+        file.name, shown=console.is_watched(arguments), total=file.num_rows, unit="row", delay=1, leave=False
+    ) as bar:
+        for rows in _batches(file, model._task_class._rows_per_call):
+            yield rows.table.append_column(name, score(read_inputs(rows)))
+            bar.update(len(rows.table))
+
+
+def input_reader(
+    file: TableFile, model: Model, inputs: list[tuple[str, str]], arguments: Arguments
+) -> Callable[[Rows], pa.Table]:
     sources = {
         f"input_{n}": reading.source_column(file, column, role) for n, (role, column) in enumerate(inputs)
     }
     roles = {key: role for key, (role, _) in zip(sources, inputs, strict=True)}
     converter = reading.converter_for(file, getattr(arguments, "file", "-"), arguments, model._info.task)
-    with progress_bar(
-        file.name, shown=console.is_watched(arguments), total=file.num_rows, unit="row", delay=1, leave=False
-    ) as bar:
-        for rows in _batches(file, model._task_class._rows_per_call):
-            yield rows.table.append_column(name, score(converter.table(rows, roles, sources)))
-            bar.update(len(rows.table))
+    return lambda rows: converter.table(rows, roles, sources)
 
 
 def _batches(file: TableFile, size: int) -> Iterator[Rows]:

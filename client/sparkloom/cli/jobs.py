@@ -23,11 +23,13 @@ sparkloom jobs show 3f2a --json"""
 def add_commands(root: Parser) -> None:
     parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
     commands = [parser, parser.command("list", list_jobs)]
-    for run in (watch, show, examples, cancel, resume, delete):
+    for run in (watch, show, logs, examples, cancel, resume, delete):
         command = parser.command(run.__name__, run, "ID")
         command.add_argument("id", metavar="ID", help="The job's id, or a unique prefix of it.")
         if run in (watch, examples, resume):
             add_waiting_flags(command, detach=run is resume)
+        if run is logs:
+            command.add_argument("-f", "--follow", action="store_true", help="Goes on until the job ends.")
         commands.append(command)
     for command in commands:
         command.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's jobs.")
@@ -64,7 +66,8 @@ def follow(job: Job, arguments: Arguments) -> None:
         raise
     details = summaries.job_details(job._info)
     counts = {name: count for name, count in details["counts"].items() if count}
-    summary = {"model": details["model"], "job": job.id, **counts, "loss": details["loss"]}
+    made = "output" if "output" in details else "model"
+    summary = {made: details[made], "job": job.id, **counts, "loss": details["loss"]}
     validated = {f"eval_{name}": value for name, value in details["metrics"].items()}
     console.show(arguments, details, text_fields(summary | validated))
 
@@ -99,6 +102,14 @@ def show(arguments: Arguments) -> None:
     )
     more = {"notes": list(info.notes), "warnings": list(info.warnings), "history": history}
     console.show(arguments, details | more, "\n\n".join(filter(None, parts)))
+
+
+def logs(arguments: Arguments) -> None:
+    """Print what a job's workers printed, with their warnings and tracebacks."""
+    with console.open_loom(arguments) as loom:
+        for line in _find(loom, arguments)._log_lines("follow" in arguments):
+            values = {"at": summaries.moment(line.at), "source": line.source, "text": line.text}
+            console.show(arguments, values, summaries.log_line(line), indent=None)
 
 
 def examples(arguments: Arguments) -> None:

@@ -12,6 +12,7 @@ from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
 from sparkloom.model import Model
 from sparkloom.plans import refuse_path
+from sparkloom.production import names_alias
 from sparkloom.tasks import TASKS, Task
 from sparkloom_protos.errors import PlanError
 
@@ -72,9 +73,9 @@ def stored(loom: Loom, name: str) -> Model:
 
 
 def is_stored(name: str) -> bool:
-    """ "topics" and "ada/topics:2" are stored models. "org/bert", with no version, is a hub id."""
+    """ "topics" and "ada/topics:2" are stored. "org/bert", with no version or alias, is a hub id."""
     refuse_path(name)
-    return "/" not in name or (":" in name and "://" not in name)
+    return "/" not in name or (":" in name and "://" not in name) or names_alias(name)
 
 
 def open_model(loom: Loom, arguments: Arguments, task: Task | None = None) -> Model:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sparkloom.cli import console, model_flags
+from sparkloom.cli import console, flags, model_flags
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
@@ -15,7 +15,7 @@ _EXAMPLES = """\
 sparkloom models
 sparkloom models download topics:2 ./topics
 sparkloom models upload ./my-bert --name mine --task text-classification"""
-_NAME_HELP = "Such as topics:2, or topics for the latest version."
+_NAME_HELP = "Such as topics:2, topics@production, or topics for the latest version."
 
 
 def add_commands(root: Parser) -> None:
@@ -30,6 +30,13 @@ def add_commands(root: Parser) -> None:
     command.add_argument("model", metavar="NAME", help=_NAME_HELP)
     command.add_argument("folder", metavar="FOLDER", help="A new or empty folder, or an earlier download.")
     command.add_argument("--adapter", action="store_true", help="Downloads only the LoRA adapter, unmerged.")
+    command.add_argument("--format", choices=("transformers", "onnx"), help="By default, transformers.")
+
+    command = parser.command("to-mlflow", to_mlflow, "NAME")
+    command.add_argument("model", metavar="NAME", help=_NAME_HELP)
+    command.add_argument("--name", help="Its name in MLflow. By default, its own.")
+    command.add_argument("--experiment", metavar="NAME", help="For the run that holds its files.")
+    command.add_argument("--tracking-uri", metavar="URI", help="By default, MLflow's own setting.")
 
     command = parser.command("upload", upload, "FOLDER --name NAME")
     command.add_argument("folder", metavar="FOLDER", help="A folder that save_pretrained wrote.")
@@ -72,9 +79,20 @@ def download(arguments: Arguments) -> None:
     """Write a model, with its card, to a folder that from_pretrained opens."""
     with console.open_loom(arguments) as loom:
         folder = model_flags.stored(loom, arguments.model).download(
-            arguments.folder, adapter="adapter" in arguments, progress=console.is_watched(arguments)
+            arguments.folder,
+            adapter="adapter" in arguments,
+            format=getattr(arguments, "format", None),
+            progress=console.is_watched(arguments),
         )
     console.show(arguments, {"folder": str(folder)}, str(folder))
+
+
+def to_mlflow(arguments: Arguments) -> None:
+    """Register a model in MLflow."""
+    with console.open_loom(arguments) as loom:
+        options = flags.given(arguments, ("name", "experiment", "tracking_uri"))
+        uri = model_flags.stored(loom, arguments.model).to_mlflow(**options)
+    console.show(arguments, {"uri": uri}, uri)
 
 
 def upload(arguments: Arguments) -> None:

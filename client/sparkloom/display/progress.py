@@ -85,6 +85,7 @@ class JobProgress:
         if job.step and not self._training:
             # The time spent in the queue, and steps taken before we attached, would spoil the estimate.
             self._training, self._bar.bar_format = True, None
+            self._bar.unit = "row" if job.output else "step"
             self._bar.reset(job.total_steps)
             self._bar.initial = self._bar.n = self._bar.last_print_n = job.step
         # A job that stopped early is complete all the same.

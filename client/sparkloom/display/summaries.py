@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from sparkloom.options.messages import as_dict
-from sparkloom_protos.v1.jobs_pb2 import JobInfo
+from sparkloom_protos.v1.jobs_pb2 import JobInfo, LogLine
 from sparkloom_protos.v1.models_pb2 import ModelInfo
 from sparkloom_protos.v1.tasks_pb2 import Task
 
@@ -65,7 +65,12 @@ def job_details(job: JobInfo) -> dict[str, Any]:
         "metrics": dict(sorted(job.model.metrics.items())),
         "counts": dict(sorted(job.counts.items())),
         "exchange": job.exchange,
+        **({"output": job.output} if job.output else {}),
     }
+
+
+def log_line(line: LogLine) -> str:
+    return f"{moment(line.at):%Y-%m-%d %H:%M:%S} {line.source}: {line.text}"
 
 
 def model_row(model: ModelInfo) -> dict[str, Any]:
@@ -86,6 +91,7 @@ def model_details(model: ModelInfo) -> dict[str, Any]:
         "job_id": model.job_id or None,
         "input_columns": list(model.input_columns),
         "labels": json.loads(model.labels or "[]"),
+        "aliases": list(model.aliases),
         "shared_with": list(model.shared_with),
         "has_adapter": model.has_adapter,
         "metrics": dict(sorted(model.metrics.items())),

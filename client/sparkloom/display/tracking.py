@@ -1,4 +1,4 @@
-"""A job's history for other tools: matplotlib, MLflow and TensorBoard. Each is an optional extra."""
+"""Histories and models for other tools: matplotlib, MLflow and TensorBoard. Each is an optional extra."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import importlib
 import itertools
 import os
 import re
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from sparkloom.display import summaries
 from sparkloom.display.text import flattened
-from sparkloom_protos.errors import NotFoundError, SetupError
+from sparkloom_protos import __version__
+from sparkloom_protos.errors import NotFoundError, PlanError, SetupError
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
+from sparkloom_protos.v1.models_pb2 import ModelInfo
 
 History = Sequence[dict[str, Any]]
 
@@ -69,11 +72,8 @@ def plot(job: JobInfo, history: History) -> Any:
 
 
 def to_mlflow(job: JobInfo, history: History, experiment: str, tracking_uri: str | None) -> str:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    client = _optional("mlflow", "mlflow").MlflowClient(tracking_uri)
+    client, experiment_id = _mlflow_experiment(experiment, tracking_uri)
     entities = importlib.import_module("mlflow.entities")
-    found = client.get_experiment_by_name(experiment)
-    experiment_id = found.experiment_id if found else client.create_experiment(experiment)
     earlier = client.search_runs([experiment_id], f"tags.`{_JOB_TAG}` = '{job.id}'")
     run = (
         earlier[0]
@@ -100,6 +100,38 @@ def to_mlflow(job: JobInfo, history: History, experiment: str, tracking_uri: str
     else:
         client.update_run(run_id, status="RUNNING")
     return run_id
+
+
+def register_with_mlflow(
+    model: ModelInfo, download: Callable[[Path], Path], name: str, experiment: str, tracking_uri: str | None
+) -> str:
+    client, experiment_id = _mlflow_experiment(experiment, tracking_uri)
+    tags = {"sparkloom.model": summaries.full_name(model), "sparkloom.model_id": model.id}
+    with tempfile.TemporaryDirectory() as scratch:
+        # The loader is only named, so that this process needs no torch.
+        _optional("mlflow.pyfunc", "mlflow").save_model(
+            folder := f"{scratch}/model",
+            loader_module="sparkloom_server.inference.mlflow_loader",
+            data_path=str(download(Path(scratch, "files"))),
+            pip_requirements=[f"sparkloom[server]>={__version__}"],
+        )
+        run = client.create_run(experiment_id, tags=tags, run_name=summaries.model_title(model)).info
+        client.log_artifacts(run.run_id, folder, "model")
+    client.set_terminated(run.run_id)
+    try:
+        client.create_registered_model(name)
+    except importlib.import_module("mlflow.exceptions").MlflowException as error:
+        if not error.error_code.endswith("ALREADY_EXISTS"):
+            raise PlanError(f"MLflow refuses the model: {error}") from None
+    version = client.create_model_version(name, f"{run.artifact_uri}/model", run.run_id, tags)
+    return f"models:/{name}/{version.version}"
+
+
+def _mlflow_experiment(name: str, tracking_uri: str | None) -> tuple[Any, str]:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    client = _optional("mlflow", "mlflow").MlflowClient(tracking_uri)
+    found = client.get_experiment_by_name(name)
+    return client, found.experiment_id if found else client.create_experiment(name)
 
 
 def to_tensorboard(job: JobInfo, history: History, log_dir: str | os.PathLike[str]) -> Path:

@@ -24,7 +24,7 @@ class WatchJob(_message.Message):
     def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position")
+    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position", "output")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class JobInfo(_message.Message):
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     QUEUE_POSITION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: str
@@ -72,7 +73,36 @@ class JobInfo(_message.Message):
     checkpoint_step: int
     owner: str
     queue_position: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ...) -> None: ...
+    output: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ..., output: _Optional[str] = ...) -> None: ...
+
+class ReadLog(_message.Message):
+    __slots__ = ("job", "after")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    job: JobRef
+    after: int
+    def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., after: _Optional[int] = ...) -> None: ...
+
+class LogLine(_message.Message):
+    __slots__ = ("number", "at", "source", "text")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    at: float
+    source: str
+    text: str
+    def __init__(self, number: _Optional[int] = ..., at: _Optional[float] = ..., source: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Log(_message.Message):
+    __slots__ = ("lines", "ended")
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    lines: _containers.RepeatedCompositeFieldContainer[LogLine]
+    ended: bool
+    def __init__(self, lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., ended: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message")

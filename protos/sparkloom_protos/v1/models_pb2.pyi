@@ -15,14 +15,16 @@ class ModelRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ModelName(_message.Message):
-    __slots__ = ("name", "version", "owner")
+    __slots__ = ("name", "version", "owner", "alias")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     owner: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
+    alias: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., owner: _Optional[str] = ..., alias: _Optional[str] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("hub", "stored", "folder_uri", "trust_remote_code")
@@ -47,7 +49,7 @@ class HubModel(_message.Message):
     def __init__(self, id: _Optional[str] = ..., revision: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels", "owner", "shared_with", "provenance")
+    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels", "owner", "shared_with", "provenance", "aliases")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +72,7 @@ class ModelInfo(_message.Message):
     OWNER_FIELD_NUMBER: _ClassVar[int]
     SHARED_WITH_FIELD_NUMBER: _ClassVar[int]
     PROVENANCE_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -85,7 +88,8 @@ class ModelInfo(_message.Message):
     owner: str
     shared_with: _containers.RepeatedScalarFieldContainer[str]
     provenance: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ..., owner: _Optional[str] = ..., shared_with: _Optional[_Iterable[str]] = ..., provenance: _Optional[str] = ...) -> None: ...
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ..., owner: _Optional[str] = ..., shared_with: _Optional[_Iterable[str]] = ..., provenance: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ShareModel(_message.Message):
     __slots__ = ("model", "tenant", "withdraw")
@@ -112,12 +116,14 @@ class ImportModel(_message.Message):
     def __init__(self, source: _Optional[_Union[ModelSource, _Mapping]] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ...) -> None: ...
 
 class ExportModel(_message.Message):
-    __slots__ = ("model", "adapter")
+    __slots__ = ("model", "adapter", "format")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
     model: ModelRef
     adapter: bool
-    def __init__(self, model: _Optional[_Union[ModelRef, _Mapping]] = ..., adapter: bool = ...) -> None: ...
+    format: str
+    def __init__(self, model: _Optional[_Union[ModelRef, _Mapping]] = ..., adapter: bool = ..., format: _Optional[str] = ...) -> None: ...
 
 class FileInfo(_message.Message):
     __slots__ = ("name", "size_bytes", "sha256")

@@ -1,6 +1,7 @@
 from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
 from sparkloom_protos.v1 import jobs_pb2 as _jobs_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
+from sparkloom_protos.v1 import production_pb2 as _production_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -18,7 +19,7 @@ class Peer(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training")
+    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training", "set_alias", "rollback", "drop_alias", "create_function", "drop_function", "score", "evaluate_dataset")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +34,13 @@ class Command(_message.Message):
     SHARE_MODEL_FIELD_NUMBER: _ClassVar[int]
     CHECK_CLUSTER_FIELD_NUMBER: _ClassVar[int]
     PLAN_TRAINING_FIELD_NUMBER: _ClassVar[int]
+    SET_ALIAS_FIELD_NUMBER: _ClassVar[int]
+    ROLLBACK_FIELD_NUMBER: _ClassVar[int]
+    DROP_ALIAS_FIELD_NUMBER: _ClassVar[int]
+    CREATE_FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    DROP_FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_DATASET_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     id: str
     train: _training_pb2.Train
@@ -47,10 +55,17 @@ class Command(_message.Message):
     share_model: _models_pb2.ShareModel
     check_cluster: Nothing
     plan_training: _training_pb2.Train
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ...) -> None: ...
+    set_alias: _production_pb2.SetAlias
+    rollback: _models_pb2.ModelName
+    drop_alias: _models_pb2.ModelName
+    create_function: _production_pb2.CreateFunction
+    drop_function: _production_pb2.FunctionRef
+    score: _production_pb2.Score
+    evaluate_dataset: _inference_pb2.Evaluate
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function", "watch_job", "examples", "progress", "upload")
+    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SERVER_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +81,10 @@ class Query(_message.Message):
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     server: Nothing
     outcome: CommandRef
@@ -81,7 +100,11 @@ class Query(_message.Message):
     examples: _jobs_pb2.JobRef
     progress: CommandRef
     upload: _models_pb2.UploadRef
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ...) -> None: ...
+    aliases: Nothing
+    functions: Nothing
+    log: _jobs_pb2.ReadLog
+    usage: Listing
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Nothing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -92,7 +115,7 @@ class Call(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function", "checks", "examples", "memory_plan", "progress", "chunks")
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +131,10 @@ class Reply(_message.Message):
     MEMORY_PLAN_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     server: ServerInfo
     job: _jobs_pb2.JobInfo
     jobs: _jobs_pb2.JobList
@@ -123,7 +150,11 @@ class Reply(_message.Message):
     memory_plan: _training_pb2.MemoryPlan
     progress: Progress
     chunks: _models_pb2.ChunkList
-    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ...) -> None: ...
+    aliases: _production_pb2.AliasList
+    functions: _production_pb2.FunctionList
+    log: _jobs_pb2.Log
+    usage: _production_pb2.UsageList
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()

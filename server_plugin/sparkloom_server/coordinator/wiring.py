@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.envelopes import Api
+from sparkloom_server.coordinator.api.functions import FunctionHandlers, SessionFunctions
 from sparkloom_server.coordinator.api.inference import InferenceHandlers
 from sparkloom_server.coordinator.api.jobs import JobHandlers
 from sparkloom_server.coordinator.api.models import ModelHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
+from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.catalog.sources import Sources
 from sparkloom_server.coordinator.ingest.snapshots import Snapshots
 from sparkloom_server.coordinator.jobs.admission import Admission
+from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.jobs.runner import Runner
 from sparkloom_server.coordinator.jobs.submission import Submitter
+from sparkloom_server.coordinator.jobs.training_runner import TrainingRunner
 from sparkloom_server.coordinator.memory.room import Surveyor
 from sparkloom_server.coordinator.ops.cleanup import clean_up
+from sparkloom_server.coordinator.scoring.runner import ScoringRunner
+from sparkloom_server.coordinator.scoring.submission import ScoreSubmitter
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.spark.stages import StageLauncher
@@ -32,26 +37,27 @@ class Coordinator:
         self._namespaces = Namespaces(environment.store)
         launcher = StageLauncher(sessions, environment, config.stall_seconds)
         sources, admission = Sources(config, launcher), Admission(config, cluster)
-        self.jobs = Jobs(
-            config,
-            self._namespaces,
-            admission,
-            Submitter(
-                config,
-                cluster,
-                sources,
-                Snapshots(config, sessions, environment),
-                Surveyor(config, cluster, launcher),
-            ),
-            lambda job: Runner(config, cluster, launcher, admission, job).run(),
-        )
+        snapshots = Snapshots(config, sessions, environment)
+
+        def run(job: Job) -> None:
+            runner = ScoringRunner if job.record.scoring else TrainingRunner
+            runner(config, cluster, launcher, admission, job).run()
+
+        self.jobs = Jobs(config, self._namespaces, admission, run)
+        training = Submitter(config, cluster, sources, snapshots, Surveyor(config, cluster, launcher))
+        udfs = Udfs(config, cluster, environment)
         handlers = [
-            JobHandlers(self.jobs),
+            JobHandlers(
+                self.jobs, self._namespaces, training, ScoreSubmitter(config, cluster, sessions, environment)
+            ),
             ModelHandlers(config, sources),
-            InferenceHandlers(config, cluster, sessions, environment),
+            InferenceHandlers(config, sessions, snapshots, udfs),
+            FunctionHandlers(sessions, udfs.for_function),
             ServerHandlers(config, cluster, launcher),
         ]
-        self.api = Api(config, self._namespaces, handlers)
+        in_sessions = SessionFunctions(self._namespaces, sessions, udfs.for_function)
+        private = {"Functions": in_sessions.catalog, "RegisterFunctions": in_sessions.register}
+        self.api = Api(config, self._namespaces, handlers, private)
 
     def clean_up(self) -> None:
         clean_up(self._store, self._namespaces, self.config.retention_hours, self.jobs.every())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import posixpath
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.executor.failures import explain
 from sparkloom_server.executor.memory import oom_kill_counter, watching_for_oom_kills
+from sparkloom_server.executor.task_log import capturing_output
 from sparkloom_server.store import codec
 
 RESULT_SCHEMA = pa.schema([("index", pa.int64()), ("result", pa.binary()), ("error", pa.string())])
@@ -41,6 +43,15 @@ class StageEntry:
             yield pa.RecordBatch.from_pylist([{"index": index, **self._run(index)}], RESULT_SCHEMA)
 
     def _run(self, index: int) -> dict[str, object]:
+        with capturing_output(self.environment.store, self.folder, index, max(1, self.beat_seconds)):
+            outcome = self._call(index)
+        # Only now, since the coordinator may end the stage as soon as it sees this.
+        if error := outcome.get("error"):
+            with suppress(StoreError):
+                self.environment.store.write(f"{self.folder}/{FAILED}/{index}", str(error).encode())
+        return outcome
+
+    def _call(self, index: int) -> dict[str, object]:
         # An error is returned, not raised: Spark would retry it in vain, and discard this warm process.
         try:
             self.environment.check(self.packages)
@@ -50,7 +61,5 @@ class StageEntry:
             ):
                 return {"result": codec.encode(pickle.loads(self.calls)[index](channel))}
         except Exception as error:
-            text = to_wire(explain(error))
-            with suppress(StoreError):
-                self.environment.store.write(f"{self.folder}/{FAILED}/{index}", text.encode())
-            return {"error": text}
+            traceback.print_exception(error)
+            return {"error": to_wire(explain(error, printed=True))}

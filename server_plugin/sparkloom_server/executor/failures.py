@@ -18,13 +18,14 @@ class RowError(DataError):
     """Caused by what some row holds, and not by its column's type. Inference gives that row null."""
 
 
-def explain(error: Exception) -> SparkloomError:
-    """A lost peer becomes UnreachableError, which is retried."""
+def explain(error: Exception, *, printed: bool = False) -> SparkloomError:
+    """A lost peer becomes UnreachableError, which is retried. If `printed`, a job's log has the traceback."""
     if isinstance(error, RowError):
         return DataError(str(error))
     if isinstance(error, SparkloomError):
         return error
-    traceback.print_exception(error)
+    if not printed:
+        traceback.print_exception(error)
     if ran_out_of_memory(error):
         return out_of_memory()
     if isinstance(error, ModuleNotFoundError) and error.name:
@@ -32,7 +33,8 @@ def explain(error: Exception) -> SparkloomError:
     summary = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:500]}"
     if type(error).__module__.startswith("torch.distributed") or _LOST_PEER.search(str(error)):
         return UnreachableError(f"A worker lost touch with the others ({summary})")
-    return TrainingError(f"A worker raised {summary}. The executor's log has the traceback.")
+    log = "The job's log, or else the executor's," if printed else "The executor's log"
+    return TrainingError(f"A worker raised {summary}. {log} has the traceback.")
 
 
 @contextmanager

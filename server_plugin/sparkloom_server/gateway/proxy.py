@@ -18,6 +18,7 @@ from pyspark.sql.connect import proto
 from sparkloom_protos.errors import NotAllowedError, PlanError, SparkloomError, to_wire
 from sparkloom_server.coordinator.failures import unexpected
 from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
+from sparkloom_server.gateway.functions import Functions
 from sparkloom_server.gateway.identity import Identify, UserFor
 from sparkloom_server.gateway.rewriting import Rewriter
 from sparkloom_server.gateway.sessions import CallerSessions
@@ -39,6 +40,8 @@ class Proxy:
     answer: Answer
     sessions: CallerSessions
     workload: Workload
+    # None for the coordinator's own calls.
+    functions: Functions | None = None
 
     def handler(self, identify: Identify) -> grpc.GenericRpcHandler:
         # As streams of bytes, so that nothing is parsed, or even read, before the caller is known.
@@ -69,7 +72,9 @@ class Proxy:
     def _responses(
         self, method: MethodDescriptor, user_for: UserFor, requests: Iterator[bytes], context: Any
     ) -> Iterator[bytes]:
-        caller, request = _bind(method, user_for, next(requests, b""))
+        caller, request = _bind(method, user_for, received := next(requests, b""))
+        if self.functions and method.name in ("ExecutePlan", "AnalyzePlan"):
+            self.functions.prepare(caller, received)
         rewriter = Rewriter(lambda name, payload: self.answer(name, caller, payload))
         if method.name == "ExecutePlan":
             server_id = self.sessions.touch(caller)

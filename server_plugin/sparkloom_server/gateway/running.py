@@ -7,6 +7,7 @@ import secrets
 import sys
 import threading
 import time
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from sparkloom_server.coordinator.service import Service
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.gateway import identity
+from sparkloom_server.gateway.functions import Functions
 from sparkloom_server.gateway.listeners import listen
 from sparkloom_server.gateway.probe import Probe
 from sparkloom_server.gateway.proxy import Proxy
@@ -53,7 +55,8 @@ def run(
     private, own_port = listen(proxy.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")
     identify = identity.tenants(service.answer) if config.authenticates else identity.anyone
     host = in_url(properties[ADDRESS] or "::")
-    public, port = listen(proxy.handler(identify), host, properties[PORT], tls)
+    for_clients = replace(proxy, functions=Functions(service.answer, sessions.touch))
+    public, port = listen(for_clients.handler(identify), host, properties[PORT], tls)
 
     def report() -> None:
         while True:

@@ -90,7 +90,9 @@ class TallyPartition(_Step):
         references = task.references(rows)
         asked = rows.select(list(task.input_columns())).filter([text is not None for text in references])
         with torch.inference_mode():
-            answers = task.predictor(self.generate).run(engine, asked).to_pylist() if len(asked) else []
+            answers = (
+                task.predictor(self.generate).answers(engine, asked).values.to_pylist() if len(asked) else []
+            )
         texts = [answer["text"] if answer else "" for answer in answers]
         tally |= text_tally(texts, [text for text in references if text is not None])
         return tally, {**encoded.counts, "generated_rows": len(asked)}

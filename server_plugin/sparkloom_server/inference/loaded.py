@@ -31,14 +31,14 @@ class ModelOnExecutor:
 
     def load(self) -> tuple[InferenceTask[Any], Engine]:
         device, precision = claim_device(), self.precision or DEFAULT_PRECISION
-
-        def build() -> tuple[InferenceTask[Any], Engine]:
-            task = self.task()
-            task.folder.dtype = type_to_load(precision, task.stored_type)
-            return task, engine_for(task.load_model(for_training=False).to(device), precision)
-
         self.environment.check()
         version = cached_version(self.environment.store, self.model_spec.files)
         return model_cache.get_or_load(
-            (self.environment.store_id, self.id, version, device, precision), build
+            (self.environment.store_id, self.id, version, device, precision),
+            lambda: with_engine(self.task(), device, precision),
         )
+
+
+def with_engine(task: InferenceTask[Any], device: Any, precision: str) -> tuple[InferenceTask[Any], Engine]:
+    task.folder.dtype = type_to_load(precision, task.stored_type)
+    return task, engine_for(task.load_model(for_training=False).to(device), precision)

@@ -211,6 +211,15 @@ class Store:
                 listed[posixpath.join(parent, name)] = entry
         return listed
 
+    def is_file(self, path: str) -> bool:
+        with self._explained("read", path):
+            return self._filesystem.get_file_info(self._full(path)).is_file
+
+    def move(self, source: str, target: str) -> None:
+        """The target appears whole. On an object store, a crash may leave the source too."""
+        with self._explained("write", target):
+            self._filesystem.move(self._full(source), self._full(target))
+
     def delete(self, path: str) -> None:
         self._before_change(True)
         for place in (_aside(path), path) if self._replaces_in_two_steps else (path,):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -37,15 +37,40 @@ class Encoded:
 
 
 @dataclass(frozen=True)
+class Answers:
+    """Predictions, with what `details=True` tells of each row. A list with nothing to tell may be empty."""
+
+    values: pa.Array
+    truncated: Sequence[bool] = ()
+    errors: Sequence[str | None] = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The part of a task that is exported as ONNX."""
+
+    # From the model and a batch to one tensor, which has the name `output`.
+    run: Callable[[Any, Batch], torch.Tensor]
+    output: str
+    # The first is traced, and all are checked. They differ in each of the `axes`, the inputs' first ones.
+    batches: list[Batch]
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Predictor:
     # The roles of a call's arguments, in order. Those past the first `required` may be left out.
     roles: tuple[str, ...]
     output_type: pa.DataType
     # Gets an engine and a non-empty table with a column a role and no nulls; gives one value a row.
-    run: Callable[[Engine, pa.Table], pa.Array]
+    run: Callable[[Engine, pa.Table], pa.Array | Answers]
     # The fields of InferenceOptions that it honours. Any other is refused.
     options: frozenset[str] = frozenset({"batch_size"})
     required: int = 1
+
+    def answers(self, engine: Engine, rows: pa.Table) -> Answers:
+        output = self.run(engine, rows)
+        return output if isinstance(output, Answers) else Answers(output)
 
 
 class InferenceTask(ABC, Generic[Spec]):
@@ -88,6 +113,9 @@ class InferenceTask(ABC, Generic[Spec]):
     def logits_predictor(self, options: InferenceOptions) -> Predictor:
         """Serves `model.forward`, with the roles input_ids and attention_mask."""
         raise PlanError(f"A {self.spec.DESCRIPTOR.name} model has no forward() on token ids.")
+
+    def graph(self) -> Graph:
+        raise PlanError(f"A {self.spec.DESCRIPTOR.name} model cannot be downloaded as ONNX.")
 
     @property
     def stored_type(self) -> torch.dtype:

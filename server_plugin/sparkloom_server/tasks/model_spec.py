@@ -18,6 +18,9 @@ from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.registry import kind_of, task_class
 
+# In a model that was registered with MLflow: its ModelSpec, without the files.
+SPEC_FILE = "sparkloom.json"
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -41,8 +44,11 @@ class ModelSpec:
 
     def plan(self, store: Store) -> InferenceTask[Any]:
         """The task without any of the user's code, which only an executor may open."""
+        return self.task_in(self.folder(store))
+
+    def task_in(self, folder: ModelFolder) -> InferenceTask[Any]:
         kind = kind_of(self.task)
-        task = task_class(kind)(copy.deepcopy(getattr(self.task, kind)), self.folder(store), self.labels)
+        task = task_class(kind)(copy.deepcopy(getattr(self.task, kind)), folder, self.labels)
         task.head_start = self.head_start
         return task
 

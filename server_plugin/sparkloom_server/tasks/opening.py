@@ -13,7 +13,11 @@ from sparkloom_server.tasks.model_spec import ModelSpec
 
 def open_task(model_spec: ModelSpec, store: Store) -> InferenceTask[Any]:
     """No code is unpickled or imported until it is first called."""
-    task = model_spec.plan(store)
-    task.open_code = UserFunction
+    task = with_user_code(model_spec.plan(store))
     hooks = {field.name: UserFunction(field.name, code) for field, code in model_spec.hooks.ListFields()}
     return with_hooks(trainable(task), **hooks) if hooks else task
+
+
+def with_user_code(task: InferenceTask[Any]) -> InferenceTask[Any]:
+    task.open_code = UserFunction
+    return task

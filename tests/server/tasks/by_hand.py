@@ -88,6 +88,6 @@ def evaluate(task, model, rows, batch_size=7):
 def predict(task, model, rows, *, engine=None, **options):
     predictor = task.predictor(InferenceOptions(**options))
     rows = rows if "template" in options else by_role(rows, task.input_columns())
-    answers = predictor.run(engine or engine_of(model.eval()), rows)
+    answers = predictor.answers(engine or engine_of(model.eval()), rows).values
     assert answers.type == predictor.output_type
     return answers.to_pylist()

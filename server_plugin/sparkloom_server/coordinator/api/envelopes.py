@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -29,11 +29,19 @@ _OUTCOMES_KEPT = 4096
 
 
 class Api:
-    def __init__(self, config: Config, namespaces: Namespaces, handlers: Iterable[object]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        namespaces: Namespaces,
+        handlers: Iterable[object],
+        private: Mapping[str, Callable[[Caller, bytes], bytes]],
+    ) -> None:
         """A handler has a method for each kind of message that it answers, named as the envelope's field.
 
-        It gives a Reply, or a serialized plan that will compute one.
+        It gives a Reply, or a serialized plan that will compute one. Only the shim and a gateway can ask
+        what `private` answers.
         """
+        self._private = private
         self._config = config
         self._namespaces = namespaces
         self._routes = {
@@ -47,6 +55,8 @@ class Api:
         self._lock = threading.Lock()
 
     def answer(self, name: str, caller: Caller, payload: bytes) -> bytes:
+        if name in self._private:
+            return self._private[name](caller, payload)
         envelope = _open(name, payload)
         kind = "call" if isinstance(envelope, Call) else envelope.WhichOneof("kind")
         if kind is None:

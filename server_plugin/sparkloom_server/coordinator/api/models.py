@@ -42,7 +42,7 @@ class ModelHandlers:
         request.subject = {"model": export.model.id}
         namespace, record = request.access.model(export.model)
         request.subject |= _subject(namespace, record)
-        return Reply(files=transfers.export(self._sources, namespace, record, adapter=export.adapter))
+        return Reply(files=transfers.export(self._sources, namespace, record, export))
 
     def upload_chunk(self, request: Request, chunk: models_pb2.UploadChunk) -> None:
         transfers.receive_chunk(self._config, request.access.namespace, chunk)
@@ -66,8 +66,7 @@ class ModelHandlers:
 
 
 def _subject(namespace: Namespace, record: ModelRecord) -> dict[str, object]:
-    name = f"{record.name}:{record.version}" if record.name else record.base_model
-    return {"model": record.id, "name": name, "owner": namespace.owner}
+    return {"model": record.id, "name": record.title, "owner": namespace.owner}
 
 
 def _made(request: Request, record: ModelRecord) -> Reply:

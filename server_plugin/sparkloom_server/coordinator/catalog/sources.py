@@ -24,12 +24,14 @@ from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.namespace import FILES, WORK, Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.inference.onnx_export import export_onnx
 from sparkloom_server.models.model_folder import TOKENIZERS_MODEL_CONFIG
 from sparkloom_server.store import codec
 from sparkloom_server.store.progress import doing
 from sparkloom_server.store.store import Files, Store
+from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.labels import Labels
-from sparkloom_server.tasks.model_spec import ModelSpec
+from sparkloom_server.tasks.model_spec import SPEC_FILE, ModelSpec
 from sparkloom_server.tasks.registry import infer_task, kind_of
 from sparkloom_server.training.export import merge_adapter
 
@@ -77,7 +79,7 @@ class Sources:
                 home, record = access.model(source.stored)
                 return Outline.in_store(home.store, record.model_spec.files)
             case "folder_uri":
-                sizes, chunks = self._list_folder(source.folder_uri, weights, code)
+                sizes, chunks = self._list_folder(access, source.folder_uri, weights, code)
                 return Outline.of(sizes, lambda name: b"".join(chunks(name)))
         return Outline({})
 
@@ -99,19 +101,48 @@ class Sources:
             return record.model_spec.files
         if record.merged is not None:
             return record.merged
+        with namespace.writing():
+            merged = self._convert(namespace, record, merge_adapter, "merging the adapter into its base")
+            namespace.change_model(record.id, lambda latest: msgspec.structs.replace(latest, merged=merged))
+        return merged
+
+    def in_format(self, namespace: Namespace, record: ModelRecord, name: str) -> Files:
+        """Made once, and then kept with the model."""
+        if name in record.exports:
+            return record.exports[name]
+        spec = record.model_spec
+        with namespace.writing():
+            if name == "onnx":
+                policy.check_model_spec(self._config, spec)
+                if type(task := spec.plan(namespace.store)).graph is InferenceTask.graph:
+                    task.graph()  # Refuses, without a slot.
+                files = self._convert(namespace, record, export_onnx, "converting the model to ONNX")
+            else:
+                described = codec.encode(
+                    ModelSpec(spec.task, {}, spec.labels, trust_remote_code=spec.trust_remote_code)
+                )
+                files = self.full_weights(namespace, record) | {
+                    SPEC_FILE: namespace.store.put(namespace.new_folder(FILES), described)
+                }
+            namespace.change_model(
+                record.id,
+                lambda latest: msgspec.structs.replace(latest, exports={**latest.exports, name: files}),
+            )
+        return files
+
+    def _convert(
+        self, namespace: Namespace, record: ModelRecord, convert: Callable[..., Files], activity: str
+    ) -> Files:
         stages = self._launcher.stages(namespace.owner, namespace.new_folder(WORK))
-        merging = "merging the adapter into its base"
-        with namespace.writing(), doing(merging) as progress:
+        with doing(activity) as progress:
 
             def show(stage: Stage) -> None:
-                progress.activity = stage.activity(merging) if stage.started else "waiting for a free slot"
+                progress.activity = stage.activity(activity) if stage.started else "waiting for a free slot"
 
-            merge = partial(merge_adapter, record.model_spec, namespace.new_folder(FILES))
-            [merged] = stages.run([merge], Files, watch=show)
-            with namespace.lock:
-                latest = namespace.model(record.id, even_deleted=True)
-                namespace.models.save(msgspec.structs.replace(latest, merged=merged))
-        return merged
+            [files] = stages.run(
+                [partial(convert, record.model_spec, namespace.new_folder(FILES))], Files, watch=show
+            )
+        return files
 
     def _open(self, access: Access, source: models_pb2.ModelSource, *, weights: bool) -> Base:
         namespace, trusted = access.namespace, source.trust_remote_code
@@ -124,13 +155,12 @@ class Sources:
                 model_spec = record.model_spec
                 if model_spec.trust_remote_code:
                     policy.require_remote_code(self._config)
-                name = f"{record.name}:{record.version}" if record.name else record.base_model
-                files = self.full_weights(home, record)
+                name, files = record.title, self.full_weights(home, record)
                 if home is not namespace:
                     files, name = self._copy_files(namespace, files), f"{home.owner}/{name}"
                 return Base(files, name, model_spec.labels, model_spec.trust_remote_code)
             case "folder_uri":
-                files = self._copy(namespace, *self._list_folder(source.folder_uri, weights, trusted))
+                files = self._copy(namespace, *self._list_folder(access, source.folder_uri, weights, trusted))
                 return Base(files, source.folder_uri, None, trusted)
         return Base({}, "")
 
@@ -147,8 +177,11 @@ class Sources:
                 name: namespace.store.put(target, progress.counted(each)) for name, each in contents.items()
             }
 
-    def _list_folder(self, given_uri: str, weights: bool, code: bool) -> tuple[dict[str, int], _Chunks]:
-        folder = Store(uri := policy.allowed_uri(self._config, given_uri))
+    def _list_folder(
+        self, access: Access, given_uri: str, weights: bool, code: bool
+    ) -> tuple[dict[str, int], _Chunks]:
+        quota = self._config.quota(access.tenant)
+        folder = Store(uri := policy.allowed_uri(quota, given_uri))
         entries = folder.list("", recursive=True)
         if not entries:
             raise NotFoundError(f"The driver finds no files in {uri}.")
@@ -156,7 +189,7 @@ class Sources:
         def chunks(name: str) -> Iterator[bytes]:
             if folder.is_local:
                 # A link may lead out of the allowed root.
-                policy.allowed_uri(self._config, f"{uri}/{name}")
+                policy.allowed_uri(quota, f"{uri}/{name}")
             return folder.chunks(name)
 
         names = select_model_files(entries, lambda name: b"".join(chunks(name)), weights=weights, code=code)

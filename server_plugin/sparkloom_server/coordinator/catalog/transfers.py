@@ -93,9 +93,13 @@ def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.Finis
 
 
 def export(
-    sources: Sources, namespace: Namespace, record: ModelRecord, *, adapter: bool
+    sources: Sources, namespace: Namespace, record: ModelRecord, wanted: models_pb2.ExportModel
 ) -> models_pb2.FileList:
-    if adapter:
+    if wanted.format not in ("", "transformers"):
+        if wanted.adapter:
+            raise PlanError(f"An adapter alone has no {wanted.format} format. Leave out adapter.")
+        files = sources.in_format(namespace, record, wanted.format)
+    elif wanted.adapter:
         prefix = f"{ADAPTER_FOLDER}/"
         stored = record.model_spec.files
         files = {name.removeprefix(prefix): file for name, file in stored.items() if name.startswith(prefix)}
@@ -111,7 +115,7 @@ def export(
 
 
 def read_chunk(namespace: Namespace, record: ModelRecord, request: models_pb2.ReadFile) -> bytes:
-    for file in (*record.model_spec.files.values(), *(record.merged or {}).values()):
+    for file in (file for files in record.every_files for file in files.values()):
         if file.sha256 == request.sha256:
             return namespace.store.read_chunk(file, request.offset)
     raise NotFoundError("The model has no such file.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 from pyspark.sql import Column
@@ -18,27 +18,37 @@ from sparkloom_server.tasks.columns import NULLABLE_ROLES, is_list, is_text
 
 
 def by_role(
-    frame: DataFrame, columns: Mapping[str, str], class_names: Mapping[str, Sequence[str]]
+    frame: DataFrame,
+    columns: Mapping[str, str],
+    class_names: Mapping[str, Sequence[str]],
+    *,
+    as_text: Collection[str] = (),
 ) -> tuple[DataFrame, pa.Schema]:
-    """`class_names` says, by column, what integers stand for. The schema carries it on."""
+    """`class_names` says, by column, what integers stand for. The schema carries it on.
+
+    The roles in `as_text` are cast to strings.
+    """
     frame = _with_nested_fields(frame, columns.values())
     fields = frame.schema.fields
     names = [field.name for field in fields]
     found = {role: find_column(column, names) for role, column in columns.items()}
     schema = pa.schema(
         with_class_names(
-            pa.field(role, plans.arrow_type(fields[names.index(name)])), class_names.get(name, ())
+            pa.field(role, pa.string() if role in as_text else plans.arrow_type(fields[names.index(name)])),
+            class_names.get(name, ()),
         )
         for role, name in found.items()
     )
-    return frame.select(*(_column(name, schema.field(role)) for role, name in found.items())), schema
+    chosen = {role: _column(name, schema.field(role)) for role, name in found.items()}
+    cast = (each.cast("string") if role in as_text else each for role, each in chosen.items())
+    return frame.select(*(each.alias(role) for role, each in zip(chosen, cast, strict=True))), schema
 
 
 def _column(name: str, role: pa.Field) -> Column:
     column = functions.col(quoted(name))
     if role.name in NULLABLE_ROLES and (is_list(role.type) or is_text(role.type) or role.type == pa.null()):
         column = functions.coalesce(column, functions.array() if is_list(role.type) else functions.lit(""))
-    return column.alias(role.name)
+    return column
 
 
 def class_names_in(table: Table) -> dict[str, Sequence[str]]:
@@ -47,7 +57,9 @@ def class_names_in(table: Table) -> dict[str, Sequence[str]]:
 
 def refuse_stream(frame: DataFrame) -> None:
     if frame.isStreaming:
-        raise PlanError("A stream cannot be used to train or evaluate. Write it to a table, and read that.")
+        raise PlanError(
+            "A stream cannot be used to train or evaluate, or in a job. Write it to a table first."
+        )
 
 
 def _with_nested_fields(frame: DataFrame, names: Iterable[str]) -> DataFrame:

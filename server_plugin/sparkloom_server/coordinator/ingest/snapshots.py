@@ -24,12 +24,13 @@ from sparkloom_server.coordinator.tenancy.records import Snapshot
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
-from sparkloom_server.store.tables import StoredTable, put_table
+from sparkloom_server.store.tables import Block, StoredTable, put_table
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.training.data.snapshot import (
     ROW_HASH,
     CopiedPartition,
+    CopyEveryRow,
     CopyPartition,
     check_class_count,
 )
@@ -54,7 +55,7 @@ class Snapshots:
         tables = [plan.data, *([plan.validation] if plan.HasField("validation") else [])]
         seed = plan.options.seed if shuffles(plan.options) else None
         with self._sessions.of_caller(caller) as session:
-            training, *validation = [self._frame(session, table, columns, folder) for table in tables]
+            training, *validation = [self.frame(caller, session, table, columns, folder) for table in tables]
             check([schema for _, schema in (training, *validation)])
             role = task.class_role()
             copy = CopyPartition(self._environment, folder, role, task.packages, training[1])
@@ -86,12 +87,13 @@ class Snapshots:
             warnings,
         )
 
-    def _frame(
-        self, session: SparkSession, table: Table, columns: dict[str, str], folder: str
+    def frame(
+        self, caller: Caller, session: SparkSession, table: Table, columns: dict[str, str], folder: str
     ) -> tuple[DataFrame, pa.Schema]:
+        """A data set's rows are kept in `folder`."""
         if table.HasField("hub_dataset"):
             loaded, class_names = hub_datasets.load(
-                self._config,
+                self._config.quota(caller.user),
                 self._environment,
                 session,
                 table.hub_dataset,
@@ -104,6 +106,16 @@ class Snapshots:
         frame = plans.callers_frame(session, table.relation)
         frames.refuse_stream(frame)
         return frames.by_role(frame, columns, frames.class_names_in(table))
+
+
+def copy_every_row(environment: Environment, folder: str, frame: DataFrame, schema: pa.Schema) -> StoredTable:
+    """Only the blocks of the attempts that Spark counts are listed, so any frame gives each row once."""
+    copy = CopyEveryRow(environment, folder)
+    if (table := small_tables.read_if_small(frame)) is not None:
+        return put_table(environment.store, folder, copy.copy(table.to_batches()))
+    parts = plans.collect(plans.map_in_arrow(frame, schema.names, copy, plans.RESULT_COLUMN))
+    blocks = [block for part in parts for block in codec.decode(part["result"], list[Block])]
+    return put_table(environment.store, folder, blocks)
 
 
 def _copy(

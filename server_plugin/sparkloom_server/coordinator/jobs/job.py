@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import SparkloomError, StoreError
 from sparkloom_protos.v1.jobs_pb2 import Failure, JobInfo, Round
+from sparkloom_server.coordinator.jobs.job_log import JobLog
+from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.tenancy.namespace import WORK, Namespace
 from sparkloom_server.coordinator.tenancy.records import JobRecord
 from sparkloom_server.training.checkpoints import CHECKPOINTS
@@ -34,6 +36,17 @@ class Job:
         self.loss: float | None = None
         self._history_path = f"{namespace.folder}/history/{record.id}.json"
         self._rounds: list[Round] | None = None
+        self.log = JobLog(namespace.store, f"{namespace.folder}/logs/{record.id}.json")
+        self.slot_seconds = record.slot_seconds
+
+    @property
+    def rows_used(self) -> int:
+        """Those that it has scored, or that it trains on."""
+        return self.record.step if self.record.scoring else self.record.counts.get("rows", 0)
+
+    def account(self, stage: Stage) -> None:
+        self.slot_seconds += stage.take_slot_seconds()
+        self.log.add(stage.take_log_lines())
 
     @property
     def rounds(self) -> list[Round]:
@@ -69,11 +82,12 @@ class Job:
     def update(self, **changes: Any) -> None:
         """Takes effect only once it is in the store."""
         with self.lock:
-            record = replace(self.record, **changes)
+            record = replace(self.record, **{**changes, "slot_seconds": self.slot_seconds})
             self.namespace.jobs.save(record)
             self.record, self.unsaved = record, False
 
     def note(self, text: str) -> None:
+        self.log.say(text)
         with self.lock:
             self.record = replace(self.record, notes=[*self.record.notes, text])
 
@@ -85,6 +99,8 @@ class Job:
     def finish(self, status: str, error: SparkloomError | None = None, **changes: Any) -> None:
         """Shows at once, even if the store is what failed; `save_if_needed` catches up."""
         failure = Failure(kind=type(error).__name__, message=str(error)) if error else None
+        self.log.say(f"The job has ended: {status}. {error or ''}".strip())
+        self.log.save()
         with self.lock:
             self.record = replace(
                 self.record,
@@ -151,8 +167,13 @@ class Job:
 
     def erase(self) -> None:
         with self.lock:
+            # On a full disk, deleting a job must still work.
+            with suppress(StoreError):
+                if self.slot_seconds:
+                    self.namespace.add_deleted_usage(self.record.id, self.slot_seconds, self.rows_used)
             self.namespace.jobs.delete(self.record.id)
             self.unsaved = False
+        self.log.erase()
         self.namespace.store.delete(self._history_path)
         self.namespace.store.delete_folder(self.folder)
 
@@ -170,9 +191,7 @@ class Job:
             settings=record.settings,
             exchange=record.exchange,
             step=self.step,
-            total_steps=Schedule(record.settings, record.counts["examples"]).total_steps
-            if record.settings
-            else 0,
+            total_steps=self._total_steps,
             loss=self.loss,
             counts=record.counts,
             notes=record.notes,
@@ -180,4 +199,12 @@ class Job:
             failure=record.failure,
             model=self.namespace.describe(model) if model and not model.deleted_at else None,
             checkpoint_step=record.checkpoints[-1].step if record.checkpoints else None,
+            output=record.scoring.to if record.scoring else None,
         )
+
+    @property
+    def _total_steps(self) -> int:
+        record = self.record
+        if record.scoring:
+            return record.counts.get("rows", 0)
+        return Schedule(record.settings, record.counts["examples"]).total_steps if record.settings else 0

@@ -11,15 +11,12 @@ import msgspec
 
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError, TrainingError, UnreachableError
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
-from sparkloom_protos.v1.training_pb2 import MemoryPlan, Train
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.coordinator.jobs.admission import Admission
 from sparkloom_server.coordinator.jobs.job import Job
-from sparkloom_server.coordinator.jobs.submission import Submitter
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.tenancy import limits
+from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.records import (
     CANCELLED,
@@ -35,6 +32,9 @@ log = logging.getLogger(__name__)
 # How long `cancel` waits to be able to answer that the job has stopped.
 _CANCEL_SECONDS = 2
 
+# Checks a plan, hands a first record to its argument, copies the data, and gives the record to queue.
+MakeRecord = Callable[[Callable[[JobRecord], None]], JobRecord]
+
 
 class Jobs:
     def __init__(
@@ -42,13 +42,11 @@ class Jobs:
         config: Config,
         namespaces: Namespaces,
         admission: Admission,
-        submitter: Submitter,
         run: Callable[[Job], None],
     ) -> None:
         self._config = config
         self._namespaces = namespaces
         self.admission = admission
-        self._submitter = submitter
         self._run_to_end = run
         self._jobs: dict[tuple[str, str], Job] = {}
         self._lock = threading.RLock()
@@ -70,7 +68,8 @@ class Jobs:
             elif job.record.cancel_requested and not job.record.finished:
                 job.finish(CANCELLED)
             elif not job.record.finished:
-                job.note(f"The server restarted. Continuing from step {job.record.step}.")
+                unit = "row" if job.record.scoring else "step"
+                job.note(f"The server restarted. Continuing from {unit} {job.record.step}.")
                 self._start(job)
 
     def every(self) -> list[Job]:
@@ -99,12 +98,12 @@ class Jobs:
             namespace.jobs.get(job_id)  # Raises if its record is corrupt.
         raise no_such_job(job_id)
 
-    def submit(self, caller: Caller, access: Access, job_id: str, plan: Train) -> Job:
-        known = self._jobs.get((caller.user, job_id))
+    def submit(self, access: Access, job_id: str, make: MakeRecord, workers: int, shards: int = 0) -> Job:
+        known = self._jobs.get((access.tenant, job_id))
         if known and known.record.workers:
             return known
         namespace, announced = access.namespace, list[Job]()
-        self._require_room(caller.user, (plan.options.workers or 1), plan.options.shards)
+        self.require_room(access.tenant, workers or 1, shards)
         limits.check_room(self._config, namespace)
 
         def announce(record: JobRecord) -> None:
@@ -112,16 +111,17 @@ class Jobs:
             job.activity = "copying the data"
             with self._lock:
                 # Again, since others may have been submitted meanwhile.
-                self._require_room(caller.user, 0)
+                self.require_room(access.tenant, 0)
+                self._require_own_output(record)
                 announced.append(self._add(job))
             job.update()
 
         try:
             with (
                 self.admission.submitting(),
-                plans.labelled(f"{_label(caller.user, job_id)}: copying the data"),
+                plans.labelled(f"{_label(access.tenant, job_id)}: copying the data"),
             ):
-                record = self._submitter.submit(caller, access, job_id, plan, announce)
+                record = make(announce)
                 [job] = announced
                 with job.lock:
                     kept = {"cancel_requested": job.record.cancel_requested, "workers": self._workers(record)}
@@ -135,10 +135,6 @@ class Jobs:
         self._start(job)
         return job
 
-    def plan_memory(self, access: Access, plan: Train) -> MemoryPlan:
-        self._require_room(access.tenant, plan.options.workers or 1, plan.options.shards)
-        return self._submitter.dry_run(access, plan)
-
     def cancel(self, job: Job) -> None:
         with job.lock:
             if job.record.finished:
@@ -150,6 +146,8 @@ class Jobs:
 
     def resume(self, job: Job) -> None:
         with job.lock:
+            if job.record.status == SUCCEEDED and job.record.scoring:
+                raise PlanError("The job has succeeded, and has no rows left to score.")
             if job.record.status == SUCCEEDED:
                 raise PlanError("The job has succeeded. To train its model further, pass that to loom.train.")
             if not job.record.finished:
@@ -162,7 +160,8 @@ class Jobs:
                 raise NotFoundError(
                     "The job's data is no longer kept, so it cannot be resumed. Submit it again."
                 )
-            self._require_room(job.record.owner, job.record.workers, job.record.options.shards)
+            self.require_room(job.record.owner, job.record.workers, job.record.options.shards)
+            self._require_own_output(job.record)
             job.update(
                 status=QUEUED, failure=None, finished_at=None, cancel_requested=False, resumed_at=time.time()
             )
@@ -175,7 +174,14 @@ class Jobs:
                 raise PlanError(f"The job is {job.record.status}. Cancel it before you delete it.")
             self._remove(job)
 
-    def _require_room(self, owner: str, workers: int, shards: int = 0) -> None:
+    def _require_own_output(self, record: JobRecord) -> None:
+        for other in (job.record for job in self.every() if not job.record.finished):
+            if record.scoring and other.scoring and policy.overlap(record.scoring.uri, other.scoring.uri):
+                raise PlanError(
+                    f"Another job is writing to {record.scoring.to}. Let it end, or choose another folder."
+                )
+
+    def require_room(self, owner: str, workers: int, shards: int = 0) -> None:
         quota = self._config.quota(owner)
         if self.admission.draining:
             raise UnreachableError("The server is stopping, and takes no new job. Try again once it is back.")
@@ -220,7 +226,8 @@ class Jobs:
         record = job.record
         fields = {"tenant": record.owner, "job": record.id, "workers": record.workers}
         log.info("Job %s is queued", record.id, extra={"fields": fields})
-        with plans.labelled(f"{_label(record.owner, record.id)}: training {record.name}"):
+        work = f"scoring with {record.base_model}" if record.scoring else f"training {record.name}"
+        with plans.labelled(f"{_label(record.owner, record.id)}: {work}"):
             self._run_to_end(job)
 
 

@@ -1,17 +1,14 @@
-"""Taking one job from the queue to a published model, through whatever faults come."""
+"""Taking one job from the queue to its end, through whatever faults come."""
 
 from __future__ import annotations
 
 import logging
-import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from typing import Any, ClassVar
 
 from sparkloom_protos.errors import (
     CorruptFileError,
-    NoRouteError,
-    SetupError,
     SparkloomError,
     StoreError,
     TrainingError,
@@ -19,35 +16,27 @@ from sparkloom_protos.errors import (
 )
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.failures import unexpected
-from sparkloom_server.coordinator.jobs import planning, strategy_choice
 from sparkloom_server.coordinator.jobs.admission import Admission
-from sparkloom_server.coordinator.jobs.advice import guessing_warning
-from sparkloom_server.coordinator.jobs.exchanges import Exchange
 from sparkloom_server.coordinator.jobs.job import Job
-from sparkloom_server.coordinator.jobs.preparation import prepare
 from sparkloom_server.coordinator.spark.cluster import Cluster
-from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import (
-    BarrierRefused,
     Interrupted,
-    NotStarted,
     Overdue,
     StageLauncher,
     Stages,
 )
 from sparkloom_server.coordinator.tenancy import policy
-from sparkloom_server.coordinator.tenancy.namespace import FILES
-from sparkloom_server.coordinator.tenancy.records import CANCELLED, FAILED, RUNNING, SUCCEEDED, ModelRecord
-from sparkloom_server.store.store import Files
-from sparkloom_server.training.export import write_model
-from sparkloom_server.training.strategies import strategy_for
+from sparkloom_server.coordinator.tenancy.records import CANCELLED, FAILED, RUNNING, SUCCEEDED
 
 log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF_SECONDS = 30
 
 
-class Runner:
+class Runner(ABC):
+    # What its steps are called.
+    unit: ClassVar[str]
+
     def __init__(
         self, config: Config, cluster: Cluster, launcher: StageLauncher, admission: Admission, job: Job
     ) -> None:
@@ -56,22 +45,19 @@ class Runner:
         self._launcher = launcher
         self._admission = admission
         self._job = job
-        # Set once a gang has failed to start; the job then stays with waves.
-        self._no_gang_because: str | None = None
-        self._lacked_route = False
 
     def run(self) -> None:
         job = self._job
         try:
             self._run_with_retries()
         except Interrupted:
-            job.discard_uncommitted()
+            self._discard_uncommitted()
             job.finish(CANCELLED)
         except Exception as error:
-            job.discard_uncommitted()
+            self._discard_uncommitted()
             job.finish(FAILED, error if isinstance(error, SparkloomError) else unexpected(error))
         else:
-            job.finish(SUCCEEDED, checkpoints=[], prepared=None)
+            job.finish(SUCCEEDED, **self._no_longer_needed())
             if not job.unsaved:
                 with suppress(StoreError):
                     job.namespace.store.delete_folder(job.folder)
@@ -80,20 +66,24 @@ class Runner:
     def _run_with_retries(self) -> None:
         job, limit = self._job, self._config.max_retries
         failures, failed_at_step = 0, -1
-        while job.namespace.models.get(job.record.id) is None:
+        while not self._is_done():
             try:
                 self._wait_for_spark()
                 with self._admission.slots_for(job):
-                    job.discard_uncommitted()
+                    self._discard_uncommitted()
                     job.update(status=RUNNING)
-                    self._advance(self._launcher.stages(job.record.owner, job.folder, job.cancelled))
+                    # The operator may have withdrawn permission since the job was submitted.
+                    policy.check_model_spec(self._config, job.record.model_spec)
+                    self._advance(
+                        self._launcher.stages(job.record.owner, job.folder, job.cancelled, job.account)
+                    )
             except Overdue:
                 log.info("Job %s is still waiting for a slot", job.record.id)
             except CorruptFileError as error:
-                self._drop_corrupt_checkpoint(error)
+                self._get_over(error)
             except (UnreachableError, StoreError) as error:
                 # Only failures in a row count, so that a long job on spot nodes is not worn down.
-                step = job.record.checkpoints[-1].step if job.record.checkpoints else 0
+                step = self._committed_step()
                 failures, failed_at_step = (
                     (1 if step > failed_at_step else failures + 1),
                     max(step, failed_at_step),
@@ -104,7 +94,7 @@ class Runner:
                         f"{_sentence(error)} Gave up after {limit} retries. Resume the job to try again."
                     ) from None
                 log.warning("Retrying job %s: %s", job.record.id, error)
-                job.note(f"{_sentence(error)} Continuing from step {step}.")
+                job.note(f"{_sentence(error)} Continuing from {self.unit} {step}.")
                 job.activity = "waiting to retry"
                 if job.cancelled.wait(min(_LONGEST_BACKOFF_SECONDS, 0.5 * 3 ** min(failures - 1, 9))):
                     raise Interrupted from None
@@ -116,151 +106,27 @@ class Runner:
             if self._job.cancelled.is_set():
                 raise Interrupted
 
+    @abstractmethod
     def _advance(self, stages: Stages) -> None:
         """Does what is left of the job, unless it has to pause."""
-        job, config = self._job, self._config
-        # The operator may have withdrawn permission since the job was submitted.
-        policy.check_model_spec(config, job.record.model_spec)
-        if job.record.prepared is None:
-            prepare(config, self._cluster, job, stages)
-        while not self._trained():
-            if self._train(stages) and not self._trained():
-                return
-        self._publish(stages)
 
-    def _trained(self) -> bool:
-        job = self._job
-        return job.rewind().step == job.run.schedule.total_steps or job.early_stopping().out_of_patience
+    @abstractmethod
+    def _is_done(self) -> bool: ...
 
-    def _train(self, stages: Stages) -> bool:
-        """Runs one stage. Returns whether the job has been asked to give up its slots."""
-        job, options, config = self._job, self._job.record.options, self._config
-        exchange = partial(
-            Exchange, config, self._cluster, job, stages, partial(self._admission.should_pause, job)
-        )
-        only_gang = planning.only_in_gang(options)
-        reason = "you chose waves" if options.exchange == "waves" else self._no_gang_because
-        reason = reason or self._why_no_gang(patient=only_gang or job.record.exchange == "gang")
-        if reason and only_gang:
-            raise UnreachableError(f"Too few slots: {reason}")
-        if reason is None:
-            self._use("gang", "Workers will run together and exchange tensors directly.")
-            deadline = None if only_gang or job.record.workers == 1 else config.gang_start_seconds
-            try:
-                return exchange().gang(start_seconds=deadline)
-            except NotStarted:
-                reason = f"{job.record.workers} slots did not become free within {deadline:g} s"
-            except BarrierRefused as refusal:
-                reason = f"Spark refuses barrier stages ({refusal})"
-            except NoRouteError as error:
-                # The first time, an executor may only have been lost at that moment.
-                if not self._lacked_route:
-                    self._lacked_route = True
-                    raise
-                reason = f"executors cannot reach each other ({error})"
-            if only_gang:
-                if options.shards > 1:
-                    raise SetupError(f"Shards must run together, but {reason}. Leave shards out.")
-                raise SetupError(
-                    f"The job's exchange or strategy needs a gang, but {reason}. Leave both to the server."
-                )
-            self._no_gang_because = reason
-        self._use("waves", f"Workers will run in waves and exchange tensors through the store: {reason}.")
-        if strategy_for(job.run.settings.strategy).needs_gang:
-            self._choose_local_steps()
-        return exchange().wave()
+    @abstractmethod
+    def _committed_step(self) -> int:
+        """What the job would go on from."""
 
-    def _why_no_gang(self, *, patient: bool) -> str | None:
-        """A lost executor takes a while to be replaced."""
-        job, deadline = self._job, time.monotonic() + self._config.gang_start_seconds
-        while (obstacle := self._cluster.why_no_gang(job.record.slots)) and patient:
-            if time.monotonic() > deadline:
-                break
-            job.activity = "waiting for executors"
-            if job.cancelled.wait(0.2):
-                raise Interrupted
-        return obstacle
+    @abstractmethod
+    def _no_longer_needed(self) -> dict[str, Any]:
+        """The changes to the record of a job that has succeeded."""
 
-    def _use(self, exchange: str, note: str) -> None:
-        if self._job.record.exchange != exchange:
-            self._job.note(note)
-            self._job.update(exchange=exchange)
+    def _discard_uncommitted(self) -> None:
+        self._job.discard_uncommitted()
 
-    def _choose_local_steps(self) -> None:
-        """The server chose AllReduce for a gang that it cannot have after all."""
-        job, record = self._job, self._job.record
-        resolved = planning.resolve(
-            record.options, record.workers, job.run.examples.rows, gang=False, profile=record.profile
-        )
-        prepared = record.prepared
-        # Past the first step, the order of the batches stays, so that no example is skipped or seen twice.
-        if prepared and job.rewind().step == 0:
-            prepared = replace(prepared, interleaved=resolved.interleaved)
-        # What was settled for the job's memory stands. A job of an earlier release names no precision.
-        for name in ("precision", "micro_batch_tokens", "gradient_checkpointing"):
-            resolved.settings.ClearField(name)
-            if job.run.settings.HasField(name):
-                setattr(resolved.settings, name, getattr(job.run.settings, name))
-        job.update(settings=resolved.settings, prepared=prepared)
-        job.note(strategy_choice.describe(resolved.settings))
-
-    def _publish(self, stages: Stages) -> None:
-        job, record, early_stopping = self._job, self._job.record, self._job.early_stopping()
-        job.activity = "storing the model"
-        step = early_stopping.step_to_keep or record.checkpoints[-1].step
-        checkpoint = next((each for each in record.checkpoints if each.step == step), record.checkpoints[-1])
-        if checkpoint.guessing:
-            job.warn(guessing_warning(checkpoint.guessing, record.options, job.run))
-
-        def show(stage: Stage) -> None:
-            job.activity = stage.activity("storing the model")
-
-        with job.namespace.writing():
-            [files] = stages.run(
-                [
-                    partial(
-                        write_model, job.run, checkpoint, record.base_model, job.namespace.new_folder(FILES)
-                    )
-                ],
-                Files,
-                watch=show,
-            )
-            metrics = next((dict(each.metrics) for each in job.rounds if each.step == checkpoint.step), {})
-            model = ModelRecord(
-                id=record.id,
-                name=record.name,
-                version=0,
-                model_spec=record.model_spec.trained(files),
-                base_model=record.base_model,
-                created_at=time.time(),
-                job_id=record.id,
-                metrics={name: repr(value) for name, value in metrics.items()},
-            )
-            with job.lock:
-                if job.cancelled.is_set():
-                    raise Interrupted
-                job.namespace.publish(model)
-        if early_stopping.out_of_patience:
-            job.note(
-                f"Stopped early at step {record.checkpoints[-1].step}: validation had stopped improving."
-            )
-        if early_stopping.step_to_keep == checkpoint.step:
-            metric = job.run.settings.metric_for_best_model
-            job.note(f"Kept the model from step {checkpoint.step}, which had the best {metric}.")
-
-    def _drop_corrupt_checkpoint(self, error: CorruptFileError) -> None:
-        """Raises the error unless an earlier checkpoint can take the corrupt one's place."""
-        job = self._job
-        corrupt = [
-            each.step
-            for each in job.record.checkpoints
-            if any(file.path in str(error) for file in each.files())
-        ]
-        earlier = [each for each in job.record.checkpoints if corrupt and each.step < corrupt[0]]
-        if not earlier:
-            raise error
-        job.note(f"The checkpoint of step {corrupt[0]} is corrupt. Continuing from step {earlier[-1].step}.")
-        job.update(checkpoints=earlier)
+    def _get_over(self, error: CorruptFileError) -> None:
+        """Raises the error, unless the job can do without that file."""
+        raise error
 
 
 def _sentence(error: Exception) -> str:

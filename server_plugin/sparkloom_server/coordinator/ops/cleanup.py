@@ -40,7 +40,7 @@ def clean_up(store: Store, namespaces: Namespaces, retention_hours: float, jobs:
         with _logging_failure():
             _expire_models(namespace, cutoff)
             _sweep(namespace)
-            for kind in ("jobs", "models", "hub", "history"):
+            for kind in ("jobs", "models", "hub", "history", "logs", "aliases", "functions"):
                 store.delete_drafts(f"{namespace.folder}/{kind}", _ABANDONED_DRAFT_SECONDS)
     store.delete_drafts("", _ABANDONED_DRAFT_SECONDS)
 
@@ -62,6 +62,7 @@ def _expire_job(job: Job, cutoff: float) -> None:
             and record.finished_at < cutoff
             and (record.snapshot or record.model_spec.files)
         ):
+            job.log.erase()
             job.update(
                 snapshot=None,
                 preview=[],
@@ -77,7 +78,7 @@ def _expire_models(namespace: Namespace, cutoff: float) -> None:
             if record.deleted_at and record.deleted_at < cutoff and record.model_spec.files:
                 namespace.models.save(
                     msgspec.structs.replace(
-                        record, model_spec=replace(record.model_spec, files={}), merged=None
+                        record, model_spec=replace(record.model_spec, files={}), merged=None, exports={}
                     )
                 )
 
@@ -107,7 +108,7 @@ def _needed(namespace: Namespace) -> set[str]:
     jobs, models = namespace.jobs.readable(), namespace.models.readable()
     every_files = [
         *(record.model_spec.files for record in jobs),
-        *(files for record in models for files in (record.model_spec.files, record.merged or {})),
+        *(files for record in models for files in record.every_files),
         *(record.files for record in namespace.hub.readable()),
     ]
     return {

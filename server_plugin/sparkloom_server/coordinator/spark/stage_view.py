@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from sparkloom_protos.errors import StoreError
+from sparkloom_protos.v1.jobs_pb2 import LogLine
 from sparkloom_server.executor.channel import BEATS, DONE, EVENTS, MEMBERS, STOP, Heartbeat
 from sparkloom_server.executor.entry import FAILED
+from sparkloom_server.executor.task_log import LOGS, LastLines
 from sparkloom_server.store.store import Store
 
 
@@ -23,6 +25,10 @@ class Stage:
         self._first_seen_at: float | None = None
         self._last_running_at = self._began
         self._events_taken = Counter[int]()
+        self._refreshed_at = self._began
+        self._slot_seconds = 0.0
+        # For each task's log, its time in the store and the number of its lines when we last read it.
+        self._logs: dict[str, tuple[Any, int]] = {}
         # For each task that has begun, its last beat's time in the store and when we first saw that.
         self._beats: dict[int, tuple[Any, float]] = {}
 
@@ -44,6 +50,8 @@ class Stage:
         return time.monotonic() - self._last_running_at
 
     def refresh(self) -> None:
+        before, self._refreshed_at = self._refreshed_at, time.monotonic()
+        self._slot_seconds += len(self.started - self.done) * (self._refreshed_at - before)
         for name, entry in self._store.list(f"{self.folder}/{BEATS}").items():
             index = int(name.removesuffix(DONE))
             if name.endswith(DONE):
@@ -60,11 +68,40 @@ class Stage:
         return next((index for index in running if time.monotonic() - self._beats[index][1] > seconds), None)
 
     def leading_beat(self) -> Heartbeat | None:
-        if running := self.started - self.done:
-            # It is only for show, and is being rewritten as we read.
-            with suppress(StoreError):
-                return self._store.read_json(f"{self.folder}/{BEATS}/{min(running)}", Heartbeat)
+        running = self.started - self.done
+        return self._beat_of(min(running)) if running else None
+
+    def step_of(self, task: int) -> int:
+        beat = self._beat_of(task)
+        return (beat and beat.step) or 0
+
+    def _beat_of(self, task: int) -> Heartbeat | None:
+        # It is only for show, and is being rewritten as we read.
+        with suppress(StoreError):
+            return self._store.read_json(f"{self.folder}/{BEATS}/{task}", Heartbeat)
         return None
+
+    def take_slot_seconds(self) -> float:
+        """For how long tasks have been running since the last call, all added up."""
+        taken, self._slot_seconds = self._slot_seconds, 0.0
+        return taken
+
+    def take_log_lines(self) -> list[LogLine]:
+        folder, lines = f"{self.folder}/{LOGS}", []
+        with suppress(StoreError):
+            for name, entry in self._store.list(folder).items():
+                read_at, taken = self._logs.get(name, (None, 0))
+                stamp = (entry.mtime_ns, entry.size)
+                if stamp == read_at or not (latest := self._store.read_json(f"{folder}/{name}", LastLines)):
+                    continue
+                new = latest.lines[max(0, len(latest.lines) - latest.count + taken) :]
+                if lost := latest.count - taken - len(new):
+                    new.insert(0, (new[0][0], f"({lost:,} lines came too fast, and are left out)"))
+                lines += [
+                    LogLine(at=at, source=f"worker {name.partition('-')[0]}", text=text) for at, text in new
+                ]
+                self._logs[name] = (stamp, latest.count)
+        return sorted(lines, key=lambda line: line.at)
 
     def activity(self, usual: str) -> str:
         """What the leading task is doing, if that is some long step."""

@@ -36,6 +36,7 @@ from sparkloom_server.store import codec
 _GRACE_SECONDS = 3
 _INTERRUPT_SECONDS = 30
 _TOUCH_SECONDS = 3
+_ACCOUNT_SECONDS = 1
 # Many tasks beat less often, so that together they write about this many files a second.
 _BEATS_PER_SECOND = 16
 # Tasks that never start wait for a slot, or were handed to a frozen process. After this many times
@@ -68,14 +69,29 @@ class StageLauncher:
     # For how long a task may send no heartbeat.
     stall_seconds: float
 
-    def stages(self, owner: str, folder: str, cancelled: threading.Event | None = None) -> Stages:
-        return Stages(self, owner, folder, cancelled or threading.Event())
+    def stages(
+        self,
+        owner: str,
+        folder: str,
+        cancelled: threading.Event | None = None,
+        account: Callable[[Stage], None] = lambda stage: None,
+    ) -> Stages:
+        """`account` gets each stage now and then, and once more when it has ended in any way."""
+        return Stages(self, owner, folder, cancelled or threading.Event(), account)
 
 
 class Stages:
     """Those of one owner, with their working files in one folder."""
 
-    def __init__(self, launcher: StageLauncher, owner: str, folder: str, cancelled: threading.Event) -> None:
+    def __init__(
+        self,
+        launcher: StageLauncher,
+        owner: str,
+        folder: str,
+        cancelled: threading.Event,
+        account: Callable[[Stage], None],
+    ) -> None:
+        self._account = account
         self._stall_seconds = launcher.stall_seconds
         self._sessions = launcher.sessions
         self._environment = launcher.environment
@@ -126,11 +142,12 @@ class Stages:
                 raise explained from None
             raise UnreachableError(f"Spark lost a worker: {reason}") from None
         finally:
+            self._account(stage)
             with suppress(StoreError):
                 self._store.delete_folder(stage.folder)
 
     def _watch(self, stage: Stage, rows: Future[Any], watch: Callable[[Stage], None], barrier: bool) -> None:
-        failed_at, touched_at = None, time.monotonic()
+        failed_at, touched_at, accounted_at = None, time.monotonic(), time.monotonic()
         while wait([rows], timeout=self._pause(stage)).not_done:
             if self._cancelled.is_set():
                 raise Interrupted
@@ -141,6 +158,9 @@ class Stages:
                     raise _root_cause(failures)
             watch(stage)
             self._require_life(stage, barrier)
+            if time.monotonic() - accounted_at > _ACCOUNT_SECONDS:
+                self._account(stage)
+                accounted_at = time.monotonic()
             # To Spark, a session whose query is running is idle, and may expire.
             if time.monotonic() - touched_at > _TOUCH_SECONDS:
                 self._sessions.check(self._owner)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, suggest
 from sparkloom_protos.rules import EVERY_TENANT
 from sparkloom_protos.v1.models_pb2 import ModelInfo, ModelName, ModelRef
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.tenancy.namespace import NO_SUCH_MODEL, Namespace, Namespaces
-from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.coordinator.tenancy.records import ModelRecord, alias_id
 
 
 class Access:
@@ -27,6 +29,11 @@ class Access:
                 return namespace, record
         raise NotFoundError(NO_SUCH_MODEL, remedy="list_models")
 
+    def usable_model(self, reference: ModelRef) -> ModelRecord:
+        """To run. Workers keep models by id, and another tenant's may equal one of the caller's."""
+        namespace, record = self.model(reference)
+        return record if namespace is self.namespace else replace(record, id=f"{namespace.owner}/{record.id}")
+
     def own_model(self, reference: ModelRef) -> ModelRecord:
         """To change."""
         namespace, record = self.model(reference)
@@ -45,6 +52,14 @@ class Access:
                 else f"{wanted.owner!r} shares no model with you"
             )
             raise NotFoundError(f"{whose} named {name!r}. {suggest(name, (each.name for each in named))}")
+        if wanted.HasField("alias"):
+            alias = namespace.aliases.get(alias_id(name, wanted.alias))
+            for record in versions.values():
+                if alias and record.id == alias.model_id:
+                    return self._describe(namespace, record)
+            visible = {record.id for record in versions.values()}
+            known = (each.alias for each in namespace.aliases.readable() if each.model_id in visible)
+            raise NotFoundError(f"{name!r} has no alias {wanted.alias!r}. {suggest(wanted.alias, known)}")
         version = wanted.version if wanted.HasField("version") else max(versions)
         if version not in versions:
             raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(map(str, versions))}.")

@@ -6,7 +6,7 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -14,11 +14,20 @@ from msgspec.structs import replace
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
 from sparkloom_server.coordinator.tenancy.provenance import provenance
-from sparkloom_server.coordinator.tenancy.records import HubRecord, JobRecord, ModelRecord, Records
+from sparkloom_server.coordinator.tenancy.records import (
+    AliasRecord,
+    DeletedUsage,
+    FunctionRecord,
+    HubRecord,
+    JobRecord,
+    ModelRecord,
+    Records,
+)
 from sparkloom_server.store.layout import OWNERS, owner_folder
 from sparkloom_server.store.store import Store
 
 FILES, SNAPSHOTS, UPLOADS, WORK = "files", "snapshots", "uploads", "work"
+_USAGE = "usage.json"
 NO_SUCH_MODEL = "There is no such model."
 
 
@@ -29,6 +38,8 @@ class Namespace:
         self.jobs = Records(store, f"{folder}/jobs", JobRecord)
         self.models = Records(store, f"{folder}/models", ModelRecord)
         self.hub = Records(store, f"{folder}/hub", HubRecord)
+        self.aliases = Records(store, f"{folder}/aliases", AliasRecord)
+        self.functions = Records(store, f"{folder}/functions", FunctionRecord)
         # Known from a record, or else once the owner calls.
         owned: list[JobRecord | ModelRecord] = [*self.jobs.readable(), *self.models.readable()]
         self.owner = max((record.owner for record in owned), default="")
@@ -77,7 +88,33 @@ class Namespace:
 
     def delete_model(self, model_id: str) -> None:
         with self.lock:
-            self.models.save(replace(self.model(model_id), deleted_at=time.time()))
+            record = self.model(model_id)
+            users = [f"the alias {each.title}" for each in self.aliases.every() if each.model_id == model_id]
+            users += [
+                f"the function {each.id}" for each in self.functions.every() if each.model_id == model_id
+            ]
+            if users:
+                raise PlanError(
+                    f"{record.title} is in use by {' and '.join(users)}. Move or drop that first."
+                )
+            self.models.save(replace(record, deleted_at=time.time()))
+
+    def change_model(self, model_id: str, change: Callable[[ModelRecord], ModelRecord]) -> None:
+        with self.lock:
+            self.models.save(change(self.model(model_id, even_deleted=True)))
+
+    def model_of(self, function: FunctionRecord) -> ModelRecord:
+        alias = self.aliases.get(function.alias_id)
+        return self.model(alias.model_id if alias else function.model_id)
+
+    def deleted_usage(self) -> DeletedUsage:
+        return self.store.read_json(f"{self.folder}/{_USAGE}", DeletedUsage) or DeletedUsage()
+
+    def add_deleted_usage(self, job_id: str, slot_seconds: float, rows: int) -> None:
+        with self.lock:
+            if (so_far := self.deleted_usage()).last_job != job_id:
+                total = DeletedUsage(so_far.slot_seconds + slot_seconds, so_far.rows + rows, job_id)
+                self.store.write_json(f"{self.folder}/{_USAGE}", total, durable=True)
 
     def share_model(self, model_id: str, tenant: str, *, withdraw: bool) -> ModelRecord:
         with self.lock:
@@ -95,8 +132,8 @@ class Namespace:
         """What the owner's jobs, models and uploads hold. Deleting one frees its share at once."""
         jobs, models = self.jobs.readable(), [each for each in self.models.readable() if not each.deleted_at]
         every_files = [
-            *(record.model_spec.files for record in jobs if record.snapshot),
-            *(files for record in models for files in (record.model_spec.files, record.merged or {})),
+            *(record.model_spec.files for record in jobs if record.snapshot and not record.scoring),
+            *(files for record in models for files in record.every_files),
         ]
         folders = {f"{self.folder}/{WORK}", f"{self.folder}/{UPLOADS}"}
         folders |= {record.snapshot.folder for record in jobs if record.snapshot}
@@ -125,6 +162,7 @@ class Namespace:
             provenance=record.provenance,
             owner=self.owner,
             shared_with=record.shared_with,
+            aliases=sorted(each.alias for each in self.aliases.readable() if each.model_id == record.id),
         )
 
 

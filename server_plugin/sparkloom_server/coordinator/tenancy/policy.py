@@ -16,7 +16,7 @@ from sparkloom_protos.rules import walk
 from sparkloom_protos.v1.models_pb2 import ModelSource
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_protos.v1.user_code_pb2 import Code
-from sparkloom_server.config import PREFIX, Config
+from sparkloom_server.config import PREFIX, Config, Quota
 from sparkloom_server.executor.environment import PYTHON_VERSION
 from sparkloom_server.store.store import normalise_uri
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -84,10 +84,10 @@ def check_model_config(config: Config, values: Mapping[str, Any]) -> None:
             check_model_config(config, value)
 
 
-def allowed_uri(config: Config, uri: str) -> str:
+def allowed_uri(quota: Quota, uri: str) -> str:
     """The URI with links and dots resolved, if it lies under an allowed root."""
     place, path, query = _resolve(uri)
-    for root in filter(None, map(str.strip, config.allowed_roots.split(","))):
+    for root in filter(None, map(str.strip, quota.allowed_roots.split(","))):
         root_place, root_path, root_query = _resolve(root)
         if place == root_place and Path(path).is_relative_to(root_path) and query in ("", root_query):
             return (
@@ -98,6 +98,14 @@ def allowed_uri(config: Config, uri: str) -> str:
     raise NotAllowedError(
         f"{uri} is not under a root in {PREFIX}allowedRoots. Ask the operator to add it.",
         remedy="upload_model",
+    )
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether one of two folders is, or lies in, the other."""
+    (place, path, _), (other_place, other_path, _) = _resolve(first), _resolve(second)
+    return place == other_place and (
+        Path(path).is_relative_to(other_path) or Path(other_path).is_relative_to(path)
     )
 
 

@@ -1,7 +1,8 @@
-"""Records of jobs and models. Their JSON is the store's format, so a new field needs a default."""
+"""A tenant's records. Their JSON is the store's format, so a new field needs a default."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 import threading
@@ -11,8 +12,10 @@ from typing import Generic, TypeVar
 import msgspec
 
 from sparkloom_protos.errors import CorruptFileError
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Example, Failure
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.store.pieces import Piece, Range
 from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import StoredTable
 from sparkloom_server.tasks.label_summary import LabelSummary
@@ -58,6 +61,25 @@ class Prepared:
     interleaved: bool
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """What a scoring job has beside its model and its snapshot."""
+
+    # The output's folder, as Spark reads it and as we do.
+    to: str
+    uri: str
+    model_id: str
+    options: InferenceOptions
+    key: list[str]
+    overwrite: bool
+    # Whether a job without rows has found the folder empty, or emptied it.
+    claimed: bool = False
+    # Writing the record is what commits a piece.
+    done: list[Range] = field(default_factory=list)
+    # The pieces of the last commit, which may not have been moved into view.
+    moving: list[Piece] = field(default_factory=list)
+
+
 class JobRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     id: str
     owner: str
@@ -90,6 +112,9 @@ class JobRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     resumed_at: float | None = None
     # None in a job from before defaults were chosen, which keeps the fixed ones that it was submitted under.
     profile: JobProfile | None = None
+    # None in a training job.
+    scoring: Scoring | None = None
+    slot_seconds: float = 0
 
     @property
     def slots(self) -> int:
@@ -124,6 +149,16 @@ class ModelRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     shared_with: list[str] = msgspec.field(default_factory=list)
     # A copy of what the job's record says, since that can be deleted.
     provenance: str = ""
+    # By format, once someone has downloaded it in that.
+    exports: dict[str, Files] = msgspec.field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}:{self.version}" if self.name else self.base_model
+
+    @property
+    def every_files(self) -> list[Files]:
+        return [self.model_spec.files, self.merged or {}, *self.exports.values()]
 
 
 @dataclass(frozen=True)
@@ -138,7 +173,65 @@ class HubRecord:
     revisions: dict[str, float] = field(default_factory=dict)
 
 
-Record = TypeVar("Record", JobRecord, ModelRecord, HubRecord)
+@dataclass(frozen=True)
+class AliasChange:
+    action: str
+    version: int
+    at: float
+    command_id: str
+
+
+@dataclass(frozen=True)
+class AliasRecord:
+    id: str
+    name: str
+    alias: str
+    # The last is what it points at, and the one before is what a rollback restores. Empty once dropped.
+    model_ids: list[str] = field(default_factory=list)
+    history: list[AliasChange] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}@{self.alias}"
+
+    @property
+    def model_id(self) -> str:
+        return self.model_ids[-1] if self.model_ids else ""
+
+    def was_changed_by(self, command_id: str) -> bool:
+        return any(change.command_id == command_id for change in self.history)
+
+
+def alias_id(name: str, alias: str) -> str:
+    return hashlib.sha256(f"{name}@{alias}".encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class FunctionRecord:
+    # Its name, in small letters.
+    id: str
+    # One of these two is empty.
+    model_id: str
+    alias_id: str
+    options: InferenceOptions
+    created_at: float
+
+    @property
+    def definition(self) -> tuple[str, str, InferenceOptions]:
+        return self.model_id, self.alias_id, self.options
+
+
+@dataclass(frozen=True)
+class DeletedUsage:
+    """What a tenant's deleted jobs had used."""
+
+    slot_seconds: float = 0
+    rows: int = 0
+    # So that a deletion which is repeated after a crash counts once.
+    last_job: str = ""
+
+
+Record = TypeVar("Record", JobRecord, ModelRecord, HubRecord, AliasRecord, FunctionRecord)
 
 
 class Records(Generic[Record]):

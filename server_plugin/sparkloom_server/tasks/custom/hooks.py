@@ -140,7 +140,7 @@ class HookedTask:
     def _answers(self, engine: Engine, rows: pa.Table) -> list[Any]:
         """Each row's prediction beside its label, or beside its input if the task has no labels."""
         inputs = [role for role in self.unhooked.input_columns() if role in rows.column_names]
-        predictions = self._predictor.run(engine, rows.select(inputs)).to_pylist()
+        predictions = self._predictor.answers(engine, rows.select(inputs)).values.to_pylist()
         targets = rows.drop_columns(inputs) if rows.num_columns > len(inputs) else rows
         labels = (targets[0] if targets.num_columns == 1 else targets).to_pylist()
         answered = [pair for pair in zip(predictions, labels, strict=True) if pair[0] is not None]

@@ -16,7 +16,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import Batch, pad, padding_mask, similar_lengths, to_device
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import InferenceTask, Predictor, Spec, TrainableTask
+from sparkloom_server.tasks.base import Graph, InferenceTask, Predictor, Spec, TrainableTask
 from sparkloom_server.tasks.text.forward import forward_predictor
 from sparkloom_server.tasks.text.positions import counts_from_pad, most_positions
 from sparkloom_server.tasks.text.spans import spans_of
@@ -91,6 +91,12 @@ class TextInferenceTask(InferenceTask[Spec]):
     def logits_predictor(self, options: InferenceOptions) -> Predictor:
         return forward_predictor(self, options)
 
+    def graph_of(self, run: Callable[[Any, Batch], torch.Tensor], output: str) -> Graph:
+        """Its inputs are those that the tokenizer gives."""
+        texts = [["a b c d", "e", "f g"], ["h"], ["i j", "k l m n o p q r s t u " * 8]]
+        batches = [self.model_inputs(pa.table(self.tokenize(each)[0])) for each in texts]
+        return Graph(run, output, batches, ("batch", "tokens"))
+
     def load_model(self, *, for_training: bool) -> torch.nn.Module:
         return self.fit_to_tokenizer(super().load_model(for_training=for_training), for_training)
 
@@ -112,14 +118,22 @@ class TextInferenceTask(InferenceTask[Spec]):
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> tuple[dict[str, pa.Array], int]:
         """The columns input_ids, length and perhaps token_type_ids, and how many rows were cut short."""
+        columns, cut = self.tokenize_rows(texts, pairs)
+        return columns, sum(cut)
+
+    def tokenize_rows(
+        self, texts: list[str], pairs: list[str] | None = None
+    ) -> tuple[dict[str, pa.Array], list[bool]]:
+        """As `tokenize`, but says of each row whether it was cut."""
         encoded = self.tokenizer(
             texts, pairs, truncation=True, max_length=self.max_length, return_attention_mask=False
         )
         columns = {name: pa.array(rows, pa.list_(pa.int32())) for name, rows in encoded.items()}
         columns["length"] = columns["input_ids"].value_lengths()
         full = np.flatnonzero(columns["length"].to_numpy() == self.max_length)
+        cut = np.zeros(len(texts), bool)
         if len(full) == 0:
-            return columns, 0
+            return columns, cut.tolist()
         # A row that fills the limit was cut only if a longer limit gives more.
         longer = self.tokenizer(
             [texts[row] for row in full],
@@ -127,7 +141,8 @@ class TextInferenceTask(InferenceTask[Spec]):
             truncation=True,
             max_length=self.max_length + 1,
         )
-        return columns, sum(len(ids) > self.max_length for ids in longer["input_ids"])
+        cut[full] = [len(ids) > self.max_length for ids in longer["input_ids"]]
+        return columns, cut.tolist()
 
     def token_ids(self, texts: list[str]) -> list[list[int]]:
         """Each text whole, without special tokens."""

@@ -24,7 +24,7 @@ from sparkloom_server.models.batching import (
     token_examples,
 )
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import require_text, texts_of
 from sparkloom_server.tasks.text.base import TextTask
 from sparkloom_server.tasks.text.pooling import MODULES_FILE, Pooling
@@ -80,16 +80,20 @@ class Embedding(TextTask[text_tasks_pb2.Embedding]):
         return RetrievalMetrics(self.scale)
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        def run(engine: Engine, rows: pa.Table) -> pa.Array:
-            examples = token_examples(self._tokens(rows, "text")[0])
+        def run(engine: Engine, rows: pa.Table) -> Answers:
+            ids, cut = self._tokens(rows, "text")
+            examples = token_examples(ids)
             vectors = self.run_in_batches(engine, examples, partial(self.logits, engine), options.batch_size)
-            return list_array(vectors.numpy(), vectors.shape[1])
+            return Answers(list_array(vectors.numpy(), vectors.shape[1]), cut)
 
         return Predictor(("text",), pa.list_(pa.float32()), run)
 
     def logits(self, engine: Engine, inputs: Batch) -> torch.Tensor:
         """There is no head, so these are the vectors."""
         return self.pooling(engine(**inputs).last_hidden_state, inputs["attention_mask"])
+
+    def graph(self) -> Graph:
+        return self.graph_of(self.logits, "sentence_embedding")
 
     def load_model(self, *, for_training: bool) -> torch.nn.Module:
         encoder_only = self.folder.config.get("model_type") in ("t5", "mt5", "umt5")

@@ -15,7 +15,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import IGNORED, Batch, digest, token_examples
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import require_text, texts_of
 from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
 from sparkloom_server.tasks.text.spans import spans_of
@@ -57,6 +57,9 @@ class MaskedLM(LanguageModelTask[text_tasks_pb2.MaskedLM]):
             return pa.array(self._fill(engine, texts_of(rows, "text"), options), output_type)
 
         return Predictor(("text",), output_type, run, frozenset({"batch_size", "top_k", "token_ids"}))
+
+    def graph(self) -> Graph:
+        return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
 
     def encode(self, rows: pa.Table) -> Encoded:
         return self._encode(rows, join=self.spec.packing)

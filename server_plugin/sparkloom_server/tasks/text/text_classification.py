@@ -12,7 +12,7 @@ from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_list, require_text
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.regression import REGRESSION
@@ -72,15 +72,20 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         return None if self.spec.problem_type == REGRESSION else "label"
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        def run(engine: Engine, rows: pa.Table) -> pa.Array:
-            examples = pa.table(self._tokenize_rows(rows)[0])
-            logits = self.run_in_batches(engine, examples, engine.sequence_logits, options.batch_size)
-            return self.head.decode(logits, options)
+        def run(engine: Engine, rows: pa.Table) -> Answers:
+            columns, cut = self._tokenize_rows(rows)
+            logits = self.run_in_batches(
+                engine, pa.table(columns), engine.sequence_logits, options.batch_size
+            )
+            return Answers(self.head.decode(logits, options), cut)
 
         output_type = self.head.output_type(options)
         return Predictor(
             ("text", "text_pair"), output_type, run, self.head.options, len(self.input_columns())
         )
+
+    def graph(self) -> Graph:
+        return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
 
     def config_for_training(self) -> dict[str, Any]:
         if self.spec.problem_type == SINGLE_LABEL and self.labels and len(self.labels) < 2:
@@ -91,7 +96,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         columns, truncated = self._tokenize_rows(rows)
         reader = self.label_reader(rows)
         examples = pa.table({**columns, "labels": self.head.encode(rows["label"], reader)})
-        return reader.encoded(examples, {"truncated_rows": truncated})
+        return reader.encoded(examples, {"truncated_rows": sum(truncated)})
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:
         return {**self.model_inputs(examples), **self.label_batch(examples)}
@@ -101,13 +106,13 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
             {name: batch[name] for name in batch.keys() - {"labels", UNKNOWN_LABELS}}
         )
 
-    def _tokenize_rows(self, rows: pa.Table) -> tuple[dict[str, pa.Array], int]:
+    def _tokenize_rows(self, rows: pa.Table) -> tuple[dict[str, pa.Array], list[bool]]:
         texts = []
         for role in ("text", "text_pair"):
             if role in rows.column_names:
                 require_text(rows.schema, role)
                 texts.append(rows[role].to_pylist())
-        return self.tokenize(*texts)
+        return self.tokenize_rows(*texts)
 
 
 TASK = TextClassification

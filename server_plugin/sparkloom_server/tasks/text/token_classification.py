@@ -19,7 +19,7 @@ from sparkloom_server.evaluation.tallies import Tally
 from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import IGNORED, Batch, pad, token_examples
 from sparkloom_server.models.engine import Engine, TokenScore
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_list, is_text
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
@@ -107,6 +107,9 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
             return pa.array(answers, output_type)
 
         return Predictor(("text",), output_type, run, frozenset({"batch_size", "threshold"}))
+
+    def graph(self) -> Graph:
+        return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
 
     def config_for_training(self) -> dict[str, Any]:
         if len(self.tags) < 2:

@@ -19,7 +19,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_server.models.batch_norm import freeze, tolerate_one_row
 from sparkloom_server.models.batching import Batch, to_device
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Spec, TrainableTask
+from sparkloom_server.tasks.base import Answers, Spec, TrainableTask
 from sparkloom_server.tasks.vision.image_decoding import (
     CORRUPT,
     OVERSIZED,
@@ -117,28 +117,31 @@ class ImageTask(TrainableTask[Spec]):
         max_rows: int,
         decode: Callable[[Any, list[Size]], pa.Array],
         output_type: pa.DataType,
-    ) -> pa.Array:
+    ) -> Answers:
         """`decode` gets a batch's output and its images' original sizes. An unusable image gives null."""
         device = engine.device
         answers = [pa.array([], output_type)]
         positions: list[int | None] = [None] * len(rows)
-        done = 0
-        for batch in self._batches(rows, device, max_rows):
+        done, errors = 0, list[str | None]([None] * len(rows))
+        for batch in self._batches(rows, device, max_rows, errors):
             output = engine(**to_device(stack([image.inputs for image in batch]), device))
             answers.append(decode(output, [image.size for image in batch]))
             for position, image in enumerate(batch, done):
                 positions[image.row] = position
             done += len(batch)
-        return pa.concat_arrays(answers).take(pa.array(positions, pa.int32()))
+        return Answers(pa.concat_arrays(answers).take(pa.array(positions, pa.int32())), errors=errors)
 
-    def _batches(self, rows: pa.Table, device: torch.device, max_rows: int) -> Iterator[list[_Waiting]]:
-        """Images of one shape. Only about a batch of them is decoded at a time."""
+    def _batches(
+        self, rows: pa.Table, device: torch.device, max_rows: int, errors: list[str | None]
+    ) -> Iterator[list[_Waiting]]:
+        """Images of one shape. Only about a batch of them is decoded at a time. Fills in `errors`."""
         budget = _PIXELS_PER_BATCH.get(device.type, _PIXELS_PER_BATCH["cpu"])
         waiting: dict[torch.Size, list[_Waiting]] = {}
         for row, file in enumerate(image_files(rows)):
             try:
                 image = open_image(file.as_py())
-            except UnusableImage:
+            except UnusableImage as problem:
+                errors[row] = str(problem)
                 continue
             inputs = self.model_inputs(image)
             waiting.setdefault(inputs["pixel_values"].shape, []).append(_Waiting(row, image.size, inputs))

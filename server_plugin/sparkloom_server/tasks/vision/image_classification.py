@@ -6,13 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from PIL import Image
 
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1 import vision_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_list
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.task import HeadTask, holds_several_labels
@@ -60,10 +61,15 @@ class ImageClassification(
         def decode(output: Any, sizes: Any) -> pa.Array:
             return self.head.decode(output.logits.float().cpu(), options)
 
-        def run(engine: Engine, rows: pa.Table) -> pa.Array:
+        def run(engine: Engine, rows: pa.Table) -> Answers:
             return self.predict_images(engine, rows, options.batch_size, decode, output_type)
 
         return Predictor(("image",), output_type, run, self.head.options)
+
+    def graph(self) -> Graph:
+        images = [self.model_inputs(Image.effect_noise((64, 64), 80).convert("RGB")) for _ in range(3)]
+        batches = [{"pixel_values": stack(images[:count])["pixel_values"]} for count in (3, 1)]
+        return Graph(lambda model, inputs: model(**inputs).logits, "logits", batches, ("batch",))
 
     def backbone(self, model: Any) -> torch.nn.Module:
         return model.base_model

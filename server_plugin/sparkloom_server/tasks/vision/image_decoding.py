@@ -25,6 +25,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG200
 
 class UnusableImage(Exception):
     def __init__(self, counted_as: str) -> None:
+        problem = "has too many pixels" if counted_as == OVERSIZED else "is damaged, or in no known format"
+        super().__init__(f"The image {problem}.")
         self.counted_as = counted_as
 
 

@@ -20,7 +20,7 @@ from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.timm_backbone import without_timm
-from sparkloom_server.tasks.base import Encoded, Predictor
+from sparkloom_server.tasks.base import Answers, Encoded, Predictor
 from sparkloom_server.tasks.columns import is_list
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
@@ -79,7 +79,7 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
             images = self._detections(output, sizes, threshold)
             return pa.array([[as_object(*found) for found in image] for image in images], output_type)
 
-        def run(engine: Engine, rows: pa.Table) -> pa.Array:
+        def run(engine: Engine, rows: pa.Table) -> Answers:
             return self.predict_images(engine, rows, options.batch_size, decode, output_type)
 
         return Predictor(("image",), output_type, run, frozenset({"batch_size", "threshold"}))

@@ -71,6 +71,23 @@ class CopyPartition:
         return copied
 
 
+@dataclass(frozen=True)
+class CopyEveryRow:
+    """Even those with a null."""
+
+    environment: Environment
+    folder: str
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with errors_on_the_wire():
+            self.environment.check()
+            blocks = self.copy(batches)
+        yield pa.record_batch({"result": [codec.encode(blocks)]})
+
+    def copy(self, batches: Iterable[pa.RecordBatch]) -> list[Block]:
+        return [put_block(self.environment.store, self.folder, table) for table in _in_blocks(batches)]
+
+
 def check_class_count(count: int) -> None:
     if count > MAX_CLASSES:
         raise DataError(f"The label column has over {MAX_CLASSES:,} distinct values. Is it the right column?")

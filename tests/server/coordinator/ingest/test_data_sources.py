@@ -89,6 +89,11 @@ def test_mistakes_about_a_data_set_are_named(loom, data_set, options, column, me
         loom.train(causal().as_uri(), sl.HubDataset(data_set, **options), task=sl.CausalLM(text=column))
 
 
+def test_a_data_set_is_evaluated_as_its_rows_are(topics, data_set):
+    found = topics.evaluate(sl.HubDataset(data_set, config="large", split="test"))
+    assert (found.counts["rows"], found) == (40, near(topics.evaluate(topic_rows(40, seed=1))))
+
+
 def test_a_data_set_may_name_only_its_own_files(loom, tmp_path):
     outside, by_card, by_column = tmp_path / "outside", tmp_path / "card", tmp_path / "column"
     for each in (outside, by_card, by_column):

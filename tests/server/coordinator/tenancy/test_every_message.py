@@ -37,6 +37,14 @@ REST = {
         for kind in ("evaluate", "function", "watch_job", "examples", "progress", "upload")
     },
     "Call.call": {"arguments": [COLUMN]},
+    "Command.evaluate_dataset": {},
+    "Command.score": {},
+    "Command.set_alias": {"alias": "live"},
+    "Command.create_function": {"name": "mine"},
+    "Query.log": {},
+    **{f"Query.{kind}": {} for kind in ("aliases", "functions", "usage")},
+    "Command.drop_function": {},
+    **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},
     # Last, since ada's own use of them leaves nothing to name.
     **{f"Command.{kind}": {} for kind in ("delete_job", "delete_model")},
 }
@@ -47,6 +55,7 @@ NAMING = {
     "CommandRef.id": "job",
     "ModelRef.id": "model",
     "ModelName.name": "name",
+    "FunctionRef.name": "function",
     "UploadChunk.upload_id": "upload",
     "UploadRef.upload_id": "upload",
     "FinishUpload.upload_id": "model",
@@ -151,15 +160,24 @@ def adas(office):
         job.wait(timeout=300, progress=False)
     model = upload(ada, "confidential")
     ada._link.command(upload_chunk={"upload_id": upload_id, "file": 1, "data": b"half of a file"})
+    for version in (upload(ada, "confidential"), model):
+        version.set_alias("live")
+    ada.create_function("confidential_tags", model)
     [file, *_] = ada._link.command(export_model={"model": {"id": model.id}}).files.files
     folder = tiny_encoder().as_uri()
     return SimpleNamespace(
-        job=job.id, model=model.id, name=model.name, upload=upload_id, file=file.sha256, folder=folder
+        job=job.id,
+        model=model.id,
+        name=model.name,
+        function="confidential_tags",
+        upload=upload_id,
+        file=file.sha256,
+        folder=folder,
     )
 
 
 def nobodys(adas):
-    return SimpleNamespace(**vars(adas) | {what: uuid.uuid4().hex for what in NAMING.values()})
+    return SimpleNamespace(**vars(adas) | {what: "a" + uuid.uuid4().hex[1:] for what in NAMING.values()})
 
 
 @pytest.mark.parametrize("kind", KINDS)

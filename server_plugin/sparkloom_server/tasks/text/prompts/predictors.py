@@ -19,7 +19,7 @@ from sparkloom_server.models.decoding import (
     for_causal_model,
 )
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Predictor
+from sparkloom_server.tasks.base import Answers, Predictor
 from sparkloom_server.tasks.text.base import TextInferenceTask
 from sparkloom_server.tasks.text.chats import cells
 from sparkloom_server.tasks.text.chats.cells import Room
@@ -29,6 +29,10 @@ from sparkloom_server.tasks.text.prompts.questions import Questions
 # The share of the choices' probability that may be left uncomputed, unless all_scores asks for each.
 _TOLERANCE = 1e-3
 _SCORED = pa.list_(pa.struct({"label": pa.string(), "score": pa.float64()}))
+_UNFINISHED = {
+    "length": "The answer ran out of tokens before its value was whole. Raise max_new_tokens.",
+    "error": "The answer could not go on within its schema.",
+}
 
 Ask = Callable[[pa.Table], Questions]
 
@@ -62,7 +66,7 @@ def _writing(
     if options.HasField("num_return_sequences"):
         fields["sequences"] = pa.list_(pa.struct(fields))
 
-    def run(engine: Engine, rows: pa.Table) -> pa.Array:
+    def run(engine: Engine, rows: pa.Table) -> Answers:
         questions, positions = ask(rows), task.written_positions
         fitted = questions.fit(Room(positions - settings.new_tokens(positions), positions - 1))
         prompts = Prompts([ids for ids, _ in fitted], questions.continued, schema.grammar if schema else "")
@@ -70,7 +74,9 @@ def _writing(
         for answer in (answer for row in answers for answer in row):
             if schema and answer["finish_reason"] == "stop":
                 answer["value"] = schema.parse(answer["text"])
-        return pa.array([{**row[0], "sequences": row} for row in answers], pa.struct(fields))
+        values = pa.array([{**row[0], "sequences": row} for row in answers], pa.struct(fields))
+        errors = [_UNFINISHED.get(row[0]["finish_reason"]) for row in answers] if schema else []
+        return Answers(values, [cut for _, cut in fitted], errors)
 
     return Predictor(roles, pa.struct(fields), run, GUIDED_OPTIONS if schema else DECODING_OPTIONS)
 
@@ -83,14 +89,14 @@ def _choosing(
     if options.all_scores:
         fields["scores"] = _SCORED
 
-    def run(engine: Engine, rows: pa.Table) -> pa.Array:
+    def run(engine: Engine, rows: pa.Table) -> Answers:
         questions = ask(rows)
         spellings = _spellings(questions, choices, task.written_positions // 2)
         most = task.written_positions - max(map(len, spellings))
-        prompts = [ids for ids, _ in questions.fit(Room(most, most))]
+        prompts, cut = zip(*questions.fit(Room(most, most)), strict=True)
         tolerance = 0 if options.all_scores else _TOLERANCE
         answers = list[dict[str, Any] | None]()
-        for row in engine.choose(prompts, list(spellings), tolerance, options.batch_size):
+        for row in engine.choose(list(prompts), list(spellings), tolerance, options.batch_size):
             scores = np.bincount(list(spellings.values()), row, len(choices))
             if not np.isfinite(scores).all():
                 answers.append(None)
@@ -99,7 +105,7 @@ def _choosing(
             if options.all_scores:
                 answer["scores"] = list(zip(choices, scores, strict=True))
             answers.append(answer)
-        return pa.array(answers, pa.struct(fields))
+        return Answers(pa.array(answers, pa.struct(fields)), cut)
 
     return Predictor(roles, pa.struct(fields), run, frozenset({"batch_size", "choices", "all_scores"}))
 

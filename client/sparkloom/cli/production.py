@@ -1,0 +1,183 @@
+"""`sparkloom score`, `functions`, `aliases` and `usage`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom.cli import console, flags, inference, jobs, model_flags, reading
+from sparkloom.cli.columns import INPUT_ROLES
+from sparkloom.cli.files.source import require_file
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.display import summaries
+from sparkloom.display.text import text_table
+from sparkloom.model import Model
+from sparkloom_protos.errors import NotFoundError, PlanError
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_protos.v1.production_pb2 import Score
+
+_EXAMPLES = {
+    "score": """\
+sparkloom score router@production --table tickets --key id --to s3a://corp/scored
+sparkloom score router:2 tickets.csv --key id --to s3a://corp/scored --overwrite --detach""",
+    "functions": """\
+sparkloom functions create route router@production --all-scores
+sparkloom functions drop route""",
+    "aliases": """\
+sparkloom aliases set router:2 production
+sparkloom aliases rollback router@production
+sparkloom aliases history router@production""",
+}
+
+
+def add_commands(root: Parser) -> None:
+    parser = root.command("score", score, "MODEL FILE --key COLUMN --to URI", examples=_EXAMPLES["score"])
+    inference.add_model_flags(parser, INPUT_ROLES, needs_file=False)
+    inference.add_inference_flags(parser)
+    group = parser.add_argument_group("the job")
+    group.add_argument("--table", metavar="NAME", help="A table on the cluster, in place of FILE.")
+    flags.add_message(group, Score, ("to", "key", "overwrite", "workers"))
+    jobs.add_waiting_flags(parser, detach=True)
+
+    parser = root.command("functions", list_functions, "[COMMAND]", examples=_EXAMPLES["functions"])
+    parser.command("list", list_functions)
+    parser.command("drop", drop_function, "NAME").add_argument("name", metavar="NAME")
+    command = parser.command("create", create_function, "NAME MODEL")
+    command.add_argument("name", metavar="NAME", help="Its name in SQL.")
+    command.add_argument("model", metavar="MODEL", help="Such as router@production, or router:2.")
+    command.add_argument("--replace", action="store_true", help="Replaces a function of that name.")
+    flags.add_message(command.add_argument_group("inference"), InferenceOptions, inference.OPTIONS)
+
+    parser = root.command("aliases", list_aliases, "[COMMAND]", examples=_EXAMPLES["aliases"])
+    parser.command("list", list_aliases)
+    command = parser.command("set", set_alias, "NAME:VERSION ALIAS")
+    command.add_argument("model", metavar="NAME:VERSION")
+    command.add_argument("alias", metavar="ALIAS", help="Such as production.")
+    for name, run in (("rollback", rollback), ("history", history), ("drop", drop_alias)):
+        parser.command(name, run, "NAME@ALIAS").add_argument(
+            "name", metavar="NAME@ALIAS", type=model_flags.model_name
+        )
+
+    parser = root.command("usage", usage)
+    parser.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's.")
+
+
+def score(arguments: Arguments) -> None:
+    """Score a table or a file in a job on the server, which writes Parquet."""
+    if ("file" in arguments) == ("table" in arguments):
+        raise PlanError("score needs a FILE or --table NAME, and not both.")
+    if "to" not in arguments or "key" not in arguments:
+        raise PlanError("score needs --to with a folder on the cluster, and --key with a column.")
+    jobs.refuse_detaching_from_local(arguments)
+    task, options, columns = inference.checked_options(arguments, "score")
+    require_file(getattr(arguments, "file", "-"))
+    with console.open_loom(arguments) as loom:
+        model = model_flags.open_model(loom, arguments, task)
+        inputs = inference.inputs_of(model, arguments, columns)
+        if "table" in arguments:
+            data = loom.spark.table(arguments.table)
+            present = loom._link.in_session(lambda _: data.columns, data.sparkSession)
+            names = [column for _, column in inference.available(model, arguments, inputs, present)]
+        else:
+            data, names = _read(model, arguments, inputs)
+        given = flags.given(arguments, ("to", "key", "overwrite", "workers"))
+        jobs.follow(loom.score(model, data, input_columns=names, **given, **options), arguments)
+
+
+def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> tuple[pa.Table, list[str]]:
+    """The key's columns as they are, and the inputs as the model reads them."""
+    needed = [column for _, column in inference.available(model, arguments, inputs, ())]
+    with reading.open_file(arguments.file, arguments, [*arguments.key, *needed]) as file:
+        inputs = inference.available(model, arguments, inputs, file.schema.names)
+        keys = [file.column(name) for name in arguments.key]
+        rows = file.read([*keys, *(reading.source_column(file, name, role) for role, name in inputs)])
+        table = inference.input_reader(file, model, inputs, arguments)(rows)
+        names = table.column_names
+        for name, key in zip(arguments.key, keys, strict=True):
+            table = table.append_column(name, file.cells(rows.table, key))
+    return table, names
+
+
+def list_functions(arguments: Arguments) -> None:
+    """List your lasting SQL functions, or make or drop one."""
+    with console.open_loom(arguments) as loom:
+        rows = loom.functions()
+    console.show(arguments, rows, text_table(rows))
+
+
+def create_function(arguments: Arguments) -> None:
+    """Make a model a SQL function in all your sessions."""
+    options = flags.given(arguments, ("replace", *inference.OPTIONS))
+    with console.open_loom(arguments) as loom:
+        loom.create_function(arguments.name, model_flags.model_name(arguments.model), **options)
+    console.show(arguments, {"created": arguments.name}, "")
+
+
+def drop_function(arguments: Arguments) -> None:
+    """Remove a lasting SQL function."""
+    with console.open_loom(arguments) as loom:
+        loom.drop_function(arguments.name)
+    console.show(arguments, {"dropped": arguments.name}, "")
+
+
+def list_aliases(arguments: Arguments) -> None:
+    """List your models' aliases, or change one."""
+    with console.open_loom(arguments) as loom:
+        rows = [each for each in loom.aliases() if each["version"]]
+    shown = [
+        {"name": each["name"], "version": each["version"], "since": each["history"][-1]["at"]}
+        for each in rows
+    ]
+    console.show(arguments, rows, text_table(shown))
+
+
+def set_alias(arguments: Arguments) -> None:
+    """Point an alias at one version of a model."""
+    with console.open_loom(arguments) as loom:
+        model = model_flags.stored(loom, arguments.model)
+        model.set_alias(arguments.alias)
+    _show_target(arguments, f"{model.name}@{arguments.alias.lower()}", model)
+
+
+def rollback(arguments: Arguments) -> None:
+    """Point an alias at the version that it had before."""
+    with console.open_loom(arguments) as loom:
+        _show_target(arguments, arguments.name, loom.rollback(arguments.name))
+
+
+def history(arguments: Arguments) -> None:
+    """Print every change of an alias."""
+    name, _, alias = arguments.name.partition("@")
+    with console.open_loom(arguments) as loom:
+        found = [each["history"] for each in loom.aliases() if each["name"] == f"{name}@{alias.lower()}"]
+    if not found:
+        raise NotFoundError(f"You have no alias {arguments.name}. `sparkloom aliases` lists yours.")
+    console.show(arguments, found[0], text_table(found[0]))
+
+
+def drop_alias(arguments: Arguments) -> None:
+    """Remove an alias. Its history stays."""
+    with console.open_loom(arguments) as loom:
+        loom.drop_alias(arguments.name)
+    console.show(arguments, {"dropped": arguments.name}, "")
+
+
+def usage(arguments: Arguments) -> None:
+    """Print the slot-seconds, rows and stored bytes of your jobs."""
+    with console.open_loom(arguments) as loom:
+        tenants = loom.usage(all_tenants="all_tenants" in arguments)
+    rows: list[dict[str, Any]] = []
+    for each in tenants:
+        total = {
+            "id": "total",
+            "name": "",
+            **{name: each[name] for name in ("slot_seconds", "rows", "stored_bytes")},
+        }
+        rows += [{"tenant": each["tenant"], **row} for row in (*each["jobs"], total)]
+    console.show(arguments, tenants, text_table(rows))
+
+
+def _show_target(arguments: Arguments, name: str, model: Model) -> None:
+    text = f"{name} is {summaries.model_title(model._info)}."
+    console.show(arguments, summaries.model_details(model._info), text)

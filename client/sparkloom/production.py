@@ -1,0 +1,59 @@
+"""Aliases, lasting SQL functions and usage, as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from sparkloom.display import summaries
+from sparkloom.options.messages import as_dict, build
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import models_pb2, production_pb2
+
+
+def parse_name(name: str) -> models_pb2.ModelName:
+    """Such as "topics", "topics:2" or "ada/topics@production"."""
+    owner, slash, own_name = str(name).rpartition("/")
+    stem, at, alias = own_name.partition("@")
+    stem, colon, version = stem.partition(":")
+    if colon and (at or not (version.isdecimal() and len(version) < 10)):
+        raise PlanError(f"A model is named as 'topics', 'topics:2' or 'topics@production', not {name!r}.")
+    values = {"version": int(version) if colon else None, "owner": owner if slash else None}
+    return build(
+        models_pb2.ModelName, {"name": stem, "alias": alias.lower() if at else None, **values}, owner="model"
+    )
+
+
+def names_alias(model: Any) -> bool:
+    """No hub id has an @."""
+    return isinstance(model, str) and "://" not in model and "@" in model.rpartition("/")[2]
+
+
+def alias_row(alias: production_pb2.AliasInfo) -> dict[str, Any]:
+    history = [
+        {"at": summaries.moment(each.at), "action": each.action, "version": each.version or None}
+        for each in alias.history
+    ]
+    return {"name": f"{alias.name}@{alias.alias}", "version": alias.version or None, "history": history}
+
+
+def function_row(function: production_pb2.FunctionInfo) -> dict[str, Any]:
+    model = function.model
+    return {
+        "name": function.name,
+        "model": f"{model.name}@{function.alias}" if function.alias else summaries.model_title(model),
+        "version": model.version or None,
+        "options": {name: value for name, value in as_dict(function.options).items() if value != []},
+        "created_at": summaries.moment(function.created_at),
+    }
+
+
+def usage_rows(usage: Iterable[production_pb2.Usage]) -> list[dict[str, Any]]:
+    tenants: list[dict[str, Any]] = []
+    for each in usage:
+        amounts = {name: getattr(each, name) for name in ("slot_seconds", "rows", "stored_bytes")}
+        if each.job:
+            tenants[-1]["jobs"].append({"id": each.job, "name": each.name, **amounts})
+        else:
+            tenants.append({"tenant": each.tenant, **amounts, "jobs": []})
+    return tenants

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from sparkloom.data import tables
+from sparkloom.data.inputs import without_absent
+from sparkloom.job import Job
+from sparkloom.model import Model
+from sparkloom.options.messages import build
+from sparkloom.transport.link import Link
+from sparkloom.transport.spark import DataFrame, SparkSession
+from sparkloom_protos.v1 import jobs_pb2, production_pb2
+
+
+class ScoringWarning(UserWarning):
+    """Some rows of a scoring job have an error in place of a prediction."""
+
+
+class ScoringJob(Job):
+    """A scoring job on the server. Its steps are rows."""
+
+    _warning: ClassVar[type[Warning]] = ScoringWarning
+
+    @property
+    def output(self) -> str:
+        """The folder that it writes."""
+        return self._info.output
+
+    def wait(self, *, timeout: float | None = None, progress: bool = True) -> DataFrame:
+        """Waits as a training job's `wait` does, and returns a DataFrame of the key and `prediction`."""
+        return super().wait(timeout=timeout, progress=progress)
+
+    def _result(self) -> DataFrame:
+        # Spark takes a path for a pattern.
+        pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", self.output)
+        return self._link.live_session().read.parquet(pattern)
+
+
+def attach(link: Link, info: jobs_pb2.JobInfo) -> Job:
+    return (ScoringJob if info.HasField("output") else Job)(link, info)
+
+
+def start_scoring(
+    link: Link, model: Model, data: Any, values: dict[str, Any], options: dict[str, Any]
+) -> ScoringJob:
+    """`values` are fields of the Score message."""
+    call, job_id = model._call("predict", options), uuid.uuid4().hex
+    plan = build(
+        production_pb2.Score, {**values, "model": call.model, "options": call.options}, owner="score"
+    )
+    wanted: Sequence[str] = list(plan.input_columns) or model._inputs(call)
+    optional = None if plan.input_columns else model._optional(call)
+
+    def submit(session: SparkSession) -> jobs_pb2.JobInfo:
+        frame = tables.as_frame(session, data, {*plan.key, *wanted})
+        plan.input_columns[:] = without_absent(wanted, optional, frame.columns)
+        plan.data.CopyFrom(tables.table_message(session, frame))
+        return link.command(job_id, session, shown=True, score=plan).job
+
+    return ScoringJob(link, link.in_session(submit, tables.session_of(data)), submitted=True)

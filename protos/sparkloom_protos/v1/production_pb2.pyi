@@ -1,0 +1,127 @@
+from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
+from sparkloom_protos.v1 import models_pb2 as _models_pb2
+from sparkloom_protos.v1 import training_pb2 as _training_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class SetAlias(_message.Message):
+    __slots__ = ("model", "alias")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    model: _models_pb2.ModelRef
+    alias: str
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ...) -> None: ...
+
+class AliasInfo(_message.Message):
+    __slots__ = ("name", "alias", "version", "history")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    alias: str
+    version: int
+    history: _containers.RepeatedCompositeFieldContainer[AliasChange]
+    def __init__(self, name: _Optional[str] = ..., alias: _Optional[str] = ..., version: _Optional[int] = ..., history: _Optional[_Iterable[_Union[AliasChange, _Mapping]]] = ...) -> None: ...
+
+class AliasChange(_message.Message):
+    __slots__ = ("action", "version", "at")
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    action: str
+    version: int
+    at: float
+    def __init__(self, action: _Optional[str] = ..., version: _Optional[int] = ..., at: _Optional[float] = ...) -> None: ...
+
+class AliasList(_message.Message):
+    __slots__ = ("aliases",)
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    aliases: _containers.RepeatedCompositeFieldContainer[AliasInfo]
+    def __init__(self, aliases: _Optional[_Iterable[_Union[AliasInfo, _Mapping]]] = ...) -> None: ...
+
+class CreateFunction(_message.Message):
+    __slots__ = ("name", "model", "alias", "options", "replace")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: _models_pb2.ModelRef
+    alias: str
+    options: _inference_pb2.InferenceOptions
+    replace: bool
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., replace: bool = ...) -> None: ...
+
+class FunctionRef(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class FunctionInfo(_message.Message):
+    __slots__ = ("name", "model", "alias", "options", "created_at")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: _models_pb2.ModelInfo
+    alias: str
+    options: _inference_pb2.InferenceOptions
+    created_at: float
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., alias: _Optional[str] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., created_at: _Optional[float] = ...) -> None: ...
+
+class FunctionList(_message.Message):
+    __slots__ = ("functions",)
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    functions: _containers.RepeatedCompositeFieldContainer[FunctionInfo]
+    def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("model", "data", "to", "key", "input_columns", "options", "overwrite", "workers")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    OVERWRITE_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    model: _models_pb2.ModelRef
+    data: _training_pb2.Table
+    to: str
+    key: _containers.RepeatedScalarFieldContainer[str]
+    input_columns: _containers.RepeatedScalarFieldContainer[str]
+    options: _inference_pb2.InferenceOptions
+    overwrite: bool
+    workers: int
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., to: _Optional[str] = ..., key: _Optional[_Iterable[str]] = ..., input_columns: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., overwrite: bool = ..., workers: _Optional[int] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("tenant", "job", "name", "slot_seconds", "rows", "stored_bytes")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SLOT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    job: str
+    name: str
+    slot_seconds: float
+    rows: int
+    stored_bytes: int
+    def __init__(self, tenant: _Optional[str] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., slot_seconds: _Optional[float] = ..., rows: _Optional[int] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
+
+class UsageList(_message.Message):
+    __slots__ = ("usage",)
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    usage: _containers.RepeatedCompositeFieldContainer[Usage]
+    def __init__(self, usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,62 @@
+package org.apache.spark.sparkloom
+
+import java.nio.charset.StandardCharsets.{ISO_8859_1, UTF_8}
+import java.util.{Collections, Locale, WeakHashMap}
+import java.util.concurrent.ConcurrentHashMap
+import java.util.concurrent.atomic.AtomicReference
+
+import org.json4s.{DefaultFormats, Formats}
+import org.json4s.jackson.Serialization
+
+import org.apache.spark.sql.connect.service.SessionHolder
+import org.sparkproject.connect.protobuf.Message
+
+/** Has a tenant's lasting functions registered in the sessions that name them. gateway/functions.py does the same. */
+private object Functions {
+  private type Fingerprints = Map[String, String]
+  private implicit val formats: Formats = DefaultFormats
+
+  // A request that is larger, or compressed, is taken to name every function.
+  private val LargestSearched = 1 << 20
+  private val ZstdFrame = new String(Array(0x28, 0xb5, 0x2f, 0xfd).map(_.toByte), ISO_8859_1)
+
+  private class Catalog(user: String) {
+    lazy val functions: Fingerprints = ask("Functions", Map("user" -> user, "session" -> ""), Map.empty)
+  }
+
+  private val catalogs = new ConcurrentHashMap[String, Catalog]
+  private val registered = Collections.synchronizedMap(new WeakHashMap[AnyRef, AtomicReference[Fingerprints]])
+
+  /** Only a tenant's own commands change its functions and aliases. */
+  def forget(user: String): Unit = catalogs.remove(user)
+
+  def prepare(request: Message, caller: SessionHolder): Unit = {
+    val held = registered.computeIfAbsent(caller.session, _ => new AtomicReference(Map.empty))
+    val catalog =
+      try catalogs.computeIfAbsent(caller.userId, new Catalog(_)).functions
+      // Plain Spark works without the coordinator.
+      catch { case _: SparkloomException if held.get.isEmpty => Map.empty[String, String] }
+    if (catalog.nonEmpty || held.get.nonEmpty) {
+      val named = namedIn(request, catalog.keySet)
+      held.synchronized {
+        val present = named.map(_ -> "").toMap ++ held.get
+        if (present.exists { case (name, fingerprint) => !catalog.get(name).contains(fingerprint) }) {
+          held.set(ask("RegisterFunctions", Map("user" -> caller.userId, "session" -> caller.sessionId), present))
+        }
+      }
+    }
+  }
+
+  private def namedIn(request: Message, names: Set[String]): Set[String] =
+    if (request.getSerializedSize > LargestSearched) names
+    else {
+      val text = new String(request.toByteArray, ISO_8859_1)
+      val folded = text.toLowerCase(Locale.ROOT)
+      if (text.contains(ZstdFrame)) names else names.filter(folded.contains(_))
+    }
+
+  private def ask(kind: String, caller: Map[String, String], payload: Fingerprints): Fingerprints = {
+    val reply = Coordinator.call(kind, caller, Serialization.write(payload).getBytes(UTF_8))
+    Serialization.read[Map[String, String]](new String(reply, UTF_8))
+  }
+}

@@ -1,0 +1,187 @@
+"""Lasting SQL functions, and the aliases that they follow.
+
+Spark has only temporary Python functions. So the shim, or a gateway, has a function registered in a session
+when a request first names it, and again whenever its fingerprint has changed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pyspark.sql.connect import proto
+
+from sparkloom_protos.errors import NotFoundError, PlanError, SparkloomError, suggest
+from sparkloom_protos.v1 import production_pb2
+from sparkloom_protos.v1.models_pb2 import ModelName
+from sparkloom_protos.v1.service_pb2 import Nothing, Reply
+from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.spark import plans
+from sparkloom_server.coordinator.spark.sessions import Sessions
+from sparkloom_server.coordinator.tenancy.aliases import Aliases, describe_alias
+from sparkloom_server.coordinator.tenancy.identity import Caller
+from sparkloom_server.coordinator.tenancy.namespace import Namespace, Namespaces
+from sparkloom_server.coordinator.tenancy.records import AliasRecord, FunctionRecord, ModelRecord, alias_id
+from sparkloom_server.store import codec
+
+log = logging.getLogger(__name__)
+
+_MOST_FUNCTIONS = 1000
+
+
+class FunctionHandlers:
+    def __init__(self, sessions: Sessions, udf_for: Callable[[FunctionRecord, ModelRecord], Any]) -> None:
+        self._sessions = sessions
+        self._udf_for = udf_for
+
+    def set_alias(self, request: Request, wanted: production_pb2.SetAlias) -> Reply:
+        request.subject = {"model": wanted.model.id, "alias": wanted.alias}
+        if not wanted.alias:
+            raise PlanError("Name the alias, such as 'production'.")
+        model = request.access.own_model(wanted.model)
+        return _changed(request, self._aliases(request).set(model.id, wanted.alias, request.command_id))
+
+    def rollback(self, request: Request, wanted: ModelName) -> Reply:
+        return _changed(request, self._aliases(request).roll_back(*_own(request, wanted), request.command_id))
+
+    def drop_alias(self, request: Request, wanted: ModelName) -> Reply:
+        return _changed(request, self._aliases(request).drop(*_own(request, wanted), request.command_id))
+
+    def aliases(self, request: Request, _: Nothing) -> Reply:
+        records = sorted(request.access.namespace.aliases.every(), key=lambda record: record.title)
+        return Reply(aliases={"aliases": list(map(describe_alias, records))})
+
+    def create_function(self, request: Request, wanted: production_pb2.CreateFunction) -> None:
+        namespace, name = request.access.namespace, wanted.name.lower()
+        request.subject = {"function": name, "model": wanted.model.id, "alias": wanted.alias}
+        if not name:
+            raise PlanError("Name the function.")
+        model = request.access.own_model(wanted.model)
+        with self._sessions.of_caller(request.caller) as session:
+            if name in (
+                row["function"].lower() for row in plans.collect(session.sql("SHOW SYSTEM FUNCTIONS"))
+            ):
+                raise PlanError(
+                    f"Spark has a built-in function called {name!r}. Choose another, such as 'my_{name}'."
+                )
+        follows = alias_id(model.name, wanted.alias) if wanted.alias else ""
+        record = FunctionRecord(name, "" if follows else model.id, follows, wanted.options, time.time())
+        with namespace.lock:
+            self._udf_for(record, namespace.model_of(record))
+            if existing := namespace.functions.get(name):
+                if existing.definition == record.definition:
+                    return
+                if not wanted.replace:
+                    raise PlanError(f"There is a function {name!r} already.", option="replace", value=True)
+            elif len(namespace.functions.readable()) >= _MOST_FUNCTIONS:
+                raise PlanError(f"A tenant may have at most {_MOST_FUNCTIONS:,} functions. Drop one first.")
+            namespace.functions.save(record)
+
+    def drop_function(self, request: Request, wanted: production_pb2.FunctionRef) -> None:
+        functions, name = request.access.namespace.functions, wanted.name.lower()
+        request.subject = {"function": name}
+        with request.access.namespace.lock:
+            if functions.get(name) is None:
+                names = (each.id for each in functions.readable())
+                raise NotFoundError(f"You have no function {name!r}. {suggest(name, names)}")
+            functions.delete(name)
+
+    def functions(self, request: Request, _: Nothing) -> Reply:
+        namespace, listed = request.access.namespace, production_pb2.FunctionList()
+        for record in sorted(namespace.functions.every(), key=lambda record: record.id):
+            alias = namespace.aliases.get(record.alias_id)
+            listed.functions.add(
+                name=record.id,
+                model=namespace.describe(namespace.model_of(record)),
+                alias=alias.alias if alias else None,
+                options=record.options,
+                created_at=record.created_at,
+            )
+        return Reply(functions=listed)
+
+    def _aliases(self, request: Request) -> Aliases:
+        return Aliases(request.access.namespace, self._udf_for)
+
+
+class SessionFunctions:
+    """Answers the shim and the gateway. Each answer is a JSON object from names to fingerprints."""
+
+    def __init__(
+        self,
+        namespaces: Namespaces,
+        sessions: Sessions,
+        udf_for: Callable[[FunctionRecord, ModelRecord], Any],
+    ) -> None:
+        self._namespaces = namespaces
+        self._sessions = sessions
+        self._udf_for = udf_for
+
+    def catalog(self, caller: Caller, _: bytes) -> bytes:
+        return _fingerprints(_resolved(self._namespaces.find(caller.user)))
+
+    def register(self, caller: Caller, payload: bytes) -> bytes:
+        """The payload has the fingerprints that the session holds, and "" for the functions that it lacks."""
+        held: dict[str, str] = json.loads(payload)
+        # All at one moment, so that two functions on one alias never call two versions.
+        wanted = {
+            name: each for name, each in _resolved(self._namespaces.find(caller.user)).items() if name in held
+        }
+        with self._sessions.of_caller(caller) as session:
+            for name, fingerprint in held.items():
+                if name in wanted and fingerprint == _fingerprint(*wanted[name]):
+                    continue
+                if udf := self._udf(*wanted[name]) if name in wanted else None:
+                    session.client.execute_command(proto.Command(register_function=udf))
+                elif fingerprint:
+                    plans.collect(session.sql(f"DROP TEMPORARY FUNCTION IF EXISTS `{name}`"))
+        return _fingerprints(wanted)
+
+    def _udf(self, function: FunctionRecord, model: ModelRecord) -> Any:
+        try:
+            udf = self._udf_for(function, model)
+        except (PlanError, PermissionError) as error:
+            # Or else no request that names it would pass, not even one to drop it.
+            log.error("The function %s is left out of a session: %s", function.id, error)
+            return None
+        udf.function_name = function.id
+        return udf
+
+
+def _resolved(namespace: Namespace | None) -> dict[str, tuple[FunctionRecord, ModelRecord]]:
+    if namespace is None:
+        return {}
+    resolved = {}
+    with namespace.lock:
+        for function in namespace.functions.readable():
+            try:
+                resolved[function.id] = (function, namespace.model_of(function))
+            except SparkloomError as error:
+                log.error("The function %s has no model: %s", function.id, error)
+    return resolved
+
+
+def _fingerprint(function: FunctionRecord, model: ModelRecord) -> str:
+    return hashlib.sha256(codec.encode([model.id, function.options])).hexdigest()[:32]
+
+
+def _fingerprints(resolved: dict[str, tuple[FunctionRecord, ModelRecord]]) -> bytes:
+    return json.dumps({name: _fingerprint(*each) for name, each in resolved.items()}).encode()
+
+
+def _own(request: Request, wanted: ModelName) -> tuple[str, str]:
+    request.subject = {"name": wanted.name, "alias": wanted.alias}
+    if wanted.HasField("owner") and wanted.owner != request.caller.user:
+        raise PlanError("Only a model's owner can change its aliases.")
+    if not wanted.alias:
+        raise PlanError("Name an alias, as in 'router@production'.")
+    return wanted.name, wanted.alias
+
+
+def _changed(request: Request, record: AliasRecord) -> Reply:
+    namespace, versions = request.access.namespace, [0, *(each.version for each in record.history)]
+    request.subject |= {"name": record.name, "from_version": versions[-2], "version": versions[-1]}
+    return Reply(model=namespace.describe(namespace.model(record.model_id))) if record.model_id else Reply()

@@ -1,0 +1,176 @@
+"""Taking a scoring job through its rows.
+
+A piece counts once the job's record names its rows. Only then is it moved into view. So a piece from a worker
+that was given up for lost is never seen, and a move that a crash cut short is made up for.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom_protos.errors import CorruptFileError, SparkloomError, StoreError, UnreachableError
+from sparkloom_server.coordinator.jobs.runner import Runner
+from sparkloom_server.coordinator.scoring.output import Output
+from sparkloom_server.coordinator.spark.stage_view import Stage
+from sparkloom_server.coordinator.spark.stages import Stages
+from sparkloom_server.coordinator.tenancy.records import Scoring, Snapshot
+from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.prediction import Predict, predictor_for
+from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows, as_parquet
+from sparkloom_server.store.pieces import Piece, dealt, gaps, joined, size_of
+
+# Once a worker has ended, the rest of the rows are dealt out anew if they would take longer than this.
+_LONGEST_TAIL_SECONDS = 4
+
+
+class ScoringRunner(Runner):
+    unit = "row"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._output = Output(self._scoring.uri, self._scoring.to, self._job.record.id)
+        self._whole = False
+
+    @property
+    def _scoring(self) -> Scoring:
+        if (scoring := self._job.record.scoring) is None:
+            raise SparkloomError("The job does not score.")
+        return scoring
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        if (snapshot := self._job.record.snapshot) is None:
+            raise SparkloomError("The job's rows are no longer kept.")
+        return snapshot
+
+    def _is_done(self) -> bool:
+        return self._whole
+
+    def _committed_step(self) -> int:
+        return size_of(self._scoring.done)
+
+    def _no_longer_needed(self) -> dict[str, Any]:
+        return {"snapshot": None}
+
+    def _discard_uncommitted(self) -> None:
+        super()._discard_uncommitted()
+        self._job.step = self._committed_step()
+
+    def _advance(self, stages: Stages) -> None:
+        rows = self._snapshot.training.rows
+        if self._scoring.done:
+            self._output.show(self._scoring.moving)
+            self._output.require_just(self._scoring.done)
+        self._output.discard_drafts()
+        while self._committed_step() < rows:
+            before = self._committed_step()
+            if self._run_stage(stages) and self._committed_step() < rows:
+                return
+            if self._committed_step() == before:
+                raise UnreachableError("The workers ended without a piece")
+        if rows:
+            self._output.require_just([(0, rows)])
+        else:
+            self._write_no_rows()
+        self._output.discard_drafts()
+        self._output.mark_whole()
+        if failed := self._job.record.counts["failed_rows"]:
+            self._job.warn(f"{failed:,} row(s) could not be scored. {OUTPUT_COLUMN}.error says why.")
+        self._whole = True
+
+    @property
+    def _predict(self) -> Predict:
+        record, scoring = self._job.record, self._scoring
+        model = ModelOnExecutor(
+            self._launcher.environment, scoring.model_id, record.model_spec, scoring.options.precision
+        )
+        return Predict(model, "predict", scoring.options, record.base_model)
+
+    def _run_stage(self, stages: Stages) -> bool:
+        """Returns whether the job has been asked to give up its slots."""
+        job, table, output = self._job, self._snapshot.training, self._output
+        left, began_with = gaps(self._scoring.done, table.rows), self._committed_step()
+        slots = job.record.workers if self._cluster.dynamic_allocation else max(1, self._cluster.slots)
+        shares = dealt(left, min(job.record.workers, slots, size_of(left)))
+        work = ScoreRows(
+            self._predict,
+            table,
+            self._scoring.key,
+            output.store,
+            output.drafts,
+            self._config.checkpoint_seconds,
+        )
+        pausing = stopping = False
+        counted_at = time.monotonic()
+
+        def watch(stage: Stage) -> None:
+            nonlocal pausing, stopping, counted_at
+            job.activity = stage.activity("scoring") if stage.started else "waiting for a free slot"
+            try:
+                self._commit(stage.take_events(Piece))
+            except CorruptFileError as error:
+                raise StoreError(str(error)) from None  # The next attempt does not need that file.
+            if time.monotonic() - counted_at > max(0.5, stage.tasks / 16):
+                counted_at = time.monotonic()
+                reported = sum(
+                    size_of(shares[task]) if task in stage.done and not stopping else stage.step_of(task)
+                    for task in stage.started
+                )
+                job.step = max(job.step, min(table.rows, began_with + reported))
+            speed = (job.step - began_with) / max(stage.seconds_since_first_start, 1e-3)
+            has_long_tail = bool(stage.done) and table.rows - job.step > max(
+                stage.tasks, speed * _LONGEST_TAIL_SECONDS
+            )
+            pausing = pausing or self._admission.should_pause(job)
+            if (pausing or has_long_tail) and not stopping:
+                stopping = True
+                stage.ask_to_stop()
+
+        stages.run([partial(work, ranges) for ranges in shares], None, watch=watch)
+        job.step = self._committed_step()
+        return pausing
+
+    def _commit(self, offered: list[Piece]) -> None:
+        job, done, pieces = self._job, self._scoring.done, []
+        for piece in offered:
+            # A task that Spark runs again offers rows that its first attempt has committed.
+            if all(piece.stop <= start or stop <= piece.start for start, stop in done):
+                done = joined([*done, (piece.start, piece.stop)])
+                pieces.append(piece)
+        if not pieces:
+            return
+        if not self._scoring.done:
+            self._make_room()
+        counts = Counter(job.record.counts)
+        for piece in pieces:
+            counts.update(failed_rows=piece.failed_rows, truncated_rows=piece.truncated_rows)
+        job.update(
+            scoring=replace(self._scoring, done=done, moving=pieces), counts=dict(counts), step=size_of(done)
+        )
+        job.step = max(job.step, size_of(done))
+        self._output.show(pieces)
+
+    def _make_room(self) -> None:
+        """As late as it can be, so that a job that fails at once leaves the old output whole."""
+        if self._scoring.overwrite:
+            self._output.clear()
+        self._output.require_empty()
+
+    def _write_no_rows(self) -> None:
+        if not self._scoring.claimed:
+            self._make_room()
+            self._job.update(scoring=replace(self._scoring, claimed=True))
+        predict, task = self._predict, self._job.record.model_spec.plan(self._job.namespace.store)
+        predictor = predictor_for(task, predict.method, predict.options)
+        schema = pa.ipc.read_schema(pa.py_buffer(self._snapshot.schema))
+        fields = [
+            *zip(self._scoring.key, schema.types, strict=False),
+            (OUTPUT_COLUMN, predict.type_with(predictor)),
+        ]
+        self._output.write_empty(as_parquet(pa.schema(fields).empty_table()).to_pybytes())

@@ -1,0 +1,55 @@
+"""Has a tenant's lasting functions registered in the sessions that name them, as Functions.scala does."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from sparkloom_protos.errors import SparkloomError
+from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
+
+# A request that is larger, or compressed, is taken to name every function.
+_LARGEST_SEARCHED = 1 << 20
+_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
+
+
+@dataclass
+class _Registered:
+    # The upstream's id for the session, which a restart changes.
+    server_id: str = ""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Functions:
+    def __init__(self, answer: Answer, server_id_of: Callable[[Caller], str]) -> None:
+        self._answer = answer
+        self._server_id_of = server_id_of
+        self._by_caller: LRUCache[Caller, _Registered] = LRUCache(10_000)
+        self._lock = threading.Lock()
+
+    def prepare(self, caller: Caller, request: bytes) -> None:
+        try:
+            catalog: dict[str, str] = json.loads(self._answer("Functions", caller, b""))
+        except SparkloomError:  # Plain Spark works while the coordinator cannot start.
+            return
+        if not catalog and caller not in self._by_caller:
+            return
+        hidden = len(request) > _LARGEST_SEARCHED or _ZSTD_FRAME in request
+        folded = b"" if hidden else request.lower()
+        named = {name: "" for name in catalog if hidden or name.encode() in folded}
+        with self._lock:
+            held = self._by_caller.setdefault(caller, _Registered()) if named else self._by_caller.get(caller)
+        if held is None:
+            return
+        with held.lock:
+            if (server_id := self._server_id_of(caller)) != held.server_id:
+                held.server_id, held.fingerprints = server_id, {}
+            present = named | held.fingerprints
+            if not present.items() <= catalog.items():
+                reply = self._answer("RegisterFunctions", caller, json.dumps(present).encode())
+                held.fingerprints = json.loads(reply)

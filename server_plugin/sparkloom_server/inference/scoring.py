@@ -1,0 +1,77 @@
+"""The executors' side of a scoring job: fixing its input, and writing its predictions as Parquet."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from sparkloom_server.executor.channel import Channel
+from sparkloom_server.inference.prediction import Predict
+from sparkloom_server.store.pieces import Piece, Range
+from sparkloom_server.store.store import Store
+from sparkloom_server.store.tables import StoredTable, TableReader
+
+OUTPUT_COLUMN = "prediction"
+# A chunk grows until it takes this long, so that even a slow model shows progress and soon gives way.
+_CHUNK_SECONDS, _FEWEST_ROWS, _MOST_ROWS, _MOST_CHUNK_BYTES = 2, 64, 8192, 32 << 20
+_MOST_PIECE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class ScoreRows:
+    predict: Predict
+    # The key's columns, and then the model's inputs.
+    table: StoredTable
+    key: list[str]
+    output: Store
+    drafts: str
+    piece_seconds: float
+
+    def __call__(self, ranges: list[Range], channel: Channel) -> None:
+        """Sends a Piece for each file that it has written."""
+        reader, scored = TableReader(channel.store, self.table), 0
+        for start, stop in ranges:
+            held, began = list[pa.Table](), time.monotonic()
+            for rows in _chunks(reader, start, stop):
+                held.append(self._scored(rows))
+                channel.report(scored := scored + len(rows), None)
+                stopping, piece = channel.stop_requested, pa.concat_tables(held)
+                is_due = time.monotonic() - began >= self.piece_seconds or piece.nbytes > _MOST_PIECE_BYTES
+                if stopping or is_due or start + len(piece) == stop:
+                    channel.send(self._write(start, piece))
+                    start, held, began = start + len(piece), [], time.monotonic()
+                if stopping:
+                    return
+
+    def _scored(self, rows: pa.Table) -> pa.Table:
+        inputs = tuple(column.combine_chunks() for column in rows.columns[len(self.key) :])
+        return pa.table(
+            [*rows.columns[: len(self.key)], self.predict.rows(inputs)], [*self.key, OUTPUT_COLUMN]
+        )
+
+    def _write(self, start: int, rows: pa.Table) -> Piece:
+        predictions = rows[OUTPUT_COLUMN]
+        errors, cut = (pc.struct_field(predictions, name) for name in ("error", "truncated"))
+        file = self.output.put(self.drafts, as_parquet(rows))
+        self.output.make_durable(file.path)
+        return Piece(start, start + len(rows), file.path, pc.count(errors).as_py(), pc.sum(cut).as_py())
+
+
+def as_parquet(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    return sink.getvalue()
+
+
+def _chunks(reader: TableReader, start: int, stop: int) -> Iterator[pa.Table]:
+    size, most = _FEWEST_ROWS, min(_MOST_ROWS, max(1, _MOST_CHUNK_BYTES * reader.rows // reader.size))
+    while start < stop:
+        rows, began = reader.slice(start, min(stop, start + min(size, most))), time.monotonic()
+        yield rows
+        start += len(rows)
+        size = min(most, size * 4) if time.monotonic() - began < _CHUNK_SECONDS / 4 else size

@@ -1,0 +1,151 @@
+"""Aliases, and the lasting functions that follow them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pyspark.errors import AnalysisException
+
+import sparkloom as sl
+from sparkloom_server.launch.shim import spark_home
+from tests.server.tasks.text.text_models import encoder
+from tests.test_docs import ROOT, samples_of
+from tests.topics import tiny_classifier, topic_rows
+
+STOCK_CLIENT = """
+import sys
+from pyspark.sql import SparkSession
+spark = SparkSession.builder.remote(sys.argv[1]).getOrCreate()
+print(spark.sql("SELECT ROUTE('cat').model").head()[0], "sparkloom" in sys.modules)
+spark.stop()
+"""
+
+
+def versions(loom, name, count):
+    return [loom.upload(tiny_classifier(), name=name, progress=False) for _ in range(count)]
+
+
+def called(loom, function):
+    return loom.spark.sql(f"SELECT {function}('cat').model").head()[0]
+
+
+@pytest.fixture
+def ada(server):
+    with sl.connect(f"{server.url}/;user_id=ada") as connection:
+        yield connection
+
+
+def test_the_guide_runs_with_a_stock_client_and_the_jdbc_driver(ada, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    news = ada.spark.createDataFrame([tuple(row.values()) for row in topic_rows(30)], ["body", "topic"])
+    news.createOrReplaceTempView("news")
+    names = {"sl": sl, "loom": ada, "news": news}
+    for sample in samples_of(ROOT / "docs" / "production.md"):
+        exec(sample, names)
+    assert names["scored"].count() == 30
+    address = f"{server.url}/;user_id=ada"
+    beeline = [spark_home() / "bin" / "beeline", "--silent=true", "--outputformat=csv2", "--showHeader=false"]
+    environment = {**os.environ, "SPARK_CONNECT_BEELINE": "1", "SPARK_HOME": str(spark_home())}
+    options = {"capture_output": True, "text": True, "timeout": 200, "check": False, "env": environment}
+    stock = subprocess.run([sys.executable, "-c", STOCK_CLIENT, address], **options)
+    assert stock.stdout == "router:1 False\n", stock.stderr
+    # The driver came with Spark 4.1.
+    if any(Path(spark_home(), "jars", "connect-repl").glob("spark-connect-client-jdbc*")):
+        query = "SELECT route('Stocks fell').model"
+        jdbc = subprocess.run([*beeline, "-u", f"jdbc:{address}", "-e", query], **options)
+        assert jdbc.stdout.split()[-1:] == ["router:1"], jdbc.stderr
+
+
+def test_an_alias_moves_goes_back_and_keeps_its_history(loom):
+    one, two, three = versions(loom, "aliased", 3)
+    for model in (one, two, two, three):
+        model.set_alias("Live")
+    opened = loom.model("aliased@live")
+    assert (opened.version, opened.aliases, loom.model("aliased:1").aliases) == (3, ["live"], [])
+    assert [loom.rollback("aliased@live").version for _ in range(2)] == [2, 1]
+    assert opened.predict(["cat"], details=True)[0]["model"] == "aliased:3"
+    with pytest.raises(sl.PlanError, match="no earlier version"):
+        loom.rollback("aliased@live")
+    with pytest.raises(sl.PlanError, match="in use by the alias aliased@live"):
+        one.delete()
+    with pytest.raises(sl.NotFoundError, match="Did you mean 'live'"):
+        loom.model("aliased@life")
+    loom.drop_alias("aliased@live")
+    one.delete()
+    [alias] = (each for each in loom.aliases() if each["name"] == "aliased@live")
+    assert [(each["action"], each["version"]) for each in alias["history"]] == [
+        *(("set", 1), ("set", 2), ("set", 3)),
+        *(("rollback", 2), ("rollback", 1), ("drop", None)),
+    ]
+
+
+def test_a_rollback_to_a_deleted_version_is_refused(loom):
+    one, two = versions(loom, "gone", 2)
+    one.set_alias("live")
+    two.set_alias("live")
+    one.delete()
+    with pytest.raises(sl.NotFoundError, match="gone:1 has been deleted"):
+        loom.rollback("gone@live")
+    assert loom.model("gone@live").version == 2
+
+
+def test_a_function_follows_its_alias_even_inside_a_view_until_it_is_dropped(loom):
+    one, two = versions(loom, "followed", 2)
+    one.set_alias("live")
+    loom.create_function("Moving", "followed@live", details=True)
+    loom.create_function("fixed_one", one, details=True)
+    loom.spark.sql("CREATE TEMPORARY VIEW behind AS SELECT moving('cat').model")
+    two.set_alias("live")
+    assert loom.spark.table("behind").head()[0] == called(loom, "moving") == "followed:2"
+    assert called(loom, "fixed_one") == "followed:1"
+    listed = {each["name"]: (each["model"], each["version"], each["options"]) for each in loom.functions()}
+    assert listed["moving"] == ("followed@live", 2, {"details": True})
+    with pytest.raises(sl.PlanError, match="in use by the function fixed_one"):
+        one.delete()
+    with pytest.raises(sl.PlanError, match="moving follows followed@live"):
+        loom.drop_alias("followed@live")
+    loom.create_function("fixed_one", one, details=True)
+    with pytest.raises(sl.PlanError, match="replace=True"):
+        loom.create_function("fixed_one", two, details=True)
+    loom.create_function("fixed_one", two, details=True, replace=True)
+    assert called(loom, "fixed_one") == "followed:2"
+    for name in ("moving", "fixed_one"):
+        loom.drop_function(name)
+        with pytest.raises(AnalysisException, match="UNRESOLVED_ROUTINE"):
+            called(loom, name)
+
+
+def test_a_session_gets_only_the_functions_that_it_names(loom, server):
+    [model] = versions(loom, "lazy", 1)
+    loom.create_function("zq_lazy", model)
+    with sl.connect(server.url) as other:
+        listing = other.spark.sql("SHOW USER FUNCTIONS")
+        assert listing.collect() == []
+        assert other.spark.range(1).selectExpr("zq_lazy('cat') AS p").schema["p"].dataType.names == [
+            "label",
+            "score",
+        ]
+        assert [row[0] for row in other.spark.sql("SHOW USER FUNCTIONS").collect()] == ["zq_lazy"]
+    loom.drop_function("zq_lazy")
+
+
+def test_what_would_break_a_function_is_refused(loom):
+    [model] = versions(loom, "guarded", 1)
+    model.set_alias("live")
+    for name, options, message in [
+        ("Mask", {}, "built-in function called 'mask'"),
+        ("a b", {}, "ASCII letters"),
+        ("guard", {"top_k": 2}, "no use for top_k"),
+    ]:
+        with pytest.raises(sl.PlanError, match=message):
+            loom.create_function(name, model, **options)
+    loom.create_function("zq_guard", "guarded@live", all_scores=True)
+    with pytest.raises(sl.PlanError, match=r"zq_guard follows this alias.*no use for all_scores"):
+        loom.upload(encoder(), name="guarded", progress=False).set_alias("live")
+    with pytest.raises(sl.PlanError, match="lasting function called"):
+        model.register("ZQ_guard")
+    loom.drop_function("zq_guard")
+    with pytest.raises(sl.NotFoundError, match="no function 'zq_guard'"):
+        loom.drop_function("zq_guard")

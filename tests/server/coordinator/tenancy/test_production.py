@@ -1,0 +1,73 @@
+"""Aliases, functions, scoring jobs and streams, under tokens."""
+
+import pytest
+from pyspark.errors import AnalysisException, PySparkException
+
+import sparkloom as sl
+from tests.server.coordinator.tenancy.office import upload
+from tests.server.tasks.text.text_models import tagger
+from tests.topics import topic_rows
+
+QUERY = "SELECT adas_tags('cat').model"
+
+
+@pytest.fixture(scope="module")
+def live(office):
+    model = upload(office["ada"], "tags")
+    model.set_alias("live")
+    office["ada"].create_function("adas_tags", "tags@live", details=True)
+    return model
+
+
+def test_a_function_is_its_tenants_alone_and_its_alias_is_audited(office, live):
+    with sl.connect(office.url("ada")) as again:
+        assert again.spark.sql(QUERY).head()[0] == "tags:1"
+    for tenant in ("bob", "boss"):
+        assert office[tenant].functions() == office[tenant].aliases() == []
+        with pytest.raises(AnalysisException, match="UNRESOLVED_ROUTINE"):
+            office[tenant].spark.sql(QUERY).head()
+    assert office.audited(msg="set_alias", tenant="ada", name="tags", alias="live", from_version=0, version=1)
+
+
+def test_an_alias_is_opened_by_those_whom_its_version_is_shared_with(office, live):
+    bob = office["bob"]
+    live.share("bob")
+    shared = bob.model("ada/tags@live")
+    for change in (lambda: shared.set_alias("mine"), lambda: bob.create_function("theirs", shared)):
+        with pytest.raises(sl.NotAllowedError, match="only read it"):
+            change()
+    upload(office["ada"], "tags").set_alias("live")
+    with pytest.raises(sl.NotFoundError, match="no alias 'live'"):
+        bob.model("ada/tags@live")
+    office["ada"].rollback("tags@live")
+    live.unshare("bob")
+
+
+def test_a_tenant_scores_into_its_own_roots_and_sees_its_own_usage(office, live):
+    rows = [{"id": number, **row} for number, row in enumerate(topic_rows(5))]
+    model, own = upload(office["rooted"], "tags"), office.folder / "rooted" / "scored"
+    for loom, name, to in ((office["ada"], live, own), (office["rooted"], model, tagger().parent / "scored")):
+        with pytest.raises(sl.NotAllowedError, match="not under a root"):
+            loom.score(name, rows, to=to, key="id")
+    job = office["rooted"].score(model, rows, to=own, key="id")
+    assert job.wait(timeout=300, progress=False).count() == 5
+    assert [(each["tenant"], each["rows"]) for each in office["rooted"].usage()] == [("rooted", 5)]
+    assert job.id not in str(office["ada"].usage()) and job.id in str(office["boss"].usage(all_tenants=True))
+    for refused in (lambda: office["ada"].usage(all_tenants=True), office["boss"].job(job.id).logs):
+        with pytest.raises(sl.NotAllowedError):
+            refused()
+
+
+def test_the_refusal_of_foreach_batch_names_ways_that_work(office, live, tmp_path):
+    spark = office["ada"].spark
+    spark.createDataFrame([("cat",)], "text string").write.json(str(tmp_path / "in"))
+    scored = live.transform(spark.readStream.schema("text string").json(str(tmp_path / "in")))
+    with pytest.raises(PySparkException, match=r"Use writeStream\.foreach"):
+        scored.writeStream.foreachBatch(lambda batch, number: None).start()
+    seen, checkpoint = tmp_path / "seen", {"checkpointLocation": str(tmp_path / "progress")}
+    for writer in (
+        scored.writeStream.foreach(lambda row: seen.write_text(row.prediction.words[0])),
+        scored.writeStream.format("parquet").options(path=str(tmp_path / "out"), **checkpoint),
+    ):
+        assert writer.trigger(availableNow=True).start().awaitTermination(200)
+    assert seen.read_text() == spark.read.parquet(str(tmp_path / "out")).head().prediction.words[0] == "cat"
