@@ -31,7 +31,7 @@ def gated_identity(loom, limit):
     task = sl.CustomTask(model_fn=model_fn, features="x", label=None, loss="mse", output_fn=output_fn)
     limit.write_text(str(HALF))
     job = loom.train(
-        None, [{"x": 0.0}] * 4, task=task, max_steps=1, workers=1, name="same", optimizer=sl.SGD(lr=1e-9)
+        None, [{"x": [0.0]}] * 4, task=task, max_steps=1, workers=1, name="same", optimizer=sl.SGD(lr=1e-9)
     )
     return job.wait(timeout=300, progress=False)
 
@@ -53,7 +53,7 @@ def test_each_row_is_written_once_whatever_is_lost(tmp_path):
         model = gated_identity(loom, limit)
         loom.create_function("same", model)
         limit.write_text("400")
-        rows = loom.spark.range(0, 2 * HALF, 1, 1).selectExpr("id", "double(id) AS x")
+        rows = loom.spark.range(0, 2 * HALF, 1, 1).selectExpr("id", "array(double(id)) AS x")
         job = loom.score(model, rows, to=to, key="id")
         # Each of the two workers takes 64 rows, then 256, and then waits.
         early = committed(2 * 320)
@@ -82,4 +82,4 @@ def test_each_row_is_written_once_whatever_is_lost(tmp_path):
             (n, [n]) for n in range(2 * HALF)
         ]
         assert early.items() <= committed(2 * HALF).items()
-        assert loom.spark.sql("SELECT same(3d)").head()[0] == [3]
+        assert loom.spark.sql("SELECT same(array(3d))").head()[0] == [3]

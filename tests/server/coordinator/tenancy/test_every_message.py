@@ -162,14 +162,14 @@ def adas(office):
     ada._link.command(upload_chunk={"upload_id": upload_id, "file": 1, "data": b"half of a file"})
     for version in (upload(ada, "confidential"), model):
         version.set_alias("live")
-    ada.create_function("confidential_tags", model)
+    ada.create_function("adas_own", model)
     [file, *_] = ada._link.command(export_model={"model": {"id": model.id}}).files.files
     folder = tiny_encoder().as_uri()
     return SimpleNamespace(
         job=job.id,
         model=model.id,
         name=model.name,
-        function="confidential_tags",
+        function="adas_own",
         upload=upload_id,
         file=file.sha256,
         folder=folder,
