@@ -22,9 +22,14 @@ from sparkloom.tasks.embedding import Embedding
 from sparkloom.tasks.image_classification import ImageClassification
 from sparkloom.tasks.masked_lm import MaskedLM
 from sparkloom.tasks.object_detection import ObjectDetection
+from sparkloom.tasks.preference import Preference
+from sparkloom.tasks.question_answering import QuestionAnswering
+from sparkloom.tasks.reranking import Reranking
 from sparkloom.tasks.seq2seq import Seq2Seq
+from sparkloom.tasks.speech_recognition import SpeechRecognition
 from sparkloom.tasks.text_classification import TextClassification
 from sparkloom.tasks.token_classification import TokenClassification
+from sparkloom.tasks.zero_shot_classification import ZeroShotClassification
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import (
     CorruptFileError,
@@ -72,11 +77,15 @@ __all__ = [
     "ObjectDetection",
     "Optimizer",
     "PlanError",
+    "Preference",
+    "QuestionAnswering",
+    "Reranking",
     "ScoringJob",
     "ScoringWarning",
     "Seq2Seq",
     "SetupError",
     "SparkloomError",
+    "SpeechRecognition",
     "StoreError",
     "Strategy",
     "Sweep",
@@ -88,6 +97,7 @@ __all__ = [
     "UnreachableError",
     "UserCodeError",
     "WaitTimeoutError",
+    "ZeroShotClassification",
     "__version__",
     "connect",
     "image_folder",

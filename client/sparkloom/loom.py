@@ -71,6 +71,8 @@ class Loom:
         token: str | None = None,
         precision: Literal["auto", "fp32", "bf16", "int8", "int4"] | None = None,
         shards: int | None = None,
+        teacher: str | Model | None = None,
+        teacher_options: Mapping[str, Any] | None = None,
         dry_run: bool = False,
         **options: Any,
     ) -> Job | MemoryPlan:
@@ -100,15 +102,18 @@ class Loom:
             precision: By default a 16-bit model trains in bf16, and any other in fp32. "int8" and "int4"
                 quantize the frozen base under `lora`.
             shards: Splits each worker's weights, gradients and optimizer state over this many slots.
+            teacher: A classifier, or a language model with choices, whose probabilities stand in for labels.
+            teacher_options: The teacher's options, as in `predict`, such as its template and its choices.
             dry_run: Returns the plan for the job's memory, and starts nothing.
             **options: The rest are listed in docs/training.md, most under their TrainingArguments names.
         """
+        teacher = teacher and self._stored(teacher)
         named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
         plan = plans.train_message(self._resolved(model), {**named, **options})
         if dry_run:
             return MemoryPlan._from(self._link.command(plan_training=plan, shown=True).memory_plan)
         held_out = None if plans.is_fraction(validation) else validation
-        job_id, columns = uuid.uuid4().hex, plans.columns_named_by(task)
+        job_id, columns = uuid.uuid4().hex, set() if teacher else plans.columns_named_by(task)
 
         def submit(session: SparkSession) -> jobs_pb2.JobInfo:
             plan.data.CopyFrom(tables.table_message(session, data, columns))

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from sparkloom.model import Model
-from sparkloom.options.base import Kind
 from sparkloom.options.lora import LoRA
 from sparkloom.options.messages import as_json, build, refuse_unknown
 from sparkloom.options.optimizers import AdamW, Optimizer
@@ -35,6 +34,7 @@ TRAIN_OPTIONS = (
     *_OF_OPTIMIZER,
     *_SOURCE,
     *_MODEL,
+    "teacher_options",
     *_HOOKS,
     *_TRAINING,
 )
@@ -47,6 +47,11 @@ def train_message(model: Any, options: Mapping[str, Any]) -> training_pb2.Train:
         given = _over(options_from(given["training_arguments"]), given)
     if given.keys() & _OF_OPTIMIZER.keys():
         given["optimizer"] = _with_shorthands(given)
+
+    if "teacher" in given:
+        given["teacher"] = _teacher(given["teacher"], given.get("teacher_options", {}))
+    elif "teacher_options" in given:
+        raise PlanError("teacher_options needs a teacher.")
 
     def among(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
@@ -114,6 +119,12 @@ def model_source(
     return build(models_pb2.ModelSource, values, owner="model")
 
 
+def _teacher(model: Any, options: Any) -> training_pb2.Teacher:
+    _instance("teacher", model, Model, 'loom.model("large")')
+    call = model._call("predict", dict(_instance("teacher_options", options, Mapping, '{"choices": [...]}')))
+    return training_pb2.Teacher(model=call.model, options=call.options.SerializeToString())
+
+
 def _over(arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """An option passed by name overrides the TrainingArguments fields that conflict with it."""
     conflicts = {
@@ -160,7 +171,7 @@ def _model_options(values: dict[str, Any], access: dict[str, Any]) -> training_p
     return build(training_pb2.ModelOptions, values, owner="train")
 
 
-def _instance(name: str, value: Any, kind: type[Kind], example: str) -> Kind:
+def _instance(name: str, value: Any, kind: Any, example: str) -> Any:
     if not isinstance(value, kind):
         raise PlanError(f"{name} must be an object such as {example}, not {value!r}.")
     return value

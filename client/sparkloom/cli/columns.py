@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from sparkloom.cli.files.header import is_blank
 from sparkloom.cli.files.numbers import is_missing, parse_number, parse_numbers
 from sparkloom.cli.files.table import as_text, shorten, warn
 from sparkloom.data import chats, tables
-from sparkloom.data.images import image_bytes
+from sparkloom.data.media import file_bytes
 from sparkloom.display.summaries import task_name
 from sparkloom.tasks import TASKS
 from sparkloom_protos.errors import DataError
@@ -44,7 +45,7 @@ def roles_of(task: tasks_pb2.Task) -> dict[str, str]:
 class Converter:
     file: TableFile
     task: tasks_pb2.Task
-    # What the paths of images are relative to.
+    # What the paths of images and recordings are relative to.
     folder: Path
     decimal: str | None = None
     label_separator: str | None = None
@@ -62,13 +63,15 @@ class Converter:
         return pa.table(arrays)
 
     def _reader(self, role: str) -> Callable[[Values, Place], Values]:
-        readers = {
+        readers: dict[str, Callable[[Values, Place], Values]] = {
             "words": self._text_or_lists,
             "tags": self._tags,
             "label": self._labels,
             "labels": self._label_lists,
             "target": self._targets,
-            "image": self._images,
+            "image": partial(self._files, "image"),
+            "audio": partial(self._files, "recording"),
+            "relevance": self._relevance,
             "numbers": self._numbers,
             "boxes": self._lists,
             "messages": self._chats,
@@ -103,15 +106,22 @@ class Converter:
         in_chats = all(each and all(map(chats.is_message, each)) for each in lists)
         return self._chats(texts, place) if in_chats else texts
 
-    def _images(self, values: Values, place: Place) -> Values:
-        images = []
+    def _files(self, kind: str, values: Values, place: Place) -> Values:
+        files = []
         for index, value in enumerate(values):
             path = self.folder / Path(value).expanduser() if isinstance(value, str) else None
             try:
-                images.append(image_bytes(path or value))
+                files.append(file_bytes(path or value, kind))
             except DataError as error:
                 raise DataError(f"{place(index)}: {error}") from None
-        return images
+        return files
+
+    def _relevance(self, values: Values, place: Place) -> Values:
+        words = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+        return self._numbers(
+            [words.get(each.strip().lower(), each) if isinstance(each, str) else each for each in values],
+            place,
+        )
 
     def _numbers(self, values: Values, place: Place) -> Values:
         values = labels.lists_if_all(values)

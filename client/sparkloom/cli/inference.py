@@ -26,7 +26,11 @@ from sparkloom.tasks import TASKS, Task
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 
-OPTIONS = tuple(name for name in InferenceOptions.DESCRIPTOR.fields_by_name if name != "logits_to_keep")
+OPTIONS = tuple(
+    name
+    for name in InferenceOptions.DESCRIPTOR.fields_by_name
+    if name not in ("logits_to_keep", *INPUT_ROLES)
+)
 _EVALUATING = ("batch_size", "precision")
 # Those of `evaluate --generate`.
 _ANSWERING = tuple(
@@ -76,6 +80,7 @@ def add_commands(root: Parser) -> None:
     )
     group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
     flags.add_message(group, InferenceOptions, _ANSWERING)
+    _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*ROLES, *_ANSWERING))
 
 
 def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
@@ -123,12 +128,14 @@ def generate(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     """Print a model's metrics on a labelled file, with a report for each class."""
-    task = model_flags.task_from(arguments, without=ROLES)
+    task = model_flags.task_from(arguments, without=(others := _take_task_options(arguments)))
     require_file(arguments.file)
     with console.open_loom(arguments) as loom:
         model = model_flags.open_model(loom, arguments, task)
         spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
-        added = flags.given(arguments, [role for role in ROLES if role not in roles_of(spec).values()])
+        added = flags.given(
+            arguments, [role for role in others if role in ROLES and role not in roles_of(spec).values()]
+        )
         if added:
             spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
         examples = reading.read_examples(arguments.file, arguments, spec, model.labels, named)
@@ -138,6 +145,19 @@ def evaluate(arguments: Arguments) -> None:
     pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
     values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
     console.show(arguments, {**values, "warnings": result.warnings}, result.report())
+
+
+def _take_task_options(arguments: Arguments) -> list[str]:
+    """The flags that are not the task's. For zero-shot classification, --labels is no column."""
+    kind = TASKS.get(getattr(arguments, "task", ""))
+    own = [
+        name
+        for name in ROLES
+        if kind and name in set(kind._message_type.DESCRIPTOR.fields_by_name) - set(kind._roles())
+    ]
+    for name, text in flags.given(arguments, own).items():
+        setattr(arguments, name, flags.listed(str)(text))
+    return [name for name in (*ROLES, *_ANSWERING) if name not in own]
 
 
 def _reading_also(task: Any, columns: dict[str, Any]) -> Any:
@@ -176,9 +196,9 @@ def inputs_of(model: Model, arguments: Arguments, template_columns: list[str]) -
             role == "text_pair" and model._task_class._takes_pairs
         ) or role == model._task_class._optional_input:
             inputs.append((role, column))
-        elif role in ("text", "prompt", "messages") and model.task in ("causal-lm", "seq2seq"):
+        elif role in ("text", "prompt", "messages") and model.task in ("causal-lm", "seq2seq", "preference"):
             inputs[0] = (role, column)
-        else:
+        elif role not in options_for(model, arguments):
             raise PlanError(f"A {model.task} model does not take {flags.flag_of(role)}.")
     return inputs
 
@@ -204,8 +224,13 @@ def _score(arguments: Arguments, method: str) -> None:
                 byte_order_mark=file.from_windows and output != "-",
                 guard_formulas="verbatim" not in arguments,
             )
-            score = partial(model._predictions, model._call(method, options))
+            score = partial(model._predictions, model._call(method, options | options_for(model, arguments)))
             write_table(output, _scored(file, model, inputs, score, arguments), writing)
+
+
+def options_for(model: Model, arguments: Arguments) -> dict[str, Any]:
+    """--prompt names a column for a language model, and is an option for an embedding model."""
+    return flags.given(arguments, ["prompt"] if model.task == "embedding" else [])
 
 
 def available(

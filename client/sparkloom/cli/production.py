@@ -17,6 +17,7 @@ from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.production_pb2 import Score
 
+_FUNCTION_OPTIONS = (*inference.OPTIONS, "prompt")
 _EXAMPLES = {
     "score": """\
 sparkloom score router@production --table tickets --key id --to s3a://corp/scored
@@ -47,7 +48,7 @@ def add_commands(root: Parser) -> None:
     command.add_argument("name", metavar="NAME", help="Its name in SQL.")
     command.add_argument("model", metavar="MODEL", help="Such as router@production, or router:2.")
     command.add_argument("--replace", action="store_true", help="Replaces a function of that name.")
-    flags.add_message(command.add_argument_group("inference"), InferenceOptions, inference.OPTIONS)
+    flags.add_message(command.add_argument_group("inference"), InferenceOptions, _FUNCTION_OPTIONS)
 
     parser = root.command("aliases", list_aliases, "[COMMAND]", examples=_EXAMPLES["aliases"])
     parser.command("list", list_aliases)
@@ -82,7 +83,17 @@ def score(arguments: Arguments) -> None:
         else:
             data, names = _read(model, arguments, inputs)
         given = flags.given(arguments, ("to", "key", "overwrite", "workers"))
-        jobs.follow(loom.score(model, data, input_columns=names, **given, **options), arguments)
+        jobs.follow(
+            loom.score(
+                model,
+                data,
+                input_columns=names,
+                **given,
+                **options,
+                **inference.options_for(model, arguments),
+            ),
+            arguments,
+        )
 
 
 def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> tuple[pa.Table, list[str]]:
@@ -108,7 +119,7 @@ def list_functions(arguments: Arguments) -> None:
 
 def create_function(arguments: Arguments) -> None:
     """Make a model a SQL function in all your sessions."""
-    options = flags.given(arguments, ("replace", *inference.OPTIONS))
+    options = flags.given(arguments, ("replace", *_FUNCTION_OPTIONS))
     with console.open_loom(arguments) as loom:
         loom.create_function(arguments.name, model_flags.model_name(arguments.model), **options)
     console.show(arguments, {"created": arguments.name}, "")

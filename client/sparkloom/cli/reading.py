@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom.cli import console, flags
-from sparkloom.cli.columns import Converter, roles_of
+from sparkloom.cli.columns import INPUT_ROLES, Converter, roles_of
 from sparkloom.cli.files import READ_FORMATS, ReadOptions, TableFile, open_table
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom_protos.errors import DataError
@@ -98,7 +98,25 @@ def read_examples(
     renamed: dict[str, str] | None = None,
 ) -> pa.Table:
     """The columns that training reads, under the task's names. `renamed` maps them to the file's."""
-    roles = roles_of(task)
+    return _read(location, arguments, task, roles_of(task), known_labels, renamed)
+
+
+def read_inputs(location: str, arguments: Arguments, task: tasks_pb2.Task, more: Iterable[str]) -> pa.Table:
+    """As `read_examples` without the labels, and with `more` columns as text."""
+    roles = {name: role for name, role in roles_of(task).items() if role in INPUT_ROLES}
+    return _read(
+        location, arguments, task, {name.replace("`", ""): "text" for name in more} | roles, (), None
+    )
+
+
+def _read(
+    location: str,
+    arguments: Arguments,
+    task: tasks_pb2.Task,
+    roles: dict[str, str],
+    known_labels: Sequence[Any],
+    renamed: dict[str, str] | None,
+) -> pa.Table:
     wanted = {name: (renamed or {}).get(name, name) for name in roles}
     with open_file(location, arguments, wanted.values()) as file:
         sources = {name: source_column(file, wanted[name], role) for name, role in roles.items()}

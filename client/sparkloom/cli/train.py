@@ -16,6 +16,7 @@ from sparkloom.cli.columns import roles_of
 from sparkloom.cli.files import labels
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
+from sparkloom.options.inference import inference_options, template_columns
 from sparkloom.options.lora import LoRA
 from sparkloom.options.optimizers import Optimizer
 from sparkloom.options.strategies import Strategy
@@ -34,7 +35,7 @@ _PLAIN = {
     message: [
         name
         for name in message.DESCRIPTOR.fields_by_name
-        if name in plans.TRAIN_OPTIONS and name not in ("optimizer", "strategy", "lora")
+        if name in plans.TRAIN_OPTIONS and name not in ("optimizer", "strategy", "lora", "teacher")
     ]
     for message in (training_pb2.TrainingOptions, training_pb2.ModelOptions, user_code_pb2.Hooks)
 }
@@ -72,6 +73,8 @@ def _add_plan_flags(parser: Parser) -> None:
     add("--name", type=model_flags.model_name, help=known["name"])
     add("--model", metavar="ID", help="A hub id, or the URI of a folder on the cluster.")
     add("--from-model", metavar="NAME", help="A stored model to train further, as topics or topics:2.")
+    add("--teacher", metavar="MODEL", help=known["teacher"])
+    add("--teacher-options", type=flags.json_value, metavar="JSON", help=known["teacher_options"])
     add("--training-arguments", metavar="FILE", help="transformers' TrainingArguments, saved as JSON.")
     model_flags.add_hub_flags(parser.add_argument_group("hub models"))
     model_flags.add_task_flags(parser, "What to learn. With --from-model, that model's task by default.")
@@ -118,10 +121,19 @@ def train(arguments: Arguments) -> None:
             model = model_flags.stored(loom, arguments.from_model)
             known = model.labels
         task = plans.train_message(model, options).task
-        data = reading.read_examples(arguments.file, arguments, task, known)
+        if "teacher" in arguments:
+            loom = loom or stack.enter_context(console.open_loom(arguments))
+            teacher = model_flags.open_model(loom, Arguments(model=arguments.teacher))
+            options |= {"teacher": teacher, **flags.given(arguments, ["teacher_options"])}
+            asked = inference_options(options.get("teacher_options", {}), owner="--teacher-options")
+            data = reading.read_inputs(arguments.file, arguments, task, template_columns(asked))
+        else:
+            data = reading.read_examples(arguments.file, arguments, task, known)
         if "validation" in arguments and "validation" not in options:
             options["validation"] = reading.read_examples(
-                arguments.validation, arguments, *_as_in(data, task)
+                arguments.validation,
+                arguments,
+                *((task, teacher.labels) if "teacher" in options else _as_in(data, task)),
             )
         loom = loom or stack.enter_context(console.open_loom(arguments))
         if getattr(arguments, "dry_run", False):
@@ -135,6 +147,10 @@ def train(arguments: Arguments) -> None:
 
 def _options(arguments: Arguments) -> dict[str, Any]:
     """The arguments of `Loom.train`, checked as far as that needs neither files nor a server."""
+    if "teacher_options" in arguments and (
+        "teacher" not in arguments or not isinstance(arguments.teacher_options, dict)
+    ):
+        raise PlanError("--teacher-options takes a JSON object, and needs --teacher.")
     if "model" in arguments and "from_model" in arguments:
         raise PlanError("Give --model or --from-model, not both.")
     if "task" not in arguments and "from_model" not in arguments:

@@ -1,15 +1,16 @@
-"""Images on the client, as the bytes of their files. Only executors decode them."""
+"""Images on the client: folders of them, and PIL's."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from sparkloom.data.media import file_bytes
 from sparkloom.data.unicode import well_formed
 from sparkloom.transport.paths import local_path
 from sparkloom_protos.errors import DataError, PlanError
@@ -41,23 +42,13 @@ def image_folder(path: str | os.PathLike[str], *, image: str = "image", label: s
             f"{root} holds {size / 2**30:.1f} GiB of images; the limit is {MAX_FOLDER_BYTES >> 30} GiB. Put "
             'them where the cluster can read them, and use spark.read.format("binaryFile").'
         )
-    contents = pa.array((_read(file) for file, _ in files), pa.binary())
+    contents = pa.array((file_bytes(file, "image") for file, _ in files), pa.binary())
     return pa.table({image: contents, label: [well_formed(name) for _, name in files]})
 
 
 def image_bytes(value: Any) -> bytes | None:
     """From bytes, a path on this machine, a PIL image, or a `datasets` image as a dict."""
-    if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():
-        value = value["bytes"] if value.get("bytes") is not None else value.get("path")
-    if value is None:
-        return None
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if isinstance(value, str | os.PathLike):
-        return _read(Path(value).expanduser())
-    if hasattr(value, "getexif"):
-        return _without_loss(value)
-    raise DataError(f"An image must be bytes, a path or a PIL image, not {type(value).__name__}.")
+    return _without_loss(value) if hasattr(value, "getexif") else file_bytes(value, "image")
 
 
 def _without_loss(image: Any) -> bytes:
@@ -81,11 +72,3 @@ def _images_under(folder: Path) -> Iterator[Path]:
             yield from _images_under(entry)
         elif entry.suffix.lower() in SUFFIXES and entry.is_file():
             yield entry
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"Cannot read the image {str(file)[:200]!r} on this machine: {reason}.") from None

@@ -9,12 +9,16 @@ from sparkloom_protos.v1 import text_tasks_pb2
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Task):
-    """A vector for a text. Trained on matching pairs, with the rest of the batch as negatives.
+    """A vector for a text. Trained on scored pairs, or on matching ones with the batch as negatives.
 
     Attributes:
         text: The column of texts.
         text_pair: For training, the column with a text that matches each.
         negative: For training, a column with a text that does not match.
+        score: For training, a column that says how alike each pair is, on any scale.
+        text_prompt: Put before each text, in training and by default in `predict`. It may also name a
+            prompt that the model stores. By default, the model's default prompt.
+        pair_prompt: The same for `text_pair` and `negative`.
         max_length: Tokens past this are cut off. By default, the model's limit.
         pooling: How token vectors become one. By default as a sentence-transformers model says, else mean.
         normalize: Whether vectors have length 1. By default as a sentence-transformers model says, else not.
@@ -24,6 +28,9 @@ class Embedding(Task):
     text: str = input_column("text")
     text_pair: str = training_column("text_pair")
     negative: str | None = training_column(None)
+    score: str | None = training_column(None, cells="numbers")
+    text_prompt: str | None = None
+    pair_prompt: str | None = None
     max_length: int | None = None
     pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None
     normalize: bool | None = None

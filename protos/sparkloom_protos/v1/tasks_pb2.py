@@ -22,20 +22,21 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from sparkloom_protos.v1 import audio_tasks_pb2 as sparkloom__protos_dot_v1_dot_audio__tasks__pb2
 from sparkloom_protos.v1 import text_tasks_pb2 as sparkloom__protos_dot_v1_dot_text__tasks__pb2
 from sparkloom_protos.v1 import user_code_pb2 as sparkloom__protos_dot_v1_dot_user__code__pb2
 from sparkloom_protos.v1 import vision_tasks_pb2 as sparkloom__protos_dot_v1_dot_vision__tasks__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsparkloom_protos/v1/tasks.proto\x12\x0csparkloom.v1\x1a$sparkloom_protos/v1/text_tasks.proto\x1a#sparkloom_protos/v1/user_code.proto\x1a&sparkloom_protos/v1/vision_tasks.proto\"\xf3\x03\n\x04Task\x12?\n\x13text_classification\x18\x01 \x01(\x0b\x32 .sparkloom.v1.TextClassificationH\x00\x12\x41\n\x14token_classification\x18\x02 \x01(\x0b\x32!.sparkloom.v1.TokenClassificationH\x00\x12+\n\tcausal_lm\x18\x03 \x01(\x0b\x32\x16.sparkloom.v1.CausalLMH\x00\x12+\n\tmasked_lm\x18\x04 \x01(\x0b\x32\x16.sparkloom.v1.MaskedLMH\x00\x12(\n\x07seq2seq\x18\x05 \x01(\x0b\x32\x15.sparkloom.v1.Seq2SeqH\x00\x12,\n\tembedding\x18\x06 \x01(\x0b\x32\x17.sparkloom.v1.EmbeddingH\x00\x12\x41\n\x14image_classification\x18\x07 \x01(\x0b\x32!.sparkloom.v1.ImageClassificationH\x00\x12\x39\n\x10object_detection\x18\x08 \x01(\x0b\x32\x1d.sparkloom.v1.ObjectDetectionH\x00\x12/\n\x0b\x63ustom_task\x18\t \x01(\x0b\x32\x18.sparkloom.v1.CustomTaskH\x00\x42\x06\n\x04kind\"\x8b\x02\n\x12TextClassification\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05label\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x16\n\ttext_pair\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x19\n\x0cproblem_type\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nmax_length\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x1a\n\rclass_weights\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\x13\n\x0blabel_names\x18\x07 \x03(\tB\x07\n\x05_textB\x08\n\x06_labelB\x0c\n\n_text_pairB\x0f\n\r_problem_typeB\r\n\x0b_max_lengthB\x10\n\x0e_class_weightsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsparkloom_protos/v1/tasks.proto\x12\x0csparkloom.v1\x1a%sparkloom_protos/v1/audio_tasks.proto\x1a$sparkloom_protos/v1/text_tasks.proto\x1a#sparkloom_protos/v1/user_code.proto\x1a&sparkloom_protos/v1/vision_tasks.proto\"\x99\x06\n\x04Task\x12?\n\x13text_classification\x18\x01 \x01(\x0b\x32 .sparkloom.v1.TextClassificationH\x00\x12\x41\n\x14token_classification\x18\x02 \x01(\x0b\x32!.sparkloom.v1.TokenClassificationH\x00\x12+\n\tcausal_lm\x18\x03 \x01(\x0b\x32\x16.sparkloom.v1.CausalLMH\x00\x12+\n\tmasked_lm\x18\x04 \x01(\x0b\x32\x16.sparkloom.v1.MaskedLMH\x00\x12(\n\x07seq2seq\x18\x05 \x01(\x0b\x32\x15.sparkloom.v1.Seq2SeqH\x00\x12,\n\tembedding\x18\x06 \x01(\x0b\x32\x17.sparkloom.v1.EmbeddingH\x00\x12\x41\n\x14image_classification\x18\x07 \x01(\x0b\x32!.sparkloom.v1.ImageClassificationH\x00\x12\x39\n\x10object_detection\x18\x08 \x01(\x0b\x32\x1d.sparkloom.v1.ObjectDetectionH\x00\x12/\n\x0b\x63ustom_task\x18\t \x01(\x0b\x32\x18.sparkloom.v1.CustomTaskH\x00\x12H\n\x18zero_shot_classification\x18\n \x01(\x0b\x32$.sparkloom.v1.ZeroShotClassificationH\x00\x12,\n\treranking\x18\x0b \x01(\x0b\x32\x17.sparkloom.v1.RerankingH\x00\x12=\n\x12question_answering\x18\x0c \x01(\x0b\x32\x1f.sparkloom.v1.QuestionAnsweringH\x00\x12=\n\x12speech_recognition\x18\r \x01(\x0b\x32\x1f.sparkloom.v1.SpeechRecognitionH\x00\x12.\n\npreference\x18\x0e \x01(\x0b\x32\x18.sparkloom.v1.PreferenceH\x00\x42\x06\n\x04kind\"\x8b\x02\n\x12TextClassification\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05label\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x16\n\ttext_pair\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x19\n\x0cproblem_type\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nmax_length\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x1a\n\rclass_weights\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\x13\n\x0blabel_names\x18\x07 \x03(\tB\x07\n\x05_textB\x08\n\x06_labelB\x0c\n\n_text_pairB\x0f\n\r_problem_typeB\r\n\x0b_max_lengthB\x10\n\x0e_class_weightsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sparkloom_protos.v1.tasks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TASK']._serialized_start=165
-  _globals['_TASK']._serialized_end=664
-  _globals['_TEXTCLASSIFICATION']._serialized_start=667
-  _globals['_TEXTCLASSIFICATION']._serialized_end=934
+  _globals['_TASK']._serialized_start=204
+  _globals['_TASK']._serialized_end=997
+  _globals['_TEXTCLASSIFICATION']._serialized_start=1000
+  _globals['_TEXTCLASSIFICATION']._serialized_end=1267
 # @@protoc_insertion_point(module_scope)

@@ -72,7 +72,7 @@ class Seq2Seq(_message.Message):
     def __init__(self, text: _Optional[str] = ..., label: _Optional[str] = ..., prefix: _Optional[str] = ..., max_length: _Optional[int] = ..., max_target_length: _Optional[int] = ...) -> None: ...
 
 class Embedding(_message.Message):
-    __slots__ = ("text", "text_pair", "negative", "max_length", "pooling", "normalize", "scale")
+    __slots__ = ("text", "text_pair", "negative", "max_length", "pooling", "normalize", "scale", "score", "text_prompt", "pair_prompt")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TEXT_PAIR_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,9 @@ class Embedding(_message.Message):
     POOLING_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PAIR_PROMPT_FIELD_NUMBER: _ClassVar[int]
     text: str
     text_pair: str
     negative: str
@@ -87,4 +90,73 @@ class Embedding(_message.Message):
     pooling: str
     normalize: bool
     scale: float
-    def __init__(self, text: _Optional[str] = ..., text_pair: _Optional[str] = ..., negative: _Optional[str] = ..., max_length: _Optional[int] = ..., pooling: _Optional[str] = ..., normalize: bool = ..., scale: _Optional[float] = ...) -> None: ...
+    score: str
+    text_prompt: str
+    pair_prompt: str
+    def __init__(self, text: _Optional[str] = ..., text_pair: _Optional[str] = ..., negative: _Optional[str] = ..., max_length: _Optional[int] = ..., pooling: _Optional[str] = ..., normalize: bool = ..., scale: _Optional[float] = ..., score: _Optional[str] = ..., text_prompt: _Optional[str] = ..., pair_prompt: _Optional[str] = ...) -> None: ...
+
+class ZeroShotClassification(_message.Message):
+    __slots__ = ("text", "labels", "hypothesis_template", "multi_label", "label", "max_length")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    HYPOTHESIS_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    MULTI_LABEL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    hypothesis_template: str
+    multi_label: bool
+    label: str
+    max_length: int
+    def __init__(self, text: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., hypothesis_template: _Optional[str] = ..., multi_label: bool = ..., label: _Optional[str] = ..., max_length: _Optional[int] = ...) -> None: ...
+
+class Reranking(_message.Message):
+    __slots__ = ("text", "text_pair", "label", "max_length")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_PAIR_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    text_pair: str
+    label: str
+    max_length: int
+    def __init__(self, text: _Optional[str] = ..., text_pair: _Optional[str] = ..., label: _Optional[str] = ..., max_length: _Optional[int] = ...) -> None: ...
+
+class QuestionAnswering(_message.Message):
+    __slots__ = ("question", "context", "answer", "answer_start", "max_length", "stride", "max_answer_length", "allow_no_answer")
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_START_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    MAX_ANSWER_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_NO_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    question: str
+    context: str
+    answer: str
+    answer_start: str
+    max_length: int
+    stride: int
+    max_answer_length: int
+    allow_no_answer: bool
+    def __init__(self, question: _Optional[str] = ..., context: _Optional[str] = ..., answer: _Optional[str] = ..., answer_start: _Optional[str] = ..., max_length: _Optional[int] = ..., stride: _Optional[int] = ..., max_answer_length: _Optional[int] = ..., allow_no_answer: bool = ...) -> None: ...
+
+class Preference(_message.Message):
+    __slots__ = ("prompt", "chosen", "rejected", "beta", "chat", "chat_template_kwargs", "max_length")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    BETA_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    chosen: str
+    rejected: str
+    beta: float
+    chat: bool
+    chat_template_kwargs: str
+    max_length: int
+    def __init__(self, prompt: _Optional[str] = ..., chosen: _Optional[str] = ..., rejected: _Optional[str] = ..., beta: _Optional[float] = ..., chat: bool = ..., chat_template_kwargs: _Optional[str] = ..., max_length: _Optional[int] = ...) -> None: ...

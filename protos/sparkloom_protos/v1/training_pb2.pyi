@@ -166,20 +166,30 @@ class TrainingOptions(_message.Message):
     def __init__(self, epochs: _Optional[float] = ..., max_steps: _Optional[int] = ..., workers: _Optional[int] = ..., batch_size: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., seed: _Optional[int] = ..., validation_fraction: _Optional[float] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., strategy: _Optional[_Union[Strategy, _Mapping]] = ..., exchange: _Optional[str] = ..., warmup_steps: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., lr_scaling: _Optional[str] = ..., max_grad_norm: _Optional[float] = ..., gradient_checkpointing: bool = ..., bf16: bool = ..., shuffle: bool = ..., reshuffle: bool = ..., group_by_length: bool = ..., eval_steps: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., early_stopping_patience: _Optional[int] = ..., metric_for_best_model: _Optional[str] = ..., greater_is_better: bool = ..., load_best_model_at_end: bool = ..., precision: _Optional[str] = ..., shards: _Optional[int] = ..., micro_batch_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("config_overrides", "tokenizer_options", "tokenizer", "from_scratch", "freeze", "lora")
+    __slots__ = ("config_overrides", "tokenizer_options", "tokenizer", "from_scratch", "freeze", "lora", "teacher")
     CONFIG_OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     FROM_SCRATCH_FIELD_NUMBER: _ClassVar[int]
     FREEZE_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
+    TEACHER_FIELD_NUMBER: _ClassVar[int]
     config_overrides: str
     tokenizer_options: str
     tokenizer: _models_pb2.ModelSource
     from_scratch: bool
     freeze: _containers.RepeatedScalarFieldContainer[str]
     lora: LoRA
-    def __init__(self, config_overrides: _Optional[str] = ..., tokenizer_options: _Optional[str] = ..., tokenizer: _Optional[_Union[_models_pb2.ModelSource, _Mapping]] = ..., from_scratch: bool = ..., freeze: _Optional[_Iterable[str]] = ..., lora: _Optional[_Union[LoRA, _Mapping]] = ...) -> None: ...
+    teacher: Teacher
+    def __init__(self, config_overrides: _Optional[str] = ..., tokenizer_options: _Optional[str] = ..., tokenizer: _Optional[_Union[_models_pb2.ModelSource, _Mapping]] = ..., from_scratch: bool = ..., freeze: _Optional[_Iterable[str]] = ..., lora: _Optional[_Union[LoRA, _Mapping]] = ..., teacher: _Optional[_Union[Teacher, _Mapping]] = ...) -> None: ...
+
+class Teacher(_message.Message):
+    __slots__ = ("model", "options")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    model: _models_pb2.ModelRef
+    options: bytes
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., options: _Optional[bytes] = ...) -> None: ...
 
 class LoRA(_message.Message):
     __slots__ = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "freeze_a")

@@ -39,6 +39,14 @@ def scratch_folder() -> str | None:
     return os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
 
 
+def require_extra(extra: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise SetupError(
+                f"An executor lacks the Python package {package!r}. Install sparkloom[{extra}] on every host."
+            )
+
+
 def missing_package(name: str) -> SetupError:
     return SetupError(
         f"An executor lacks the Python package {name!r}. Install it, with sparkloom[server], in the Python "

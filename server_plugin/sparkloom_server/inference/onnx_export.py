@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparkloom_protos.errors import PlanError, SetupError
+from sparkloom_protos.errors import PlanError
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
-from sparkloom_server.executor.environment import scratch_folder
+from sparkloom_server.executor.environment import require_extra, scratch_folder
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Files
 from sparkloom_server.tasks.base import Graph
@@ -25,11 +25,7 @@ _TOLERANCE = 1e-3
 
 
 def export_onnx(model_spec: ModelSpec, target: str, channel: Channel) -> Files:
-    try:
-        import onnxruntime  # noqa: F401
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise SetupError(f"An executor lacks {error.name}. Install sparkloom[onnx] on every host.") from None
+    require_extra("onnx", "onnxruntime", "onnxscript")
     claim_device()
     task: Any = model_spec.plan(channel.store)
     model = task.load_model(for_training=False).eval()

@@ -37,6 +37,9 @@ class Engine(Protocol):
     ) -> list[list[Completion]]:
         """Each prompt's completions. `positions` is the most tokens that the model can take."""
 
+    def generate_tokens(self, **inputs: Any) -> torch.Tensor:
+        """transformers' own `generate`, for a model that does not start from text."""
+
     def choose(
         self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
     ) -> np.ndarray:

@@ -23,6 +23,7 @@ from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.head_start import HeadStart, load_with_rows
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.models.weights import save_in_parts
+from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.labels import Labels
 
 Spec = TypeVar("Spec", bound=Message)
@@ -136,6 +137,23 @@ class TrainableTask(InferenceTask[Spec]):
     # Whether it has the objective of that name, so that replicas need one another's examples.
     in_batch_negatives: ClassVar[bool] = False
     tags_tokens: ClassVar[bool] = False
+    # False for a task that can only be evaluated.
+    trains: ClassVar[bool] = True
+    # For the default objective: whether a batch's loss is the sum of its rows', so that it can run in parts.
+    separable: ClassVar[bool] = False
+    # Whether `annotate` needs to be called.
+    annotates: ClassVar[bool] = False
+    # Roles in which a null means "none", rather than a row to skip. The task sees "", [] or 0.
+    nullable_roles: ClassVar[frozenset[str]] = NULLABLE_ROLES
+    # For the defaults of a job and the estimate of its memory. 0 epochs lets the size of the data decide.
+    usual_epochs: ClassVar[int] = 0
+    lr_factor: ClassVar[float] = 1
+    texts_per_example: ClassVar[int] = 1
+
+    @classmethod
+    def has_negatives(cls, spec: Any) -> bool:
+        """For a task whose options decide `in_batch_negatives`."""
+        return cls.in_batch_negatives
 
     # The coordinator calls these too.
 
@@ -181,6 +199,10 @@ class TrainableTask(InferenceTask[Spec]):
     def encode_for_evaluation(self, rows: pa.Table) -> Encoded:
         """As `encode`, for a task whose training examples cut or join rows."""
         return self.encode(rows)
+
+    def annotate(self, engine: Engine, examples: pa.Table) -> pa.Table:
+        """Adds to training examples what the model says of them before it is trained. Runs once a job."""
+        return examples
 
     def show(self, rows: pa.Table) -> Iterator[list[Span]]:
         """The examples that `encode` makes of the rows, as `job.examples()` shows them."""

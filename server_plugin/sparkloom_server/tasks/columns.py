@@ -18,6 +18,29 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def require_files(schema: pa.Schema, role: str) -> None:
+    """Bytes, or a struct with them as `datasets` has it."""
+    kind = schema.field(role).type
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+        raise DataError(
+            f"The {role} column holds {kind}, not the bytes of {role} files. Read them with "
+            'spark.read.format("binaryFile"), whose column is "content".'
+        )
+
+
+def files_of(rows: pa.Table, role: str) -> pa.ChunkedArray:
+    require_files(rows.schema, role)
+    return (
+        rows.select([role]).flatten()[f"{role}.bytes"] if pa.types.is_struct(rows[role].type) else rows[role]
+    )
+
+
 def require_text(schema: pa.Schema, role: str) -> None:
     kind = schema.field(role).type
     if not is_text(kind):

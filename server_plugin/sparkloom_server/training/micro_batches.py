@@ -32,4 +32,4 @@ def micro_batches(batch: Batch, tokens: int, shards: int) -> list[Batch]:
     rows = row_count(batch)
     if not rows or "input_ids" not in batch:
         return [batch]
-    return split_rows(batch, math.ceil(rows / (max(1, tokens // batch["input_ids"].shape[-1]) * shards)))
+    return split_rows(batch, math.ceil(rows / (max(1, tokens // batch["input_ids"][0].numel()) * shards)))

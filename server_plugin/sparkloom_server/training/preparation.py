@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+import torch
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.executor.capacity import Capacity, measure_capacity
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
+from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION
+from sparkloom_server.inference.loaded import with_engine
+from sparkloom_server.store.progress import doing
 from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
@@ -41,7 +49,7 @@ def prepare_share(
     channel: Channel,
 ) -> PreparedShare:
     """The first `builders` tasks build the model, so that training finds it in their processes."""
-    share, device = PreparedShare(), claim_device()
+    share, device, model = PreparedShare(), claim_device(), None
     if options.shards > 1:
         if channel.index == 0:
             paged = PagedModel(trainable(open_task(model_spec, channel.store)), options.seed).module
@@ -53,8 +61,25 @@ def prepare_share(
             share.round_zero, share.slices = _round_zero(job_folder, model, channel), model.state.slices
             share.weights = model.weights
     share.capacity = measure_capacity()
+    task = trainable(open_task(model_spec, channel.store))
+
+    @cache
+    def engine() -> Any:
+        """Of the model as training will start from it. Under shards no slot can train it whole."""
+        if options.shards > 1:
+            return with_engine(trainable(open_task(model_spec, channel.store)), device, DEFAULT_PRECISION)[1]
+        return (model or build_model(model_spec, options, channel.store, device)).engine
+
+    @torch.no_grad()
+    def annotate(examples: pa.Table) -> pa.Table:
+        engine().module.eval()
+        with doing("scoring the data with the model as it starts"):
+            return task.annotate(engine(), examples)
+
+    folder = f"{job_folder}/examples"
     share.encoded = [
-        encode_blocks(model_spec, rows, f"{job_folder}/examples", channel.store) for rows in ranges
+        encode_blocks(model_spec, rows, folder, channel.store, annotate if task.annotates else None)
+        for rows in ranges
     ]
     return share
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from sparkloom_protos.errors import PlanError
 from sparkloom_server.models.paging import page_out
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import kind_of, task_class
@@ -37,6 +39,9 @@ class JobProfile:
     generates_text: bool = False
     in_batch_negatives: bool = False
     tags_tokens: bool = False
+    # The task's own. 0 epochs lets the size of the data decide.
+    usual_epochs: int = 0
+    lr_factor: float = 1
     # Whether hooks of the user's make the batches or the loss, and the optimizer.
     own_loss: bool = False
     own_optimizer: bool = False
@@ -49,14 +54,19 @@ class JobProfile:
 
 
 def profile_job(model_spec: ModelSpec) -> JobProfile:
-    task, hooks = task_class(kind_of(model_spec.task)), model_spec.hooks
+    kind, hooks = kind_of(model_spec.task), model_spec.hooks
+    task: Any = task_class(kind)
+    if not getattr(task, "trains", False):
+        raise PlanError(f"The task {task.__name__} only predicts, so it cannot be used to train.")
     return JobProfile(
         lora=model_spec.options.HasField("lora"),
         from_scratch=model_spec.options.from_scratch,
         classes=len(model_spec.labels or ()),
         generates_text=task.generates_text,
-        in_batch_negatives=getattr(task, "in_batch_negatives", False),
-        tags_tokens=getattr(task, "tags_tokens", False),
+        in_batch_negatives=task.has_negatives(getattr(model_spec.task, kind)),
+        tags_tokens=task.tags_tokens,
+        usual_epochs=task.usual_epochs,
+        lr_factor=task.lr_factor,
         own_loss=hooks.HasField("loss_fn") or hooks.HasField("collate_fn"),
         own_optimizer=hooks.HasField("optimizer_fn"),
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import sparkloom as sl
+from tests.server.tasks.audio import recordings
 from tests.server.tasks.text import text_models
 from tests.server.tasks.vision import pictures
 from tests.topics import TOPIC_WORDS, tiny_encoder, topic_rows
@@ -15,7 +16,7 @@ class Case:
     task: sl.Task
     # Makes the base model's folder.
     model: Callable
-    # From a count and a seed to rows. A row's first column is the model's input.
+    # From a count and a seed to rows. A row's first `inputs` columns are the model's input.
     rows: Callable
     # The transformers class that opens a download.
     auto_class: str | None
@@ -24,6 +25,15 @@ class Case:
     blank: object = ""
     options: dict = field(default_factory=dict)
     lr: float = 5e-3
+    inputs: int = 1
+    # Whether a download's files say what its task is.
+    recognised: bool = True
+    # Whether the training loss measures the gain on the job's own start, and so begins anew in each job.
+    relative_loss: bool = False
+
+    @property
+    def kind(self):
+        return self.task._kind.replace("_", "-")
 
 
 def _topics(first, second):
@@ -46,6 +56,25 @@ def _with_blanks(count, seed):
 def _pairs(count, seed):
     rows = topic_rows(count, seed=seed)
     return [{"query": row["text"], "match": " ".join(TOPIC_WORDS[row["label"]])} for row in rows]
+
+
+def _scored_pairs(count, seed):
+    """Every other row pairs a text with the words of its own topic."""
+    rows, topics = topic_rows(count, seed=seed), list(TOPIC_WORDS)
+    return [
+        {"query": row["text"], "match": " ".join(TOPIC_WORDS[topic]), "fits": int(topic == row["label"])}
+        for number, row in enumerate(rows)
+        for topic in [topics[(number + number % 2) % 3]]
+    ]
+
+
+def _questions(count, seed):
+    rows = topic_rows(count, seed=seed)
+    return [{"asked": "yes", "page": f"the {row['text']} park", "found": "park"} for row in rows]
+
+
+def _preferences(count, seed):
+    return [{"ask": row["text"], "good": "yes", "bad": "no"} for row in topic_rows(count, seed=seed)]
 
 
 def _pictures(*columns):
@@ -109,6 +138,55 @@ CASES = {
     "embedding": Case(
         sl.Embedding(text="query", text_pair="match"), tiny_encoder, _pairs, "AutoModel", {"accuracy", "mrr"}
     ),
+    "embedding-with-scores": Case(
+        sl.Embedding(text="query", text_pair="match", score="fits"),
+        tiny_encoder,
+        _scored_pairs,
+        "AutoModel",
+        {"spearman", "pearson"},
+    ),
+    "reranking": Case(
+        sl.Reranking(text="query", text_pair="match", label="fits"),
+        tiny_encoder,
+        lambda count, seed: [{**row, "fits": "cat" in row["match"]} for row in _scored_pairs(count, seed)],
+        "AutoModelForSequenceClassification",
+        {"map", "mrr", "ndcg"},
+        inputs=2,
+        recognised=False,
+    ),
+    "question-answering": Case(
+        sl.QuestionAnswering(question="asked", context="page", answer="found"),
+        tiny_encoder,
+        _questions,
+        "AutoModelForQuestionAnswering",
+        {"exact_match", "f1"},
+        inputs=2,
+    ),
+    "preference": Case(
+        sl.Preference(prompt="ask", chosen="good", rejected="bad"),
+        text_models.causal,
+        _preferences,
+        "AutoModelForCausalLM",
+        {"accuracy", "margin"},
+        options={"max_new_tokens": 6},
+        lr=1e-3,
+        recognised=False,
+        relative_loss=True,
+    ),
+    **{
+        f"speech-recognition-{name}": Case(
+            sl.SpeechRecognition(audio="sound", label="said"),
+            model,
+            recordings.spoken_rows,
+            auto_class,
+            {"wer", "cer"},
+            blank=b"",
+        )
+        for name, model, auto_class in [
+            ("ctc", recordings.tiny_ctc, "AutoModelForCTC"),
+            ("whisper", recordings.tiny_whisper, "AutoModelForSpeechSeq2Seq"),
+        ]
+    },
     "image-classification": Case(
         sl.ImageClassification(image="photo", label="its label"),
         lambda: pictures.tiny_image_model("vit"),
@@ -135,5 +213,6 @@ CASES = {
         None,
         _CLASSES,
         blank=[None, None],
+        recognised=False,
     ),
 }

@@ -1,6 +1,7 @@
 """What every task that trains does, through a real server."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 
 import pytest
 import transformers
@@ -22,7 +23,7 @@ class Trained:
     job: sl.Job
     model: sl.Model
     held_out: list[dict]
-    column: str
+    columns: list[str]
     inputs: list
     predictions: list
 
@@ -31,11 +32,11 @@ class Trained:
 def trained(request, loom):
     case = CASES[request.param]
     rows, held_out = case.rows(ROWS, 0), case.rows(12, 1)
-    column = next(iter(rows[0]))
+    columns = list(rows[0])[: case.inputs]
     job, model = train(
         loom,
         case.model(),
-        [*rows, {**rows[0], column: None}],
+        [*rows, {**rows[0], columns[0]: None}],
         task=case.task,
         name=f"contract-{request.param}",
         validation=held_out,
@@ -46,16 +47,16 @@ def trained(request, loom):
         optimizer=sl.AdamW(lr=case.lr),
         strategy=sl.FedAvg(),
     )
-    inputs = [row[column] for row in held_out]
+    inputs = list(map(itemgetter(*columns), held_out))
     return Trained(
-        request.param, case, job, model, held_out, column, inputs, model.predict(inputs, **case.options)
+        request.param, case, job, model, held_out, columns, inputs, model.predict(inputs, **case.options)
     )
 
 
 def test_every_task_that_trains_has_a_case():
     on_the_wire = {field.name.replace("_", "-") for field in tasks_pb2.Task.DESCRIPTOR.fields}
     assert set(TASKS) == on_the_wire
-    assert set(CASES) == {name for name, task in TASKS.items() if task._trains}
+    assert {case.kind for case in CASES.values()} == {name for name, task in TASKS.items() if task._trains}
 
 
 def test_training_lowers_the_loss_and_counts_null_rows(trained):
@@ -64,11 +65,11 @@ def test_training_lowers_the_loss_and_counts_null_rows(trained):
     assert history[-1]["metrics"]["loss"] < history[0]["metrics"]["loss"]
     counts = trained.job.info()["counts"]
     assert (counts["examples"], counts["skipped_rows"]) == (ROWS, 1)
-    assert (trained.model.task, trained.model.input_columns) == (trained.name, [trained.column])
+    assert (trained.model.task, trained.model.input_columns) == (trained.case.kind, trained.columns)
 
 
 def test_evaluation_in_any_partitions_equals_the_jobs_validation(loom, trained):
-    with_null = [*trained.held_out, {**trained.held_out[0], trained.column: None}]
+    with_null = [*trained.held_out, {**trained.held_out[0], trained.columns[0]: None}]
     metrics = trained.model.evaluate(loom.spark.createDataFrame(as_arrow(with_null)).repartition(3))
     assert set(metrics) == {"loss", *trained.case.metrics}
     assert metrics == near(trained.model.metrics)
@@ -77,11 +78,15 @@ def test_evaluation_in_any_partitions_equals_the_jobs_validation(loom, trained):
 
 def test_transform_a_column_and_sql_equal_predict(loom, trained):
     model, options = trained.model, trained.case.options
-    rows = [{"row": row, trained.column: value} for row, value in enumerate([*trained.inputs, None])]
+    rows = [
+        {"row": number, **{column: row.get(column) for column in trained.columns}}
+        for number, row in enumerate([*trained.held_out, {}])
+    ]
     frame = loom.spark.createDataFrame(as_arrow(rows)).repartition(3)
     model.register("contract", **options)
-    scored = model.transform(frame, **options).withColumn("column", model(trained.column, **options))
-    scored = loom.spark.sql(f"SELECT *, contract({trained.column}) AS sql FROM {{rows}}", rows=scored)
+    scored = model.transform(frame, **options).withColumn("column", model(*trained.columns, **options))
+    arguments = ", ".join(trained.columns)
+    scored = loom.spark.sql(f"SELECT *, contract({arguments}) AS sql FROM {{rows}}", rows=scored)
     table = scored.toArrow().sort_by("row")
     for way in ("prediction", "column", "sql"):
         assert table[way].to_pylist() == near([*trained.predictions, None]), way
@@ -90,7 +95,8 @@ def test_transform_a_column_and_sql_equal_predict(loom, trained):
 
 def test_null_blank_and_no_input(trained):
     model, options = trained.model, trained.case.options
-    missing, first, blank = model.predict([None, trained.inputs[0], trained.case.blank], **options)
+    empty = itemgetter(*trained.columns)(dict.fromkeys(trained.columns, trained.case.blank))
+    missing, first, blank = model.predict([None, trained.inputs[0], empty], **options)
     assert (missing, first) == (None, near(trained.predictions[0]))
     reads_text = trained.case.blank in ("", [])
     assert (blank is not None) == reads_text
@@ -111,9 +117,9 @@ def test_a_download_opens_without_sparkloom_and_goes_back_up(loom, trained, tmp_
         assert not any(report.values())
     else:
         small_network().load_state_dict(weights_in(folder))
-    task = None if case.auto_class else case.task
+    task = None if case.recognised else case.task
     again = loom.upload(folder, name=f"again-{trained.name}", task=task, progress=False)
-    assert again.task == trained.name
+    assert again.task == case.kind
     assert again.predict(trained.inputs, **case.options) == near(trained.predictions)
 
 
@@ -135,6 +141,9 @@ def test_a_stored_model_trains_further_in_waves(loom, trained):
         strategy=sl.FedAvg(),
     )
     assert (further.version, further.labels) == (trained.model.version + 1, trained.model.labels)
-    assert job.history()[0]["loss"] < trained.job.history()[0]["loss"]
+    first, earlier = job.history()[0], trained.job.history()[0]
+    if case.relative_loss:
+        first, earlier = first["metrics"], earlier["metrics"]
+    assert first["loss"] < earlier["loss"]
     assert further.metrics["loss"] != trained.model.metrics["loss"]
     assert further.evaluate(trained.held_out) == near(further.metrics, 1e-3)

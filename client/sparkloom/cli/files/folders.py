@@ -1,4 +1,4 @@
-"""Folders: the part files that Spark writes, and images sorted into a subfolder for each label."""
+"""Folders: the part files that Spark writes, and images or recordings with a subfolder for each label."""
 
 from __future__ import annotations
 
@@ -25,31 +25,31 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(filter(is_visible, folder.rglob("*")))
 
 
-def list_images(folder: Path, images: list[Path]) -> TableFile:
-    """`image` is the path within the folder, and `label` the subfolder that it starts with."""
-    paths = [image.relative_to(folder) for image in images]
+def list_files(folder: Path, files: list[Path], column: str) -> TableFile:
+    """`column` is the path within the folder, and `label` the subfolder that it starts with."""
+    paths = [file.relative_to(folder) for file in files]
     for name in map(str, paths):
         if (readable := well_formed(name)) != name:
             raise DataError(f"The name of {readable!r} in {folder} is not UTF-8. Rename it.")
-    columns: dict[str, list[str | None]] = {"image": [path.as_posix() for path in paths]}
+    columns: dict[str, list[str | None]] = {column: [path.as_posix() for path in paths]}
     if any(len(path.parts) > 1 for path in paths):
         columns["label"] = [path.parts[0] if len(path.parts) > 1 else None for path in paths]
     table = pa.table(columns)
 
     def batches() -> Iterator[Rows]:
         for chunk in chunks(range(len(table))):
-            yield Rows.numbered(table.take(chunk), f"{folder}, image", [index + 1 for index in chunk])
+            yield Rows.numbered(table.take(chunk), f"{folder}, {column}", [index + 1 for index in chunk])
 
     return TableFile(
         name=str(folder), format="images", schema=table.schema, num_rows=len(table), batches=batches
     )
 
 
-def name_image_column(metadata: TableFile) -> TableFile:
-    """Call the column of paths `image`, as `list_images` does."""
-    if "image" in metadata.schema.names:
+def name_path_column(metadata: TableFile, column: str) -> TableFile:
+    """Names the column of paths as `list_files` does."""
+    if column in metadata.schema.names:
         return metadata
-    names = {metadata.column("file_name"): "image"}
+    names = {metadata.column("file_name"): column}
 
     def batches() -> Iterator[Rows]:
         return (Rows(rows.table.rename_columns(names), rows.place) for rows in metadata.batches())

@@ -18,6 +18,7 @@ from sparkloom.cli.files.source import Source, open_source
 from sparkloom.cli.files.table import ReadOptions, TableFile
 from sparkloom.cli.files.workbook import read_workbook
 from sparkloom.data.images import SUFFIXES as IMAGE_SUFFIXES
+from sparkloom.data.media import AUDIO_SUFFIXES
 from sparkloom_protos.errors import DataError
 
 READ_FORMATS: dict[str, Callable[[Source], TableFile]] = {
@@ -116,16 +117,21 @@ def _is_json_row(line: str, *, alone: bool) -> bool:
 def _read_folder(folder: Path, options: ReadOptions) -> TableFile:
     files = folders.visible_files(folder)
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    recordings = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+    # An album's cover is no reason to read it as images.
+    column, media = ("audio", recordings) if len(recordings) > len(images) else ("image", images)
     tables = [path for path in files if format_of_name(path) and path.stat().st_size]
-    if images:
-        # The layout of `datasets`: the images' paths are in the `file_name` column of a metadata file.
+    if media:
+        # The layout of `datasets`: the files' paths are in the `file_name` column of a metadata file.
         tables = [path for path in tables if path.parent == folder and path.stem == "metadata"]
         if not tables:
-            return folders.list_images(folder, images)
+            return folders.list_files(folder, media, column)
         options = replace(options, wanted=(*options.wanted, "file_name"))
-        return folders.name_image_column(_read(Source(tables[0], str(tables[0]), options)))
+        return folders.name_path_column(_read(Source(tables[0], str(tables[0]), options)), column)
     if not tables:
-        raise DataError(f"The folder {folder} holds no images and no CSV, JSON or Parquet files.")
+        raise DataError(
+            f"The folder {folder} holds no images or recordings, and no CSV, JSON or Parquet files."
+        )
     if len({format_of_name(path) for path in tables}) > 1:
         raise DataError(f"The folder {folder} holds files of several formats. Name one file.")
     return folders.join_parts(folder, [_read(Source(path, str(path), options)) for path in tables])

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sparkloom.cli.files import limits
+from sparkloom.cli.files import limits, squad
 from sparkloom.cli.files.records import Record, table_of_records
 from sparkloom.cli.files.source import BLOCK_BYTES, Source
 from sparkloom.cli.files.table import TableFile
@@ -28,6 +28,8 @@ def read_json(source: Source) -> TableFile:
             source.name, characters, values, "Save it as JSON Lines, with a row on each line."
         )
     items = _items(_parse("".join(source.pieces(characters)), source, 1))
+    if squad.is_squad(items):
+        items = squad.questions_in(items, source.name)
 
     def records() -> Iterator[Record]:
         return ((n, _record(item, f"{source.name}, record {n}")) for n, item in enumerate(items, 1))

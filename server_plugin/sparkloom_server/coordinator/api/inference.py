@@ -71,7 +71,7 @@ class InferenceHandlers:
             if role not in columns:
                 raise PlanError(f"evaluate has no option {role!r} for this model. {suggest(role, columns)}")
         columns = {**columns, **wanted.columns}
-        frame, schema = self._snapshots.frame(request.caller, session, wanted.data, columns, scratch)
+        frame, schema = self._snapshots.frame(request.caller, session, task, columns, scratch, wanted.data)
         task.settle(schema)
         tally = TallyPartition(model, schema, wanted.batch_size, self._generating(task, wanted))
         tallies = plans.map_in_arrow(frame, schema.names, tally, STEP_SCHEMA).repartition(1)

@@ -14,7 +14,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.training_pb2 import Table
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.store.class_names import with_class_names
-from sparkloom_server.tasks.columns import NULLABLE_ROLES, is_list, is_text
+from sparkloom_server.tasks.columns import is_list, is_number, is_text
 
 
 def by_role(
@@ -23,10 +23,11 @@ def by_role(
     class_names: Mapping[str, Sequence[str]],
     *,
     as_text: Collection[str] = (),
+    nullable: Collection[str] = (),
 ) -> tuple[DataFrame, pa.Schema]:
     """`class_names` says, by column, what integers stand for. The schema carries it on.
 
-    The roles in `as_text` are cast to strings.
+    The roles in `as_text` are cast to strings. In those in `nullable`, an empty value stands for null.
     """
     frame = _with_nested_fields(frame, columns.values())
     fields = frame.schema.fields
@@ -39,16 +40,23 @@ def by_role(
         )
         for role, name in found.items()
     )
-    chosen = {role: _column(name, schema.field(role)) for role, name in found.items()}
+    chosen = {
+        role: _without_nulls(name, schema.field(role).type)
+        if role in nullable
+        else functions.col(quoted(name))
+        for role, name in found.items()
+    }
     cast = (each.cast("string") if role in as_text else each for role, each in chosen.items())
     return frame.select(*(each.alias(role) for role, each in zip(chosen, cast, strict=True))), schema
 
 
-def _column(name: str, role: pa.Field) -> Column:
+def _without_nulls(name: str, kind: pa.DataType) -> Column:
     column = functions.col(quoted(name))
-    if role.name in NULLABLE_ROLES and (is_list(role.type) or is_text(role.type) or role.type == pa.null()):
-        column = functions.coalesce(column, functions.array() if is_list(role.type) else functions.lit(""))
-    return column
+    if is_list(kind):
+        return functions.coalesce(column, functions.array())
+    if is_number(kind):
+        return functions.coalesce(column, functions.lit(0).cast("tinyint"))
+    return functions.coalesce(column, functions.lit("")) if is_text(kind) or kind == pa.null() else column
 
 
 def class_names_in(table: Table) -> dict[str, Sequence[str]]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from sparkloom_protos.rules import shuffles
 from sparkloom_protos.v1.training_pb2 import Table, Train
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.ingest import frames, hub_datasets, row_order, small_tables
+from sparkloom_server.coordinator.ingest.teaching import Teaching
 from sparkloom_server.coordinator.ingest.validation_classes import with_unseen
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
@@ -26,6 +28,7 @@ from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.store.tables import Block, StoredTable, put_table
 from sparkloom_server.tasks.base import TrainableTask
+from sparkloom_server.tasks.heads.task import TEACHER
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.training.data.snapshot import (
     ROW_HASH,
@@ -53,9 +56,12 @@ class Snapshots:
         """`check` gets the schema of the training table and of any validation table, before a row is read."""
         store, columns = self._environment.store, task.training_columns()
         tables = [plan.data, *([plan.validation] if plan.HasField("validation") else [])]
+        taught = plan.model_options.HasField("teacher")
+        teaching = Teaching(plan.model_options.teacher, task.input_columns()) if taught else None
         seed = plan.options.seed if shuffles(plan.options) else None
         with self._sessions.of_caller(caller) as session:
-            training, *validation = [self.frame(caller, session, table, columns, folder) for table in tables]
+            frame = partial(self.frame, caller, session, task, columns, folder)
+            training, *validation = frame(plan.data, teaching), *map(frame, tables[1:])
             check([schema for _, schema in (training, *validation)])
             role = task.class_role()
             copy = CopyPartition(self._environment, folder, role, task.packages, training[1])
@@ -88,24 +94,34 @@ class Snapshots:
         )
 
     def frame(
-        self, caller: Caller, session: SparkSession, table: Table, columns: dict[str, str], folder: str
+        self,
+        caller: Caller,
+        session: SparkSession,
+        task: TrainableTask[Any],
+        columns: dict[str, str],
+        folder: str,
+        table: Table,
+        teaching: Teaching | None = None,
     ) -> tuple[DataFrame, pa.Schema]:
         """A data set's rows are kept in `folder`."""
+        class_names: Mapping[str, Sequence[str]]
         if table.HasField("hub_dataset"):
-            loaded, class_names = hub_datasets.load(
+            frame, class_names = hub_datasets.load(
                 self._config.quota(caller.user),
                 self._environment,
                 session,
                 table.hub_dataset,
-                columns.values(),
+                teaching.columns_read if teaching else columns.values(),
                 f"{folder}/loaded",
             )
-            return frames.by_role(loaded, columns, class_names)
-        if not table.relation:
+        elif table.relation:
+            frame, class_names = plans.callers_frame(session, table.relation), frames.class_names_in(table)
+            frames.refuse_stream(frame)
+        else:
             raise PlanError("The plan has no data.")
-        frame = plans.callers_frame(session, table.relation)
-        frames.refuse_stream(frame)
-        return frames.by_role(frame, columns, frames.class_names_in(table))
+        if teaching:
+            frame, columns = teaching.label(frame)
+        return frames.by_role(frame, columns, class_names, nullable=task.nullable_roles)
 
 
 def copy_every_row(environment: Environment, folder: str, frame: DataFrame, schema: pa.Schema) -> StoredTable:
@@ -122,7 +138,9 @@ def _copy(
     copy: CopyPartition, purpose: str, frame: DataFrame, seed: int | None
 ) -> tuple[StoredTable, Counter[Any], int, LabelSummary]:
     """In the order that `seed` gives, or else in the frame's own."""
-    frame = row_order.with_hashes(frame, copy.schema, seed)
+    # A teacher's probabilities differ in their last digits from one run to the next.
+    hashed = pa.schema(field for field in copy.schema if field.name != TEACHER)
+    frame = row_order.with_hashes(frame, hashed, seed)
     if (table := small_tables.read_if_small(frame)) is not None:
         parts = [copy.copy(0, (table if seed is None else row_order.shuffle_table(table)).to_batches())]
     else:

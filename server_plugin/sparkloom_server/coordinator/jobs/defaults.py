@@ -36,6 +36,8 @@ def epochs(profile: JobProfile, examples: int) -> tuple[int, str]:
         return _GENERATION_EPOCHS, "a model that writes text soon learns its examples by heart"
     if profile.in_batch_negatives and not profile.from_scratch:
         return _USUAL_EPOCHS, "an embedding model has no new head to train"
+    if profile.usual_epochs and not profile.from_scratch:
+        return profile.usual_epochs, "the model knows its task, and has no new head to train"
     wanted = _EPOCHS_AT_ONE_EXAMPLE_A_CLASS / math.sqrt(max(1, examples / max(2, profile.classes)))
     reason = f"there are {examples:,} example(s)" + f" of {profile.classes:,} classes" * (profile.classes > 1)
     if profile.from_scratch:
@@ -72,6 +74,8 @@ def learning_rate(profile: JobProfile) -> tuple[float, str]:
         lr, reason = lr * _NEW_WEIGHTS_LR_FACTOR, f"{reason}, and {method} needs a higher rate"
     if profile.tags_tokens:
         lr, reason = lr / _TAGGER_STEPS_FACTOR, f"{reason}, and a tagger takes smaller steps"
+    if profile.lr_factor != 1:
+        lr, reason = lr * profile.lr_factor, f"{reason}, and this task takes {profile.lr_factor:g} of that"
     # Rounded, so that the last digits of a sum on another machine do not change the job.
     return float(f"{min(lr, _HIGHEST_LR):.1e}"), reason
 

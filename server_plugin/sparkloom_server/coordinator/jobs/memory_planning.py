@@ -35,9 +35,8 @@ def demand_of(model_spec: ModelSpec, outline: Outline, tokens: int = 0) -> Deman
     return Demand(
         shape,
         options.lora if options.HasField("lora") else None,
-        # A pair's two texts.
-        tokens * (2 if profile.in_batch_negatives else 1),
-        predicts_tokens=getattr(task_class(kind), "objective", "") == "token_cross_entropy"
+        tokens * getattr(task_class(kind), "texts_per_example", 1),
+        predicts_tokens=getattr(task_class(kind), "objective", "") in ("token_cross_entropy", "dpo")
         and not profile.tags_tokens,
         splits_batches=bool(shape.vocabulary) and not (profile.in_batch_negatives or profile.own_loss),
     )

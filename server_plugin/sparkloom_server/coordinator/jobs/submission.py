@@ -29,6 +29,8 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
 from sparkloom_server.coordinator.tenancy.records import QUEUED, SUBMITTING, JobRecord, Snapshot
 from sparkloom_server.tasks.base import TrainableTask, trainable
+from sparkloom_server.tasks.heads.regression import REGRESSION
+from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.profile import profile_job
@@ -62,6 +64,8 @@ class Submitter:
         base, model_spec = self._model(access, plan)
         task = trainable(model_spec.plan(namespace.store))
         policy.check_model_config(self._config, task.folder.config)
+        if plan.model_options.HasField("teacher"):
+            _check_student(task)
         record = JobRecord(
             id=job_id,
             owner=caller.user,
@@ -171,12 +175,23 @@ class Submitter:
         )
 
 
+def _check_student(task: TrainableTask[Any]) -> None:
+    if not isinstance(task, HeadTask):
+        raise PlanError("Only TextClassification and ImageClassification learn from a teacher.")
+    if task.spec.class_weights or task.spec.problem_type == REGRESSION:
+        raise PlanError(
+            "A teacher gives the probabilities of classes. Leave out class_weights and regression."
+        )
+
+
 def _earlier_snapshot(namespace: Namespace, plan: Train) -> Snapshot | None:
     if not plan.HasField("data_of_job"):
         return None
     earlier = namespace.jobs.get(plan.data_of_job)
     if earlier is None or earlier.snapshot is None:
         raise NotFoundError(f"There is no job {plan.data_of_job!r} whose data is still kept.")
+    if earlier.model_spec.options.teacher != plan.model_options.teacher:
+        raise PlanError("Jobs that share one copy of the data must have the same teacher.")
     return earlier.snapshot
 
 

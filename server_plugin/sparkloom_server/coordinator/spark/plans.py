@@ -11,13 +11,17 @@ import pyarrow as pa
 from google.protobuf import any_pb2
 from pyspark.serializers import CloudPickleSerializer
 from pyspark.sql.connect import proto
+from pyspark.sql.connect.column import Column
 from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.plan import LogicalPlan
 from pyspark.sql.connect.session import SparkSession
 from pyspark.sql.connect.types import pyspark_types_to_proto_types
 from pyspark.util import PythonEvalType
 
+from sparkloom_protos import PROTOCOL_VERSION
 from sparkloom_protos.columns import quoted
+from sparkloom_protos.v1.inference_pb2 import ModelCall
+from sparkloom_protos.v1.service_pb2 import Call
 from sparkloom_server import spark_versions
 from sparkloom_server.executor.environment import PYTHON_VERSION
 
@@ -96,6 +100,17 @@ def call_expression(udf: proto.CommonInlineUserDefinedFunction, name: str, argum
     udf.function_name = name
     udf.arguments.extend(proto.Expression.FromString(argument) for argument in arguments)
     return proto.Expression(common_inline_user_defined_function=udf).SerializeToString()
+
+
+def with_model_column(frame: DataFrame, name: str, call: ModelCall, arguments: list[Column]) -> DataFrame:
+    """As a client would ask for it, and so with the rights of the session's user."""
+    envelope = Call(client={"protocol_version": PROTOCOL_VERSION}, call=call)
+    envelope.call.arguments.extend(
+        each.to_plan(frame.sparkSession.client).SerializeToString() for each in arguments
+    )
+    relation = proto.Relation(with_columns={"input": relation_of(frame)})
+    relation.with_columns.aliases.add(name=[name]).expr.extension.Pack(envelope)
+    return DataFrame(_Given(relation), frame.sparkSession)
 
 
 def one_value(value: bytes) -> bytes:

@@ -30,7 +30,9 @@ def _set_fields(value: Any) -> Any:
     """Unlike protobuf's own JSON, which writes 64-bit integers as strings."""
     if not isinstance(value, Message):
         return value if isinstance(value, str | int | float) else list(value)
-    fields = {field.name: _set_fields(item) for field, item in value.ListFields()}
+    fields = {
+        field.name: _set_fields(item) for field, item in value.ListFields() if not isinstance(item, bytes)
+    }
     if value.DESCRIPTOR.name in ("Optimizer", "Strategy"):
         return next(({"name": name, **options} for name, options in fields.items()), {})
     return fields

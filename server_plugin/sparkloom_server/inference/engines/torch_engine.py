@@ -77,6 +77,12 @@ class TorchEngine:
         with self._computing(), self.prefixes.in_use():
             return scheduling.generate(self.module, self.prefixes, prompts, options, tokenizer, positions)
 
+    def generate_tokens(self, **inputs: Any) -> torch.Tensor:
+        with self._computing():
+            return self.module.generate(
+                **(inputs if self._mixed else cast_floats(inputs, (torch.float32,), self._type))
+            )
+
     def choose(
         self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
     ) -> np.ndarray:

@@ -6,11 +6,12 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from sparkloom_server.evaluation.tallies import Metrics, Tally
-from sparkloom_server.models.batching import Batch
+from sparkloom_server.models.batching import Batch, list_array
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.output_scale import scale_output
 from sparkloom_server.tasks.base import Spec, TrainableTask
@@ -25,6 +26,9 @@ from sparkloom_server.tasks.heads.classification import (
 from sparkloom_server.tasks.heads.regression import Regression
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
+
+# A role of training rows, a column of their examples and a key of their batches: a teacher's probabilities.
+TEACHER = "teacher"
 
 
 class HeadTask(TrainableTask[Spec]):
@@ -49,7 +53,7 @@ class HeadTask(TrainableTask[Spec]):
 
     @property
     def objective(self) -> str:  # type: ignore[override]
-        return self.head.objective
+        return "distillation" if self.folder.options.HasField("teacher") else self.head.objective
 
     @property
     def scorer(self) -> Metrics:  # type: ignore[override]
@@ -76,9 +80,27 @@ class HeadTask(TrainableTask[Spec]):
         labels = self.labels or Labels([], "string")
         return LabelReader(labels, rows.schema.field("label"), self.spec.label_names)
 
+    def label_columns(self, rows: pa.Table, reader: LabelReader) -> dict[str, pa.Array]:
+        """Of examples. A teacher's probability for a class that the student lacks is left out."""
+        columns = {"labels": self.head.encode(rows["label"], reader)}
+        if TEACHER in rows.column_names and self.labels:
+            scored = rows[TEACHER].combine_chunks()
+            ids = {
+                str(key): n for keys in (self.labels.values, self.labels.names) for n, key in enumerate(keys)
+            }
+            taught = np.zeros((len(rows), len(self.labels) + 1), np.float32)
+            order = [ids.get(str(each["label"]), -1) for each in (scored[0].as_py() if len(rows) else ())]
+            taught[:, order] = scored.flatten().field("score").to_numpy().reshape(len(rows), len(order))
+            columns[TEACHER] = list_array(taught[:, :-1], len(self.labels))
+        return columns
+
     def label_batch(self, examples: pa.Table) -> Batch:
         unknown = unknown_labels(examples)
+        taught = (
+            {TEACHER: torch.tensor(examples[TEACHER].to_pylist())} if TEACHER in examples.column_names else {}
+        )
         return {
+            **taught,
             "labels": self.head.collate(examples["labels"], len(unknown.get(UNKNOWN_LABELS, ()))),
             **unknown,
         }

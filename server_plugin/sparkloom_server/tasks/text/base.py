@@ -122,11 +122,11 @@ class TextInferenceTask(InferenceTask[Spec]):
         return columns, sum(cut)
 
     def tokenize_rows(
-        self, texts: list[str], pairs: list[str] | None = None
+        self, texts: list[str], pairs: list[str] | None = None, truncation: str = "longest_first"
     ) -> tuple[dict[str, pa.Array], list[bool]]:
         """As `tokenize`, but says of each row whether it was cut."""
         encoded = self.tokenizer(
-            texts, pairs, truncation=True, max_length=self.max_length, return_attention_mask=False
+            texts, pairs, truncation=truncation, max_length=self.max_length, return_attention_mask=False
         )
         columns = {name: pa.array(rows, pa.list_(pa.int32())) for name, rows in encoded.items()}
         columns["length"] = columns["input_ids"].value_lengths()
@@ -138,7 +138,7 @@ class TextInferenceTask(InferenceTask[Spec]):
         longer = self.tokenizer(
             [texts[row] for row in full],
             pairs and [pairs[row] for row in full],
-            truncation=True,
+            truncation=truncation,
             max_length=self.max_length + 1,
         )
         cut[full] = [len(ids) > self.max_length for ids in longer["input_ids"]]

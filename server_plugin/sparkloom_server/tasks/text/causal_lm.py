@@ -220,11 +220,14 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
         table = token_examples([ids for ids, _ in examples], labels=[labels for _, labels in examples])
         return Encoded(table, counts)
 
-    def _cut(self, example: Example) -> Example:
-        """A long prompt gives up its beginning, so that up to half of the room is left for its answer."""
+    def _cut(self, example: Example, length: int = 0) -> Example:
+        """A long prompt gives up its beginning, so that up to half of the room is left for its answer.
+
+        It gives up as much as it would in an example of `length` tokens.
+        """
         ids, labels = example
         first_target = next(position for position, label in enumerate(labels) if label != IGNORED)
-        dropped = max(0, min(first_target - self.max_length // 2, len(ids) - self.max_length))
+        dropped = max(0, min(first_target - self.max_length // 2, (length or len(ids)) - self.max_length))
         kept = len(self.frame[0])
         ids, labels = (row[:kept] + row[kept + dropped : dropped + self.max_length] for row in example)
         return ids, labels

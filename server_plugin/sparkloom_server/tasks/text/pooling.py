@@ -17,6 +17,7 @@ from sparkloom_server.models.model_folder import ModelFolder
 MODULES_FILE = "modules.json"
 _TEXT_FILE = "sentence_bert_config.json"
 _PROMPTS_FILE = "config_sentence_transformers.json"
+_TRAINED_PROMPT = "text"
 _WEIGHTS_FILE = "model.safetensors"
 
 # Each mode's flag in the older form of a Pooling config, in the order in which several are joined.
@@ -69,10 +70,10 @@ class Pooling:
             raise PlanError(f"The model pools by {min(unknown)!r}, which is not supported. Pass pooling=.")
         self.normalize = bool(paths["Normalize"]) if normalize is None else normalize
         self.text_settings: dict[str, Any] = folder.read_json(_TEXT_FILE) or {}
-        prompts = folder.read_json(_PROMPTS_FILE) or {}
-        self.prompt: str = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
-        if self.prompt and not pooling.get("include_prompt", True):
-            raise PlanError("This model leaves its default prompt out of pooling, which is not supported.")
+        self._prompt_settings = folder.read_json(_PROMPTS_FILE) or {}
+        self.prompts: dict[str, str] = self._prompt_settings.get("prompts") or {}
+        self.default_prompt = self.prompts.get(self._prompt_settings.get("default_prompt_name", "")) or ""
+        self.includes_prompt: bool = pooling.get("include_prompt", True)
 
     def __call__(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         vectors = torch.cat([pool(mode, states.float(), mask) for mode in self.modes], -1)
@@ -82,7 +83,7 @@ class Pooling:
             vectors = _ACTIVATIONS[_activation(config)](vectors)
         return functional.normalize(vectors.float(), dim=-1) if self.normalize else vectors.float()
 
-    def save(self, target: Path, *, hidden_size: int, max_length: int) -> None:
+    def save(self, target: Path, *, hidden_size: int, max_length: int, default_prompt: str) -> None:
         """Writes the files with which sentence-transformers, old or new, gives the same vectors."""
         kinds = ["Transformer", "Pooling", *["Dense"] * len(self._dense), *["Normalize"] * self.normalize]
         paths = [f"{index}_{kind}" if index else "" for index, kind in enumerate(kinds)]
@@ -93,14 +94,23 @@ class Pooling:
         flags: dict[str, Any] = {flag: mode in self.modes for mode, flag in _FLAGS.items()}
         if self.modes != [mode for mode in _FLAGS if mode in self.modes]:
             flags = {"pooling_mode": self.modes}
-        settings = {
+        settings: dict[str, Any] = {
             MODULES_FILE: modules,
             _TEXT_FILE: {**self.text_settings, "max_seq_length": max_length},
             f"{paths[1]}/config.json": {"word_embedding_dimension": hidden_size, **flags},
         }
+        if not self.includes_prompt:
+            settings[f"{paths[1]}/config.json"]["include_prompt"] = False
+        if default_prompt != self.default_prompt:
+            prompts = {**self.prompts, _TRAINED_PROMPT: default_prompt}
+            settings[_PROMPTS_FILE] = {
+                **self._prompt_settings,
+                "prompts": prompts,
+                "default_prompt_name": _TRAINED_PROMPT,
+            }
+        elif _PROMPTS_FILE in self._folder.names:
+            settings[_PROMPTS_FILE] = self._prompt_settings
         files = {name: json.dumps(content, indent=2).encode() for name, content in settings.items()}
-        if _PROMPTS_FILE in self._folder.names:
-            files[_PROMPTS_FILE] = self._folder.read(_PROMPTS_FILE)
         for source, path in zip(self._dense, paths[2:], strict=False):
             for name in ("config.json", _WEIGHTS_FILE):
                 files[f"{path}/{name}"] = self._folder.read(f"{source}/{name}")

@@ -16,7 +16,7 @@ from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_list, require_text
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.regression import REGRESSION
-from sparkloom_server.tasks.heads.task import HeadTask, holds_several_labels
+from sparkloom_server.tasks.heads.task import TEACHER, HeadTask, holds_several_labels
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text.base import TextTask
@@ -95,7 +95,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
     def encode(self, rows: pa.Table) -> Encoded:
         columns, truncated = self._tokenize_rows(rows)
         reader = self.label_reader(rows)
-        examples = pa.table({**columns, "labels": self.head.encode(rows["label"], reader)})
+        examples = pa.table({**columns, **self.label_columns(rows, reader)})
         return reader.encoded(examples, {"truncated_rows": sum(truncated)})
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:
@@ -103,7 +103,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
 
     def model_logits(self, engine: Engine, batch: Batch) -> torch.Tensor:
         return engine.sequence_logits(
-            {name: batch[name] for name in batch.keys() - {"labels", UNKNOWN_LABELS}}
+            {name: batch[name] for name in batch.keys() - {"labels", UNKNOWN_LABELS, TEACHER}}
         )
 
     def _tokenize_rows(self, rows: pa.Table) -> tuple[dict[str, pa.Array], list[bool]]:

@@ -84,9 +84,7 @@ class ImageClassification(
     def encode(self, rows: pa.Table) -> Encoded:
         sizes, counts = self.usable_images(rows)
         usable, reader = rows.take(pa.array(list(sizes), pa.int32())), self.label_reader(rows)
-        examples = pa.table(
-            {"image": image_files(usable), "labels": self.head.encode(usable["label"], reader)}
-        )
+        examples = pa.table({"image": image_files(usable), **self.label_columns(usable, reader)})
         return reader.encoded(examples, counts)
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:

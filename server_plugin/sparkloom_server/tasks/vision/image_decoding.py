@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageOps
 
-from sparkloom_protos.errors import DataError
+from sparkloom_server.tasks.columns import files_of, require_files
 
 MAX_PIXELS = 64_000_000
 # Image processors scale the shorter side up, which would make a thin strip enormous.
@@ -31,19 +31,11 @@ class UnusableImage(Exception):
 
 
 def require_images(schema: pa.Schema) -> None:
-    kind = schema.field("image").type
-    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        kind = kind.field("bytes").type
-    if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
-        raise DataError(
-            f"The image column holds {kind}, not the bytes of image files. Read them with "
-            'spark.read.format("binaryFile"), whose column is "content".'
-        )
+    require_files(schema, "image")
 
 
 def image_files(rows: pa.Table) -> pa.ChunkedArray:
-    require_images(rows.schema)
-    return rows.select(["image"]).flatten()["image.bytes"] if _is_struct(rows) else rows["image"]
+    return files_of(rows, "image")
 
 
 def open_image(file: bytes | None) -> Image.Image:
@@ -68,10 +60,6 @@ def open_image(file: bytes | None) -> Image.Image:
     # Pillow's decoders raise many kinds on damaged files.
     except Exception:
         raise UnusableImage(CORRUPT) from None
-
-
-def _is_struct(rows: pa.Table) -> bool:
-    return pa.types.is_struct(rows["image"].type)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

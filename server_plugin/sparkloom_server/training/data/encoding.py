@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +14,7 @@ from sparkloom_protos.v1.jobs_pb2 import Example
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block
 from sparkloom_server.tasks.base import trainable
+from sparkloom_server.tasks.heads.task import TEACHER
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 from sparkloom_server.training.data.preview import preview
@@ -45,7 +47,13 @@ def block_starts(snapshot: StoredTable) -> range:
     return range(0, snapshot.rows, min(_MOST_ROWS_PER_BLOCK, 1 << (fitting.bit_length() - 1)))
 
 
-def encode_blocks(model_spec: ModelSpec, wanted: RowsToEncode, folder: str, store: Store) -> EncodedRange:
+def encode_blocks(
+    model_spec: ModelSpec,
+    wanted: RowsToEncode,
+    folder: str,
+    store: Store,
+    annotate: Callable[[pa.Table], pa.Table] | None = None,
+) -> EncodedRange:
     task, reader, starts = (
         trainable(open_task(model_spec, store)),
         TableReader(store, wanted.snapshot),
@@ -61,11 +69,14 @@ def encode_blocks(model_spec: ModelSpec, wanted: RowsToEncode, folder: str, stor
             (for_validation, task.encode_for_evaluation, result.validation),
         ):
             if mask.any():
-                encoded = encode(rows.filter(mask))
+                trained = blocks is result.training
+                roles = [role for role in rows.column_names if trained or role != TEACHER]
+                encoded = encode(rows.select(roles).filter(mask))
                 counts.update(encoded.counts)
                 if len(encoded.examples):
-                    blocks.append(put_block(store, folder, encoded.examples))
-                    if blocks is result.training and "length" in encoded.examples.column_names:
+                    examples = annotate(encoded.examples) if annotate and trained else encoded.examples
+                    blocks.append(put_block(store, folder, examples))
+                    if trained and "length" in encoded.examples.column_names:
                         result.longest = max(result.longest, pc.max(encoded.examples["length"]).as_py())
         if start == starts.start and result.training:
             result.preview = preview(task, rows.filter(~for_validation))

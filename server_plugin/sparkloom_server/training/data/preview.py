@@ -27,6 +27,10 @@ _WARNINGS = {
     "quoted_tool_calls": "{:,} answer(s) give a tool's arguments as a string, which the chat template quotes "
     "once more. Give them as a dict.",
     "unread_tools_rows": "{:,} row(s) have tools, but the chat template does not show tools to the model.",
+    "unfound_answers": "{:,} row(s) are skipped, as no window of the context holds the answer as written.",
+    "long_recordings": "{:,} recording(s) are skipped, as they or their transcripts are too long to train "
+    "on. Cut them into parts of up to 30 seconds.",
+    "corrupt_recordings": "{:,} recording(s) are skipped, as they are damaged or in no known format.",
     "endless_rows": "The chat template ends the answers of {:,} row(s) with no special token, so the model "
     "does not learn to stop. Add eos_token to the template, or generate with stop_strings.",
 }

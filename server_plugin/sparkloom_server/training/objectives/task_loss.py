@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
@@ -11,6 +13,10 @@ from sparkloom_server.training.objectives.base import Objective
 
 class TaskLoss(Objective):
     """Needs the methods `loss` and `weight`."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.separable = task.separable
 
     def loss(self, engine: TorchEngine, batch: Batch) -> torch.Tensor:
         return self.task.loss(engine, batch)

@@ -6,6 +6,9 @@ import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
+from scipy import stats
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import CoSENTLoss
 from torch.nn import functional
 
 from sparkloom.tasks.embedding import Embedding
@@ -138,3 +141,43 @@ def test_it_learns_to_find_each_match():
     assert evaluate(task, model, PAIRS)["accuracy"] < 0.5
     fit(task, model, PAIRS, steps=30, lr=3e-3)
     assert evaluate(task, model, PAIRS)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_prompts_are_those_of_sentence_transformers(tmp_path, include_prompt):
+    pooling = {
+        "word_embedding_dimension": 32,
+        "pooling_mode_mean_tokens": True,
+        "include_prompt": include_prompt,
+    }
+    prompts = {"prompts": {"query": "ada likes ", "passage": "bob "}, "default_prompt_name": "passage"}
+    files = {"Pooling/config.json": pooling, "config_sentence_transformers.json": prompts}
+    folder = with_modules(tmp_path, ["Transformer", "Pooling"], files)
+    modules = json.loads((folder / "modules.json").read_text())
+    modules = [{**modules[0], "path": "", "name": "0"}, {**modules[1], "name": "1"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    loaded, theirs, texts = as_pretrained(Embedding(), folder), SentenceTransformer(str(folder)), sentences(5)
+    for options, same in [
+        ({}, {}),
+        ({"prompt": "query"}, {"prompt_name": "query"}),
+        ({"prompt": "the dog "}, {"prompt": "the dog "}),
+        ({"prompt": ""}, {"prompt": ""}),
+    ]:
+        found = torch.tensor(predict(*loaded, pa.table({"text": texts}), **options))
+        torch.testing.assert_close(
+            found, theirs.encode(texts, convert_to_tensor=True, **same), atol=1e-4, rtol=0
+        )
+
+
+def test_scored_pairs_have_the_cosent_loss_and_spearmans_correlation():
+    rows = PAIRS.append_column("alike", pa.array([0.0, 5, 2, 2, 1, 4, 3, 0.5, 2]))
+    task = for_training(Embedding(score="alike"), encoder(), rows)
+    model, scores = task.load_model(for_training=True), torch.tensor(rows["alike"].to_pylist())
+    first, second = (vectors((task, model), rows[role]) for role in ("text", "text_pair"))
+    batch = task.collate(encode(task, rows).examples, training=True)
+    expected = CoSENTLoss(None).compute_loss_from_embeddings([first, second], scores)
+    assert (loss_of(task, model, batch) / weight_of(task, batch)).item() == pytest.approx(
+        expected.item(), abs=1e-3
+    )
+    spearman = stats.spearmanr(functional.cosine_similarity(first, second), scores).statistic
+    assert evaluate(task, model, rows)["spearman"] == pytest.approx(spearman)

@@ -101,6 +101,10 @@ def tools_of(rows: pa.Table) -> list[Tools]:
     return [_objects(cell or [], rule) or None for cell in cells_of(rows, "tools")]
 
 
+def as_question(text: str) -> Chat:
+    return [{"role": "user", "content": Filled([(text, True)])}]
+
+
 def as_chat(cell: Any) -> Chat:
     """A string that is not a chat in JSON is a turn of the user's."""
     if isinstance(cell, str):

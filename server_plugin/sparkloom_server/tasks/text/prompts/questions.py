@@ -15,7 +15,7 @@ from sparkloom_server.tasks.columns import is_text
 from sparkloom_server.tasks.text.base import TextInferenceTask
 from sparkloom_server.tasks.text.chats import cells, messages
 from sparkloom_server.tasks.text.chats.cells import Room
-from sparkloom_server.tasks.text.chats.messages import Chat, Filled
+from sparkloom_server.tasks.text.chats.messages import Chat
 from sparkloom_server.tasks.text.chats.template import ChatTemplate
 from sparkloom_server.tasks.text.chats.turns import answer_tokens
 
@@ -39,7 +39,7 @@ def chats_in(rows: pa.Table, options: InferenceOptions) -> list[Chat] | None:
             raise DataError("system and examples go with strings or a template. Give them to sl.prompt.")
         return cells.filled_chats(template, rows)
     if is_text(rows[0].type) and options.chat:
-        return [[{"role": "user", "content": Filled([(text, True)])}] for text in rows[0].to_pylist()]
+        return list(map(messages.as_question, rows[0].to_pylist()))
     if is_text(rows[0].type):
         return None
     if not messages.is_chat(rows[0].type):

@@ -1,0 +1,204 @@
+"""The words in a recording."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import transformers
+
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1 import audio_tasks_pb2
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_server.evaluation.tallies import Tally
+from sparkloom_server.evaluation.transcripts import TranscriptMetrics, transcript_tally
+from sparkloom_server.executor.environment import require_extra
+from sparkloom_server.executor.failures import RowError
+from sparkloom_server.models.batching import IGNORED, Batch, id_lists, pad, to_device
+from sparkloom_server.models.engine import Engine
+from sparkloom_server.tasks.audio.audio_decoding import MOST_SECONDS, TooLong, decode_audio
+from sparkloom_server.tasks.audio.ctc import Ctc
+from sparkloom_server.tasks.audio.whisper import Whisper, check_language
+from sparkloom_server.tasks.base import Answers, Encoded, Predictor, TrainableTask
+from sparkloom_server.tasks.columns import files_of, require_files, require_text, texts_of
+
+# A transcript does not say which of its words lie in which window, so training takes one window's worth.
+_TRAINED_SECONDS = 30
+# Decoded at a time, beside the recording that passes this.
+_SECONDS_AT_ONCE = 1000
+_TRANSCRIPT = pa.struct({"text": pa.string()})
+
+
+class SpeechRecognition(TrainableTask[audio_tasks_pb2.SpeechRecognition]):
+    architectures = ("ForCTC", "WhisperForConditionalGeneration")
+    scorer = TranscriptMetrics()
+    separable = True
+    usual_epochs = 3
+
+    @property
+    def auto_class(self) -> str:  # type: ignore[override]
+        return (Whisper if self._is_whisper else Ctc).auto_class
+
+    def input_columns(self) -> dict[str, str]:
+        return {"audio": self.spec.audio or "audio"}
+
+    def training_columns(self) -> dict[str, str]:
+        return {**self.input_columns(), "label": self.spec.label or "label"}
+
+    def settle(self, schema: pa.Schema) -> list[str]:
+        require_files(schema, "audio")
+        require_text(schema, "label")
+        self.settle_pretrained()
+        return []
+
+    def settle_pretrained(self) -> None:
+        if not {"preprocessor_config.json", "processor_config.json"} & set(self.folder.names):
+            raise PlanError("The model has no preprocessor_config.json. Name Whisper, or a CTC model.")
+        if self.spec.language and not self._is_whisper:
+            raise PlanError("Only Whisper takes a language. Leave it out.")
+        if self.spec.language:
+            check_language(self.spec.language, self.folder.generation_config)
+
+    def predictor(self, options: InferenceOptions) -> Predictor:
+        def run(engine: Engine, rows: pa.Table) -> Answers:
+            texts, errors, held = dict[int, str](), list[str | None](), dict[int, np.ndarray]()
+            for row, file in enumerate(files_of(rows, "audio")):
+                errors.append(None)
+                try:
+                    held[row] = self._sound(file.as_py())
+                except RowError as error:
+                    errors[row] = str(error)
+                if row == len(rows) - 1 or sum(map(len, held.values())) > _SECONDS_AT_ONCE * self._rate:
+                    texts.update(
+                        zip(
+                            held,
+                            self._reader.transcribe(engine, list(held.values()), options.batch_size),
+                            strict=True,
+                        )
+                    )
+                    held.clear()
+            answers = [{"text": texts[row]} if row in texts else None for row in range(len(rows))]
+            return Answers(pa.array(answers, _TRANSCRIPT), errors=errors)
+
+        return Predictor(("audio",), _TRANSCRIPT, run)
+
+    def load_weights(self, imposed: Mapping[str, Any], *, for_training: bool) -> Any:
+        require_extra("audio", "av", "jiwer")
+        # SpecAugment draws from NumPy, so a resumed job could not repeat it. Checkpoints lack its vector.
+        unmasked = (
+            {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
+            if "mask_time_prob" in self.folder.config
+            else {}
+        )
+        model = super().load_weights(
+            {**imposed, **({} if self._is_whisper else unmasked)}, for_training=for_training
+        )
+        if for_training and hasattr(model, "freeze_feature_encoder"):
+            model.freeze_feature_encoder()
+        return model
+
+    def save_processor(self, target: Path) -> None:
+        self._processor.save_pretrained(target)
+
+    def encode(self, rows: pa.Table) -> Encoded:
+        return self._encode(rows, training=True)
+
+    def encode_for_evaluation(self, rows: pa.Table) -> Encoded:
+        return self._encode(rows, training=False)
+
+    def collate(self, examples: pa.Table, *, training: bool) -> Batch:
+        sounds = [self._sound(file.as_py()) for file in examples["audio"]]
+        if training:
+            return self._batch(sounds, examples["labels"])
+        return {"sounds": sounds, "examples": examples}
+
+    def loss(self, engine: Engine, batch: Batch) -> torch.Tensor:
+        return self._reader.loss(engine, batch)
+
+    def weight(self, batch: Batch) -> float:
+        return int((batch["labels"] != IGNORED).sum(1).clamp(min=1).sum())
+
+    def tally(self, engine: Engine, batch: Batch) -> Tally:
+        sounds, examples, losses = batch["sounds"], batch["examples"], Counter[str]()
+        # One at a time, so that padding changes no loss.
+        for row in np.flatnonzero(examples["labels"].is_valid().to_numpy()):
+            one = to_device(self._batch([sounds[row]], examples["labels"].slice(row, 1)), engine.device)
+            losses.update({"loss": self.loss(engine, one).item(), "loss_of": self.weight(one)})
+        return {
+            **transcript_tally(self._reader.transcribe(engine, sounds, 0), texts_of(examples, "label")),
+            **losses,
+        }
+
+    @property
+    def _is_whisper(self) -> bool:
+        return self.folder.config.get("model_type") == "whisper"
+
+    @cached_property
+    def _processor(self) -> Any:
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(
+                self.folder.path, trust_remote_code=self.folder.trust_remote_code
+            )
+            _ = processor.feature_extractor.sampling_rate, processor.tokenizer
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise PlanError(
+                f"The model needs a feature extractor and a tokenizer: {str(error).splitlines()[0]}"
+            ) from None
+        return processor
+
+    @cached_property
+    def _reader(self) -> Whisper | Ctc:
+        if not self._is_whisper:
+            return Ctc(self._processor)
+        positions = self.folder.load_config().max_target_positions
+        return Whisper(self._processor, self.folder.generation_config, self.spec.language, positions)
+
+    @property
+    def _rate(self) -> int:
+        return self._processor.feature_extractor.sampling_rate
+
+    def _sound(self, file: bytes | None, most_seconds: float = MOST_SECONDS) -> np.ndarray:
+        return decode_audio(file, self._rate, most_seconds)
+
+    def _batch(self, sounds: list[np.ndarray], labels: pa.ChunkedArray) -> Batch:
+        return {**self._reader.inputs(sounds), "labels": pad(labels, IGNORED)}
+
+    def _encode(self, rows: pa.Table, *, training: bool) -> Encoded:
+        """A long recording is evaluated too, but has no labels and so no loss."""
+        require_extra("audio", "av", "jiwer")
+        files, kept, labels, lengths = files_of(rows, "audio"), [], [], []
+        counts, longest = (
+            Counter(skipped_rows=0),
+            getattr(self._processor.feature_extractor, "chunk_length", _TRAINED_SECONDS),
+        )
+        for row, transcript in enumerate(texts_of(rows, "label")):
+            try:
+                samples = len(self._sound(files[row].as_py(), longest if training else MOST_SECONDS))
+                targets = self._reader.targets(transcript) if samples <= longest * self._rate else None
+                if targets is None and training:
+                    raise TooLong
+            except RowError as error:
+                counts.update(
+                    [
+                        "skipped_rows",
+                        "long_recordings" if isinstance(error, TooLong) else "corrupt_recordings",
+                    ]
+                )
+                continue
+            kept.append(row)
+            labels.append(targets)
+            lengths.append(self._reader.frames(samples))
+        chosen = pa.array(kept, pa.int32())
+        columns = {"audio": files.take(chosen), "label": rows["label"].take(chosen)}
+        return Encoded(
+            pa.table({**columns, "labels": id_lists(labels), "length": pa.array(lengths, pa.int32())}), counts
+        )
+
+
+TASK = SpeechRecognition
