@@ -4,6 +4,7 @@ import argparse
 import random
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -12,6 +13,8 @@ from benchmarks import data_sets
 from benchmarks.serving import stock_server
 from benchmarks.speed.work import CHAT_MODEL
 from sparkloom_server.evaluation.answers import answer_tally
+from sparkloom_server.tasks.audio.audio_decoding import decode_audio
+from tests.server.tasks.audio.recordings import RATE, as_file
 
 
 def before_and_after(loom, name, task, training, held_out, **options):
@@ -45,6 +48,21 @@ def speech(loom, data):
     before_and_after(loom, "facebook/wav2vec2-base-960h", sl.SpeechRecognition(), training, held_out)
 
 
+def transcripts(loom, data):
+    """Of single digits and, for Whisper, of 40 seconds of them."""
+    files = [row["audio"] for row in data_sets.spoken_digits(data)[::10]]
+    sounds = [decode_audio(file, RATE) for file in files]
+    joined = np.concatenate([np.pad(sound, (0, RATE)) for sound in sounds])
+    for name, more in (("facebook/wav2vec2-base-960h", []), ("openai/whisper-tiny", [joined])):
+        pipeline = transformers.pipeline("automatic-speech-recognition", name)
+        options = {"num_beams": 1} if more else {}
+        expected = [pipeline(sound, **options)["text"].strip() for sound in sounds]
+        expected += [pipeline(sound, return_timestamps=True, **options)["text"].strip() for sound in more]
+        found = loom.pretrained(name).predict([*files, *map(as_file, more)])
+        same = sum(row["text"] == text for row, text in zip(found, expected, strict=True))
+        print(f"{name}: {same} of {len(expected)} equal those of transformers' pipeline", flush=True)
+
+
 def preference(loom, data):
     rows = [row for row in data_sets.preferences(data) if row["chosen"] != row["rejected"]]
     random.Random(0).shuffle(rows)
@@ -75,7 +93,9 @@ def answers(loom, data):
 
 
 def main():
-    works = {work.__name__: work for work in (similarity, reranking, speech, preference, answers)}
+    works = {
+        work.__name__: work for work in (similarity, reranking, speech, transcripts, preference, answers)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("names", nargs="*", help=", ".join(works))

@@ -7,8 +7,10 @@ from torch.nn import functional
 
 import sparkloom as sl
 from tests.server.tasks.jobs import PLAIN_SGD, train
+from tests.server.tasks.text.test_zero_shot_classification import nli
 from tests.server.tasks.text.text_models import causal, roberta_bytes, tiny
-from tests.topics import LABELS, tiny_classifier, topic_rows
+from tests.server.tasks.vision import pictures
+from tests.topics import LABELS, tiny_classifier, tiny_encoder, topic_rows
 
 TEXTS = [row["text"] for row in topic_rows(96)]
 
@@ -67,6 +69,27 @@ def test_a_student_has_the_classes_that_its_teacher_never_chose(loom, topics):
         loom, tiny_classifier(), {"text": ["cat dog"] * 4}, task=sl.TextClassification(), teacher=topics
     )
     assert model.labels == topics.labels
+
+
+def test_a_zero_shot_teacher_gives_several_labels_and_a_fraction_validates(loom):
+    task = sl.ZeroShotClassification(labels=["cat", "rome"], multi_label=True)
+    _, model = train(
+        loom,
+        tiny_encoder(),
+        {"text": TEXTS},
+        task=sl.TextClassification(),
+        teacher=loom.pretrained(nli().as_uri(), task=task),
+        validation=0.25,
+    )
+    assert (model.labels, type(model.predict(["cat"])[0]["label"])) == (["cat", "rome"], list)
+    assert model.metrics["loss"] > 0
+
+
+def test_an_image_classifier_teaches_too(loom):
+    folder, rows, task = pictures.tiny_image_model("vit"), pictures.rectangles(8, 0), sl.ImageClassification()
+    _, teacher = train(loom, folder, rows, task=task)
+    job, student = train(loom, folder, rows.select(["image"]), task=task, teacher=teacher)
+    assert (student.labels, job.info()["counts"]["examples"]) == (teacher.labels, 8)
 
 
 def test_refusals(loom, topics):
