@@ -8,6 +8,8 @@ from sparkloom_protos.errors import DataError
 
 # Roles in which a null means "none", rather than a row to skip.
 NULLABLE_ROLES = frozenset({"tools"})
+# A role of training rows, a column of their examples and a key of their batches: a teacher's probabilities.
+TEACHER = "teacher"
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -66,7 +66,7 @@ def test_the_loss_is_the_divergence_from_a_language_models_choices(loom):
 
 def test_a_student_has_the_classes_that_its_teacher_never_chose(loom, topics):
     _, model = train(
-        loom, tiny_classifier(), {"text": ["cat dog"] * 4}, task=sl.TextClassification(), teacher=topics
+        loom, tiny_encoder(), {"text": ["cat dog"] * 4}, task=sl.TextClassification(), teacher=topics
     )
     assert model.labels == topics.labels
 

@@ -28,7 +28,7 @@ from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.store.tables import Block, StoredTable, put_table
 from sparkloom_server.tasks.base import TrainableTask
-from sparkloom_server.tasks.heads.task import TEACHER
+from sparkloom_server.tasks.columns import TEACHER
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.training.data.snapshot import (
     ROW_HASH,
@@ -155,7 +155,9 @@ def _copy(
     if not blocks:
         reason = f"All {skipped:,} rows have a null in a needed column" if skipped else "It has no rows"
         raise DataError(f"The {purpose} data is empty. {reason}; check the source and any filter.")
-    classes = sum((Counter(dict(part.classes)) for part in parts), Counter[Any]())
+    classes = Counter[Any]()
+    for part in parts:
+        classes.update(dict(part.classes))
     fingerprint = f"{sum(part.hash_sum for part in parts) % 2**64:016x}"
     stored = put_table(copy.environment.store, copy.folder, blocks)
     summary = sum((part.label_summary for part in parts), LabelSummary())

@@ -15,7 +15,7 @@ from sparkloom_protos.templates import PromptTemplate
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions, ModelCall
 from sparkloom_protos.v1.training_pb2 import Teacher
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.tasks.heads.task import TEACHER
+from sparkloom_server.tasks.columns import TEACHER
 
 _ANSWER = "sparkloom_teacher"
 

@@ -15,7 +15,7 @@ from sparkloom_server.models.batching import Batch, list_array
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.output_scale import scale_output
 from sparkloom_server.tasks.base import Spec, TrainableTask
-from sparkloom_server.tasks.columns import is_list
+from sparkloom_server.tasks.columns import TEACHER, is_list
 from sparkloom_server.tasks.heads.classification import (
     MULTI_LABEL,
     SINGLE_LABEL,
@@ -26,9 +26,6 @@ from sparkloom_server.tasks.heads.classification import (
 from sparkloom_server.tasks.heads.regression import Regression
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
-
-# A role of training rows, a column of their examples and a key of their batches: a teacher's probabilities.
-TEACHER = "teacher"
 
 
 class HeadTask(TrainableTask[Spec]):

@@ -13,10 +13,10 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
-from sparkloom_server.tasks.columns import is_list, require_text
+from sparkloom_server.tasks.columns import TEACHER, is_list, require_text
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.regression import REGRESSION
-from sparkloom_server.tasks.heads.task import TEACHER, HeadTask, holds_several_labels
+from sparkloom_server.tasks.heads.task import HeadTask, holds_several_labels
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text.base import TextTask

@@ -14,7 +14,7 @@ from sparkloom_protos.v1.jobs_pb2 import Example
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block
 from sparkloom_server.tasks.base import trainable
-from sparkloom_server.tasks.heads.task import TEACHER
+from sparkloom_server.tasks.columns import TEACHER
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 from sparkloom_server.training.data.preview import preview

@@ -19,6 +19,7 @@ from sparkloom_server.executor.failures import errors_on_the_wire
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import named_as_in
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block, without_missing
+from sparkloom_server.tasks.columns import TEACHER
 from sparkloom_server.tasks.label_summary import LabelSummary, summarise
 
 MAX_CLASSES = 100_000
@@ -67,6 +68,9 @@ class CopyPartition:
             if self.class_role:
                 classes.update(count_classes(usable[self.class_role]))
                 check_class_count(len(classes))
+            if TEACHER in usable.column_names and len(usable):
+                # Also those that the teacher never ranks first.
+                classes.update({each["label"]: 0 for each in usable[TEACHER][0].as_py()})
         copied.classes = list(classes.items())
         return copied
 
