@@ -1,4 +1,4 @@
-"""Real models on real data, with the default options: python -m benchmarks.tasks --data FOLDER [NAME ...]"""
+"""Real models on real data, before and after tuning: python -m benchmarks.tasks --data FOLDER [NAME ...]"""
 
 import argparse
 import random
@@ -22,6 +22,7 @@ def before_and_after(loom, name, task, training, held_out, **options):
     print("before:", dict(base.evaluate(held_out, precision="fp32")), flush=True)
     tuned = loom.train(name, training, task=task, **options).wait(progress=False)
     print("after:", dict(tuned.evaluate(held_out, precision="fp32")), flush=True)
+    return base, tuned
 
 
 def similarity(loom, data):
@@ -66,10 +67,19 @@ def transcripts(loom, data):
 def preference(loom, data):
     rows = [row for row in data_sets.preferences(data) if row["chosen"] != row["rejected"]]
     random.Random(0).shuffle(rows)
-    task = sl.Preference(chat=True)
-    before_and_after(
-        loom, CHAT_MODEL, task, rows[100:300], rows[:100], lora=sl.LoRA(), precision="fp32", epochs=1
+    # The short system message stands in for the template's longer one.
+    system = {"role": "system", "content": "Answer."}
+    rows = [{**row, "prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in rows]
+    options = {"lora": sl.LoRA(target_modules="all-linear"), "epochs": 1, "workers": 2, "batch_size": 2}
+    models = before_and_after(
+        loom, CHAT_MODEL, sl.Preference(), rows[100:400], rows[:100], precision="fp32", **options
     )
+    base, tuned = (
+        np.array([model.evaluate([row], precision="fp32")["margin"] for row in rows[:100]])
+        for model in models
+    )
+    print("Pairs whose margin rose, which is TRL's accuracy:", (tuned > base).mean(), flush=True)
+    print(models[1].generate([row["prompt"] for row in rows[:3]], max_new_tokens=24, precision="fp32"))
 
 
 @torch.inference_mode()

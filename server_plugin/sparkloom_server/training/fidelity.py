@@ -32,16 +32,17 @@ class Behaviour:
     def __init__(self, task: TrainableTask[Any], module: Any, examples: pa.Table) -> None:
         engine = TorchEngine(module.eval())
         self._outputs: list[torch.Tensor] = []
+        self._are_logits = task.generates_text
         # A module may draw random numbers even in evaluation.
         seed_torch(engine.device, 0)
         tensors = chain(module.named_parameters(remove_duplicate=False), module.named_buffers())
         paging = Paging() if task.folder.paged else nullcontext()
         # Entered first, so that paging sees whole weights and not the blocks that these cut them into.
-        kernels = fast_kernels(engine.device, narrowest_type(module))
+        kernels = fast_kernels(engine.device, narrowest := narrowest_type(module))
         with torch.no_grad(), kernels, paging, module.register_forward_hook(self._record):
             tally = task.tally(engine, to_device(task.collate(examples, training=False), engine.device))
             self._sums = {name: tensor.detach().sum().item() for name, tensor in tensors}
-        self._tolerance = _16_BIT_TOLERANCE if narrowest_type(module) in HALVES else _TOLERANCE
+        self._tolerance = _16_BIT_TOLERANCE if narrowest in HALVES else _TOLERANCE
         self.is_finite = math.isfinite(tally.get("loss", 0)) and not any(
             each.isnan().any() for each in self._outputs
         )
@@ -63,7 +64,7 @@ class Behaviour:
         for name in (self._generation.keys() | stored._generation.keys()) - _NOT_SETTINGS:
             if self._generation.get(name) != stored._generation.get(name):
                 return f"its generation setting {name} was not saved"
-        close = partial(_close, self._tolerance)
+        close = partial(_close, self._tolerance, self._are_logits)
         if len(self._outputs) == len(stored._outputs) and all(map(close, self._outputs, stored._outputs)):
             return ""
         for name, total in self._sums.items():
@@ -75,9 +76,13 @@ class Behaviour:
         )
 
 
-def _close(tolerance: float, trained: torch.Tensor, stored: torch.Tensor) -> bool:
+def _close(tolerance: float, are_logits: bool, trained: torch.Tensor, stored: torch.Tensor) -> bool:
     if trained.shape != stored.shape:
         return False
     # Masks make some outputs infinite.
     trained, stored = (each.nan_to_num(0, 0, 0) for each in (trained, stored))
-    return bool((trained - stored).norm() <= tolerance * trained.norm() + 1e-5)
+    difference = trained - stored
+    if are_logits:
+        # Much of the noise of 16 bits moves all of a token's logits alike, which changes no probability.
+        difference -= difference.mean(-1, keepdim=True)
+    return bool(difference.norm() <= tolerance * trained.norm() + 1e-5)

@@ -52,7 +52,7 @@ class Preference(CausalLM):
     scorer = _PreferenceMetrics()  # type: ignore[assignment]
     texts_per_example = 2
     annotates = True
-    # At the usual rate, DPO lowers the probability of both answers until the model writes neither.
+    # DPO rewards only the gap between the answers, so nothing keeps large steps from making both unlikely.
     lr_factor = 0.1
 
     @classmethod
