@@ -52,5 +52,5 @@ def predict(replica: Replica, texts: list[str]) -> list[str]:
     model = replica.model
     model.module.eval()
     with torch.inference_mode():
-        predictions = model.task.predictor(InferenceOptions()).run(model.engine, pa.table({"text": texts}))
-    return predictions.field("label").to_pylist()
+        answers = model.task.predictor(InferenceOptions()).answers(model.engine, pa.table({"text": texts}))
+    return answers.values.field("label").to_pylist()

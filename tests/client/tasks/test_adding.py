@@ -84,7 +84,7 @@ def examples(flags):
     return reading.read_examples("a.csv", arguments, task).to_pydict()
 
 predicting = parse("predict m a.csv --task sorting --labels x,y --max-length 9 --batch-size 2 --passage a")
-task, options = inference._task_and_options(predicting)
+task, options, _ = inference.checked_options(predicting, "predict")
 assert task == sl.Sorting(labels=["x", "y"], max_length=9)
 model = Model(None, ModelInfo(task=plans.task_message(task), input_columns=["passage"]))
 given = train._options(
@@ -92,7 +92,7 @@ given = train._options(
 )
 assert (given["task"], given["strategy"]) == (sl.ObjectDetection(labels="kinds"), sl.Gossip(peers=3))
 print(json.dumps({
-    "predicting": [options, inference._inputs(model, predicting), list(plans.columns_named_by(task))],
+    "predicting": [options, inference.inputs_of(model, predicting, []), list(plans.columns_named_by(task))],
     "grading": examples("--task grading --essay a --mark b"),
     "ranking": examples("--task ranking --text a --negative b"),
     "noise": plans.train_message("org/m", given).options.noise,

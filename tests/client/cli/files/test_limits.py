@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -18,7 +19,7 @@ from sparkloom_protos.errors import DataError
 MIB = 1 << 20
 # One process reads them all, since starting it takes longer than any refusal.
 READ_EACH = """
-import io, json, resource, sys
+import gc, io, json, resource, sys
 from pathlib import Path
 import pyarrow as pa, pyarrow.parquet as pq
 from sparkloom.cli.files import ReadOptions, open_table
@@ -31,6 +32,7 @@ in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpage
 resource.setrlimit(resource.RLIMIT_AS, (in_use + (600 << 20),) * 2)
 errors = {}
 for path in sorted(Path(sys.argv[1]).iterdir()):
+    gc.collect()  # Or what the last file left would count against this one.
     try:
         with open_table(path, ReadOptions(wanted=("text",))) as file:
             file.read()
@@ -107,7 +109,11 @@ def errors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("oversized")
     for name, (content, _) in FILES.items():
         (folder / name).write_bytes(content())
-    result = subprocess.run([sys.executable, "-c", READ_EACH, folder], capture_output=True, text=True)
+    # glibc would reserve 64 MiB of addresses for each of Arrow's threads, whenever that first runs.
+    env = {**os.environ, "MALLOC_ARENA_MAX": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", READ_EACH, folder], capture_output=True, text=True, env=env
+    )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

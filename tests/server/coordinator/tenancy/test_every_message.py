@@ -91,6 +91,8 @@ def probes(kind, things, owner=None):
         request.SetInParent()
         if kind in ("Command.train", "Command.plan_training") and path[0] != "model":
             request.model.folder_uri = things.folder
+        if "teacher" in path:
+            request.data.relation = proto.Relation(sql={"query": "SELECT 'cat' AS other"}).SerializeToString()
         if kind == "Query.read_file":
             request.sha256 = things.file
         for name in path[:-1]:

@@ -31,8 +31,8 @@ def test_the_task_follows_from_the_models_files(architecture, files, kind):
     [
         {},
         {"architectures": ["ViTModel"]},
-        {"architectures": ["BertForQuestionAnswering"], "vocab_size": 9},
-        {"architectures": ["WhisperForConditionalGeneration"], "num_mel_bins": 80},
+        {"architectures": ["BertForMultipleChoice"], "vocab_size": 9},
+        {"architectures": ["WhisperForAudioClassification"], "num_mel_bins": 80},
     ],
 )
 def test_a_model_for_none_of_the_tasks_needs_one_named(config):

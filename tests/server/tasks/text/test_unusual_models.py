@@ -217,5 +217,5 @@ def test_the_servers_cap_on_new_tokens_only_lowers(options, two_parts, of_model,
     (tmp_path / "config.json").write_text(json.dumps({"is_encoder_decoder": two_parts}))
     (tmp_path / "generation_config.json").write_text(json.dumps(of_model))
     call = ModelCall(method="generate")
-    cap_generation(Config(), opened(options, tmp_path), call)
+    cap_generation(Config(), opened(options, tmp_path), call.options)
     assert call.options.max_new_tokens == expected
