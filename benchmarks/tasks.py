@@ -50,7 +50,7 @@ def speech(loom, data):
 
 
 def transcripts(loom, data):
-    """Of single digits and, for Whisper, of 40 seconds of them."""
+    """Of single digits and, for Whisper, of all of them joined."""
     files = [row["audio"] for row in data_sets.spoken_digits(data)[::10]]
     sounds = [decode_audio(file, RATE) for file in files]
     joined = np.concatenate([np.pad(sound, (0, RATE)) for sound in sounds])

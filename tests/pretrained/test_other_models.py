@@ -32,13 +32,12 @@ def test_a_cross_encoder_gives_sentence_transformers_scores(loom):
     assert [row["score"] for row in found] == near(CrossEncoder(name).predict(pairs).tolist())
 
 
-@pytest.mark.parametrize("name", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])
-def test_speech_models_give_the_pipelines_transcripts(loom, name):
-    # No speech, but a model that hears words in noise is the more sensitive to any difference.
+def test_whisper_gives_the_pipelines_transcripts(loom):
+    # Whisper hears words in noise. A CTC model does not, so benchmarks.tasks compares one on real speech.
+    name = "openai/whisper-tiny"
     noise = np.random.default_rng(0).normal(0, 0.1, 3 * RATE).astype(np.float32)
     sounds = [tone(140, 3) * tone(3, 3) * tone(700, 3) * 10 + noise * tone(2, 3), tone(300, 1)]
     pipeline = transformers.pipeline("automatic-speech-recognition", name)
-    options = {"num_beams": 1} if "whisper" in name else {}
-    expected = [{"text": pipeline(sound, **options)["text"].strip()} for sound in sounds]
+    expected = [{"text": pipeline(sound, num_beams=1)["text"].strip()} for sound in sounds]
     assert loom.pretrained(name).predict(list(map(as_file, sounds))) == expected
     assert any(row["text"] for row in expected)

@@ -44,7 +44,8 @@ def test_squads_format(cli):
     ]
     article = {"title": "Ada", "paragraphs": [{"context": "ada lives in rome", "qas": questions}]}
     Path("squad.json").write_text(json.dumps({"version": "v2.0", "data": [article]}))
-    train(cli, "squad.json --task question-answering --name cli-reader", tiny_encoder())
+    flags = "squad.json --task question-answering --answer-start answer_start --name cli-reader"
+    train(cli, flags, tiny_encoder())
     counts = cli("evaluate cli-reader squad.json --json").json()["counts"]
     assert (counts["rows"], counts.get("skipped_rows", 0)) == (2, 0)
     assert [row["id"] for row in cli("predict cli-reader squad.json").json_lines()] == ["1", "2"]
