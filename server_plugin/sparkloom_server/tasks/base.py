@@ -134,8 +134,6 @@ class TrainableTask(InferenceTask[Spec]):
     # A module in training/objectives. The default uses the task's own methods `loss` and `weight`.
     objective: str = "task_loss"
     scorer: Metrics = Metrics()
-    # Whether it has the objective of that name, so that replicas need one another's examples.
-    in_batch_negatives: ClassVar[bool] = False
     tags_tokens: ClassVar[bool] = False
     # False for a task that can only be evaluated.
     trains: ClassVar[bool] = True
@@ -152,8 +150,8 @@ class TrainableTask(InferenceTask[Spec]):
 
     @classmethod
     def has_negatives(cls, spec: Any) -> bool:
-        """For a task whose options decide `in_batch_negatives`."""
-        return cls.in_batch_negatives
+        """Whether its objective is `in_batch_negatives`, so that replicas need one another's examples."""
+        return False
 
     # The coordinator calls these too.
 

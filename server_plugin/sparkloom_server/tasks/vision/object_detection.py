@@ -21,7 +21,7 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.timm_backbone import without_timm
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor
-from sparkloom_server.tasks.columns import is_list
+from sparkloom_server.tasks.columns import is_list, is_number
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.vision.augmentation import augment, coin
@@ -51,7 +51,7 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
         boxes, labels = schema.field("boxes").type, schema.field("labels").type
         nested = is_list(boxes) and is_list(boxes.value_type)
         side = boxes.value_type.value_type if nested else pa.null()
-        if not (pa.types.is_integer(side) or pa.types.is_floating(side) or pa.types.is_decimal(side)):
+        if not is_number(side):
             raise DataError(
                 f"The boxes column holds {boxes}. It needs an array of four numbers for each box."
             )
