@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from tests.topics import tiny_encoder, topic_rows
 
 # Threads that share their cores with servers spend their time waiting for each other.
 torch.set_num_threads(1)
+# Tests send nothing off the machine.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):

@@ -13,6 +13,8 @@ import psutil
 from sparkloom_server.launch.properties import ADDRESS, PORT
 from sparkloom_server.launch.serve import SERVER_CLASS
 from sparkloom_server.launch.shim import spark_home
+from sparkloom_server.store.layout import open_format
+from sparkloom_server.store.store import Store
 
 TRUSTING = {"spark.sparkloom.allowUserCode": "true", "spark.sparkloom.allowedRoots": "/"}
 # The JVM's optimising compiler never pays for itself in a test, and competes for the two cores.
@@ -73,7 +75,19 @@ class Server:
     def workers(self):
         """Spark's Python workers, busy or idle: the children of its Python daemons."""
         daemons = self.descendants(".daemon ")
-        return [worker for daemon in daemons if daemon.name() != "java" for worker in daemon.children()]
+        forked = {daemon.pid for daemon in daemons if daemon.name() != "java"}
+        return [
+            each
+            for daemon in daemons
+            if daemon.pid in forked
+            for each in daemon.children()
+            if each.pid in forked
+        ]
+
+    def model_processes(self):
+        """Its supervisor and then the runners. They outlive the worker that started them."""
+        store_id = open_format(Store(str(self.store))).store_id
+        return sorted(model_processes(store_id), key=psutil.Process.create_time)
 
     def kill(self):
         """As a power cut would."""
@@ -146,7 +160,13 @@ def serving_through_gateway(folder, *, master="local[2]", conf=None):
         running(StockServer(folder, master=master, conf=conf)) as upstream,
         running(Gateway(folder, upstream.url)) as gateway,
     ):
+        gateway.upstream = upstream
         yield gateway
+
+
+def model_processes(store_id):
+    mark = ["sparkloom_server.inference.model_process", store_id]
+    return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == mark]
 
 
 def free_port():

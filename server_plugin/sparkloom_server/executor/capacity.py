@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from sparkloom_server.executor.channel import Channel
-from sparkloom_server.executor.device import claim_device, has_instructions_for
+from sparkloom_server.executor.device import claim_device, executor_process, has_instructions_for
 from sparkloom_server.executor.memory import oom_kill_counter
 
 
@@ -31,12 +31,13 @@ def measure_capacity(_: Channel | None = None) -> Capacity:
         return Capacity(torch.cuda.get_device_properties(device).total_memory, True, cores, has_bf16)
     jvm = 0
     with suppress(psutil.Error):
-        jvm = next(
-            (each.memory_info().rss for each in psutil.Process().parents() if each.name() == "java"), 0
-        )
-    return Capacity(
-        max(0, min(psutil.virtual_memory().total, *_container_limits()) - jvm), False, cores, has_bf16
-    )
+        jvm = executor.memory_info().rss if (executor := executor_process()) else 0
+    return Capacity(max(0, host_memory() - jvm), False, cores, has_bf16)
+
+
+def host_memory() -> int:
+    """Or the container's, if that is less."""
+    return min(psutil.virtual_memory().total, *_container_limits())
 
 
 def _container_limits() -> list[int]:

@@ -1,4 +1,4 @@
-"""Loaded models, kept between the tasks that one Python worker runs."""
+"""Loaded models, kept between the tasks that one process runs."""
 
 from __future__ import annotations
 
@@ -11,14 +11,22 @@ from sparkloom_server.executor.device import release_dropped_models
 T = TypeVar("T")
 
 _loaded: dict[Hashable, Any] = {}
+_most_models = 2
+_is_full: Callable[[], bool] = bool
+
+
+def limit(most_models: int, is_full: Callable[[], bool]) -> None:
+    global _most_models, _is_full
+    _most_models, _is_full = most_models, is_full
 
 
 def get_or_load(key: Hashable, load: Callable[[], T]) -> T:
-    """Room is made before loading, so the limit bounds the peak too. Spark ends a worker that idles."""
+    """Room is made before loading, so the limit bounds the peak too."""
     if key in _loaded:
         _loaded[key] = _loaded.pop(key)
         return _loaded[key]
-    while len(_loaded) >= max(1, int(os.environ.get("SPARKLOOM_MODELS_PER_WORKER", "2"))):
+    most = int(os.environ.get("SPARKLOOM_MODELS_PER_WORKER", _most_models))
+    while _loaded and (len(_loaded) >= most or _is_full()):
         del _loaded[next(iter(_loaded))]
         release_dropped_models()
     _loaded[key] = load()

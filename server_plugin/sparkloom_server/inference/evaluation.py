@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +12,12 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from sparkloom_protos.errors import DataError, from_wire, suggest, to_wire
+from sparkloom_protos.errors import DataError, from_wire, suggest
 from sparkloom_protos.v1.inference_pb2 import Evaluation, InferenceOptions
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.evaluation.class_report import add_class_report
 from sparkloom_server.evaluation.tallies import Tally, add_tallies, tally_examples
 from sparkloom_server.evaluation.texts import text_metrics, text_tally
-from sparkloom_server.executor.failures import explain
 from sparkloom_server.inference.bad_rows import around_bad_rows
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.models.engine import Engine
@@ -28,56 +27,37 @@ from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import listed
 
-STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
 _MOST_UNKNOWN_LABELS = 100_000
 
 
 @dataclass(frozen=True)
-class _Step:
-    """Gives one row. An error is returned, since Spark discards a warm Python worker that raises."""
+class TallyRows:
+    """Adds a batch to what the partition's earlier ones gave."""
 
     model: ModelOnExecutor
-
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        row: dict[str, Any] = {}
-        try:
-            row["result"] = self._compute(batches)
-        except Exception as error:
-            row["error"] = to_wire(explain(error))
-            deque(batches, maxlen=0)
-        yield pa.RecordBatch.from_pylist([row], STEP_SCHEMA)
-
-    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class TallyPartition(_Step):
     schema: pa.Schema
     batch_size: int = 0
     generate: InferenceOptions | None = None
 
-    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
-        tally: Tally = {}
-        counts, first_fault = Counter[str](), ""
-        for batch in batches:
-            rows = named_as_in(self.schema, without_missing(pa.Table.from_batches([batch])))
-            counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
-            if len(rows):
-                loaded, engine = self.model.load()
-                task = trainable(loaded)
-                for part in around_bad_rows(partial(self._tally_rows, task, engine), rows):
-                    if isinstance(part, str):
-                        counts["skipped_rows"] += 1
-                        first_fault = first_fault or part
-                    else:
-                        tally = add_tallies(task, [tally, part[0]])
-                        counts.update(part[1])
-            if len(counts) > _MOST_UNKNOWN_LABELS:
-                raise DataError(
-                    f"The data has over {_MOST_UNKNOWN_LABELS:,} labels that the model lacks. "
-                    "Is it the right column?"
-                )
+    def __call__(self, batch: pa.Table, so_far: bytes) -> bytes:
+        tally, counted, first_fault = json.loads(so_far) if so_far else ({}, {}, "")
+        counts, rows = Counter[str](counted), named_as_in(self.schema, without_missing(batch))
+        counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
+        if len(rows):
+            loaded, engine = self.model.load()
+            task = trainable(loaded)
+            for part in around_bad_rows(partial(self._tally_rows, task, engine), rows):
+                if isinstance(part, str):
+                    counts["skipped_rows"] += 1
+                    first_fault = first_fault or part
+                else:
+                    tally = add_tallies(task, [tally, part[0]])
+                    counts.update(part[1])
+        if len(counts) > _MOST_UNKNOWN_LABELS:
+            raise DataError(
+                f"The data has over {_MOST_UNKNOWN_LABELS:,} labels that the model lacks. "
+                "Is it the right column?"
+            )
         return json.dumps([tally, counts, first_fault]).encode()
 
     def _tally_rows(
@@ -99,15 +79,17 @@ class TallyPartition(_Step):
 
 
 @dataclass(frozen=True)
-class FinishEvaluation(_Step):
+class FinishEvaluation:
+    model: ModelOnExecutor
     schema: pa.Schema
 
-    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
+    def __call__(self, partitions: pa.Table, _: bytes) -> bytes:
         parts = []
-        for row in (row for batch in batches for row in batch.to_pylist()):
+        for row in partitions.to_pylist():
             if error := from_wire(row["error"] or ""):
                 raise error
-            parts.append(json.loads(row["result"]))
+            if row["result"]:
+                parts.append(json.loads(row["result"]))
         task = trainable(self.model.task())
         tally = add_tallies(task, (tally for tally, _, _ in parts))
         fault = next((fault for _, _, fault in parts if fault), "")

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION, engine_for, type_to_load
+from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.store.cache import cached_version
+from sparkloom_server.store import codec
+from sparkloom_server.store.cache import cached_folder, cached_version
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 
+# By content, for as long as some tenant's model holds them.
+_public_engines = WeakValueDictionary[Hashable, TorchEngine]()
+
 
 @dataclass(frozen=True)
 class ModelOnExecutor:
-    """It is loaded on first use, and then kept by the Python worker."""
+    """It is loaded on first use, and then kept by the process."""
 
     environment: Environment
     id: str
     model_spec: ModelSpec
     precision: str
+    # Who runs it, which for a shared model is not its owner.
+    tenant: str = ""
+    # If so, tenants that hold the same files share the loaded weights.
+    is_public: bool = False
 
     def task(self) -> InferenceTask[Any]:
         self.environment.check()
@@ -32,13 +44,25 @@ class ModelOnExecutor:
     def load(self) -> tuple[InferenceTask[Any], Engine]:
         device, precision = claim_device(), self.precision or DEFAULT_PRECISION
         self.environment.check()
-        version = cached_version(self.environment.store, self.model_spec.files)
-        return model_cache.get_or_load(
-            (self.environment.store_id, self.id, version, device, precision),
-            lambda: with_engine(self.task(), device, precision),
+        how = (cached_version(self.environment.store, self.model_spec.files), device, precision)
+        task, engine = model_cache.get_or_load(
+            (self.environment.store_id, self.tenant, self.id, how), partial(self._load, how)
         )
+        engine.serve(self.tenant)
+        return task, engine
+
+    def _load(self, how: tuple[str, Any, str]) -> tuple[InferenceTask[Any], TorchEngine]:
+        task, spec, (_, device, precision) = self.task(), self.model_spec, how
+        if not self.is_public or spec.has_user_code:
+            return with_engine(task, device, precision)
+        key = (how, cached_folder(self.environment.store, spec.files), codec.encode(replace(spec, files={})))
+        if (engine := _public_engines.get(key)) is None:
+            engine = _public_engines[key] = with_engine(task, device, precision)[1]
+        return task, engine
 
 
-def with_engine(task: InferenceTask[Any], device: Any, precision: str) -> tuple[InferenceTask[Any], Engine]:
+def with_engine(
+    task: InferenceTask[Any], device: Any, precision: str
+) -> tuple[InferenceTask[Any], TorchEngine]:
     task.folder.dtype = type_to_load(precision, task.stored_type)
     return task, engine_for(task.load_model(for_training=False).to(device), precision)

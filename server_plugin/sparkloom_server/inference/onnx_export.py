@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -27,6 +28,8 @@ _TOLERANCE = 1e-3
 def export_onnx(model_spec: ModelSpec, target: str, channel: Channel) -> Files:
     require_extra("onnx", "onnxruntime", "onnxscript")
     claim_device()
+    # Or else ONNX Runtime reports its use to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     task: Any = model_spec.plan(channel.store)
     model = task.load_model(for_training=False).eval()
     graph: Graph = task.graph()

@@ -1,11 +1,10 @@
-"""The Arrow function behind a model as a column."""
+"""Predicting for a batch of rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,11 @@ import torch
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.executor.failures import errors_on_the_wire
 from sparkloom_server.inference.bad_rows import around_bad_rows
 from sparkloom_server.inference.details import detailed_type, with_details
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.packed import table_bytes
+from sparkloom_server.inference.recent_answers import RecentAnswers
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.store.text import with_valid_text
 from sparkloom_server.tasks.base import InferenceTask, Predictor
@@ -27,6 +27,7 @@ from sparkloom_server.tasks.columns import NULLABLE_ROLES
 _NULL_INPUT, _NO_ANSWER = "An input is null.", "The model gives no answer for this row."
 # For each row: its prediction, why it has none, and whether it was cut.
 _Answers = tuple[pa.Array, ...]
+_ANSWER_NAMES = ["value", "error", "truncated"]
 
 
 def predictor_for(task: InferenceTask[Any], method: str, options: InferenceOptions) -> Predictor:
@@ -65,14 +66,17 @@ class Predict:
     # The model's name and version, for `details`.
     title: str = ""
 
-    def __call__(self, batches: Iterator[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        for arguments in batches:
-            with errors_on_the_wire():
-                output = self.rows(arguments if isinstance(arguments, tuple) else (arguments,))
-            yield output
+    def __call__(self, rows: pa.Table, _: bytes) -> bytes:
+        arguments = tuple(column.combine_chunks() for column in rows.columns)
+        # A user's module may draw a new sample for each of several equal feature rows.
+        may_draw = self.model.model_spec.has_user_code and set(rows.schema.types) != {pa.string()}
+        recent = None if may_draw else self._recent
+        output = predict_rows(*self.model.load(), self.method, self.options, arguments, self.title, recent)
+        return table_bytes(pa.table({"prediction": output}))
 
-    def rows(self, arguments: tuple[pa.Array, ...]) -> pa.Array:
-        return predict_rows(*self.model.load(), self.method, self.options, arguments, self.title)
+    @cached_property
+    def _recent(self) -> RecentAnswers:
+        return RecentAnswers()
 
     def type_with(self, predictor: Predictor) -> pa.DataType:
         return detailed_type(predictor.output_type) if self.options.details else predictor.output_type
@@ -85,36 +89,36 @@ def predict_rows(
     options: InferenceOptions,
     arguments: tuple[pa.Array, ...],
     title: str = "",
+    recent: RecentAnswers | None = None,
 ) -> pa.Array:
     predictor = predictor_for(task, method, options)
     check_argument_count(predictor, len(arguments))
     rows = pa.table(dict(zip(predictor.roles, arguments, strict=False)))
     needed = [rows[role] for role in rows.column_names if role not in NULLABLE_ROLES]
     present = np.logical_and.reduce([column.is_valid().to_numpy() for column in needed])
-    rows = with_valid_text(rows.filter(present))
-    places = np.arange(len(rows))
-    if len(rows) and is_repeatable(task, method, options):
-        rows, places = _distinct(rows)
-    with torch.inference_mode():
-        parts = around_bad_rows(partial(_run_in_memory, predictor, engine), rows) if len(rows) else []
+    rows, answers = with_valid_text(rows.filter(present)), []
+    if len(rows):
+        compute = partial(_answers, predictor, engine)
+        answers.append(
+            recent.answer(rows, compute) if recent and is_repeatable(task, method, options) else compute(rows)
+        )
     # The rows with a null all take the last answer.
-    answers = [_refused(predictor, part) if isinstance(part, str) else part for part in [*parts, _NULL_INPUT]]
+    answers.append(pa.table(list(_refused(predictor, _NULL_INPUT)), _ANSWER_NAMES))
     chosen = np.full(len(present), len(rows))
-    chosen[present] = places
-    values, errors, cut = (pa.concat_arrays(list(each)).take(chosen) for each in zip(*answers, strict=True))
+    chosen[present] = np.arange(len(rows))
+    values, errors, cut = (each.combine_chunks() for each in pa.concat_tables(answers).take(chosen).columns)
     return with_details(values, errors, cut, title) if options.details else values
+
+
+def _answers(predictor: Predictor, engine: Engine, rows: pa.Table) -> pa.Table:
+    with torch.inference_mode():
+        parts = around_bad_rows(partial(_run_in_memory, predictor, engine), rows)
+    answers = (_refused(predictor, part) if isinstance(part, str) else part for part in parts)
+    return pa.table([pa.concat_arrays(list(each)) for each in zip(*answers, strict=True)], _ANSWER_NAMES)
 
 
 def _refused(predictor: Predictor, reason: str) -> _Answers:
     return pa.nulls(1, predictor.output_type), pa.array([reason]), pa.array([False])
-
-
-def _distinct(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
-    """A column of texts without its repeats, and where each row is found in that."""
-    if rows.num_columns > 1 or not pa.types.is_string(rows[0].type):
-        return rows, np.arange(len(rows))
-    encoded = rows[0].combine_chunks().dictionary_encode()
-    return pa.table([encoded.dictionary], rows.column_names), encoded.indices.to_numpy()
 
 
 def _run_in_memory(predictor: Predictor, engine: Engine, rows: pa.Table) -> _Answers:

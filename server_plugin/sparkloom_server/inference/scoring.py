@@ -11,9 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparkloom_server.executor.channel import Channel
-from sparkloom_server.inference.prediction import Predict
+from sparkloom_server.inference.functions import performing, predictions
+from sparkloom_server.inference.model_process.client import Performer
+from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.store.cache import cached_folder
 from sparkloom_server.store.pieces import Piece, Range
-from sparkloom_server.store.store import Store
+from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import StoredTable, TableReader
 
 OUTPUT_COLUMN = "prediction"
@@ -24,7 +27,8 @@ _MOST_PIECE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class ScoreRows:
-    predict: Predict
+    work: PackedWork
+    model_files: Files
     # The key's columns, and then the model's inputs.
     table: StoredTable
     key: list[str]
@@ -34,11 +38,17 @@ class ScoreRows:
 
     def __call__(self, ranges: list[Range], channel: Channel) -> None:
         """Sends a Piece for each file that it has written."""
+        # Here, where the job can show how far the fetch has come.
+        cached_folder(channel.store, self.model_files)
+        with performing(self.work) as perform:
+            self._score(ranges, channel, perform)
+
+    def _score(self, ranges: list[Range], channel: Channel, perform: Performer) -> None:
         reader, scored = TableReader(channel.store, self.table), 0
         for start, stop in ranges:
             held, began = list[pa.Table](), time.monotonic()
             for rows in _chunks(reader, start, stop):
-                held.append(self._scored(rows))
+                held.append(self._scored(perform, rows))
                 channel.report(scored := scored + len(rows), None)
                 stopping, piece = channel.stop_requested, pa.concat_tables(held)
                 is_due = time.monotonic() - began >= self.piece_seconds or piece.nbytes > _MOST_PIECE_BYTES
@@ -48,15 +58,12 @@ class ScoreRows:
                 if stopping:
                     return
 
-    def _scored(self, rows: pa.Table) -> pa.Table:
-        inputs = tuple(column.combine_chunks() for column in rows.columns[len(self.key) :])
-        return pa.table(
-            [*rows.columns[: len(self.key)], self.predict.rows(inputs)], [*self.key, OUTPUT_COLUMN]
-        )
+    def _scored(self, perform: Performer, rows: pa.Table) -> pa.Table:
+        output = predictions(perform, rows.columns[len(self.key) :])
+        return pa.table([*rows.columns[: len(self.key)], output], [*self.key, OUTPUT_COLUMN])
 
     def _write(self, start: int, rows: pa.Table) -> Piece:
-        predictions = rows[OUTPUT_COLUMN]
-        errors, cut = (pc.struct_field(predictions, name) for name in ("error", "truncated"))
+        errors, cut = (pc.struct_field(rows[OUTPUT_COLUMN], name) for name in ("error", "truncated"))
         file = self.output.put(self.drafts, as_parquet(rows))
         self.output.make_durable(file.path)
         return Piece(start, start + len(rows), file.path, pc.count(errors).as_py(), pc.sum(cut).as_py())

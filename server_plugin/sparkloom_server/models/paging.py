@@ -10,8 +10,6 @@ import ctypes
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sparkloom_server.executor.allocator import libc
 from sparkloom_server.executor.environment import scratch_folder
 
 _SMALLEST_BYTES = 1 << 18
@@ -28,8 +27,6 @@ _PAGE_MAP = Path("/proc/self/pagemap")
 _IN_MEMORY_OR_SWAP, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 _aten = torch.ops.aten
 _MAKE_WEIGHTS = (_aten.empty, _aten.empty_like, _aten._to_copy, _aten.clone, _aten.cat, _aten.stack)
-_libc = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def page_out(tensor: torch.Tensor) -> None:
@@ -47,30 +44,7 @@ def page_out(tensor: torch.Tensor) -> None:
     # Dropping a page that the process has made or changed for itself would lose its values.
     if len(pages) == count and len(held) and (held & _OF_A_FILE).all():
         start, length = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(count * mmap.PAGESIZE)
-        _libc.madvise(start, length, mmap.MADV_DONTNEED)
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed blocks that lie between others, which after a model's load are many."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
-@contextmanager
-def freeing_at_once() -> Iterator[None]:
-    """glibc would keep the buffers that shards gather into, and seldom find one that it can use again."""
-    _set_mmap_threshold(1 << 20)
-    try:
-        yield
-    finally:
-        # The most that glibc raises it to by itself, which it no longer does.
-        _set_mmap_threshold(32 << 20)
-
-
-def _set_mmap_threshold(size: int) -> None:
-    if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_MMAP_THRESHOLD, size)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+        libc.madvise(start, length, mmap.MADV_DONTNEED)
 
 
 class Paging(TorchDispatchMode):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from sparkloom_protos.rules import walk
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.training_pb2 import ModelOptions
-from sparkloom_protos.v1.user_code_pb2 import Hooks
+from sparkloom_protos.v1.user_code_pb2 import Code, Hooks
 from sparkloom_server.models.head_start import HeadStart
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.store.cache import cached_folder
@@ -32,6 +33,11 @@ class ModelSpec:
     hooks: Hooks = field(default_factory=Hooks)
     trust_remote_code: bool = False
     head_start: HeadStart = field(default_factory=HeadStart)
+
+    @property
+    def has_user_code(self) -> bool:
+        parts = (*walk(self.task), *walk(self.hooks))
+        return self.trust_remote_code or any(isinstance(part, Code) for part in parts)
 
     def folder(self, store: Store) -> ModelFolder:
         return ModelFolder(

@@ -49,5 +49,8 @@ class Gradients(torch.nn.Module):
         """Those of the gradients sent to other replicas since the last call."""
         return 0
 
+    def close(self) -> None:
+        """Lets other replicas know that this one will take no more steps."""
+
     def diverged(self, loss: float, gradient_norm: float) -> bool:
         return not math.isfinite(loss + gradient_norm)

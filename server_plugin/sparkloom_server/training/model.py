@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.executor.allocator import release_freed_memory
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
-from sparkloom_server.models.paging import release_freed_memory
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.adaptation import AdaptedModel
 from sparkloom_server.training.objectives.base import objective_for

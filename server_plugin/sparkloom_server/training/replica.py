@@ -14,6 +14,7 @@ from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.training.adaptation import seed_torch
 from sparkloom_server.training.data.sampler import BatchSampler
+from sparkloom_server.training.dropout import fast_dropout
 from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.micro_batches import micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
@@ -70,12 +71,13 @@ class Replica:
         work, began = Work(), time.perf_counter()
         self.gradients.waited_seconds = 0.0
         self.model.module.train()
-        for step in range(start, end):
-            if not self._step(step, work):
-                work.diverged_at = step + 1
-                work.diverged_untrained = not any(map(self._run.schedule.lr_factor, range(step)))
-                break
-            report(step + 1, self._shown_loss)
+        with fast_dropout():
+            for step in range(start, end):
+                if not self._step(step, work):
+                    work.diverged_at = step + 1
+                    work.diverged_untrained = not any(map(self._run.schedule.lr_factor, range(step)))
+                    break
+                report(step + 1, self._shown_loss)
         self._optimizer.zero_grad()
         self.model.state.collect_moved()
         work.compute_seconds = time.perf_counter() - began - self.gradients.waited_seconds

@@ -11,6 +11,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pyspark.sql.connect import proto
@@ -31,10 +32,12 @@ from sparkloom_server.store import codec
 log = logging.getLogger(__name__)
 
 _MOST_FUNCTIONS = 1000
+# From a tenant, a function and its model.
+UdfFor = Callable[[str, FunctionRecord, ModelRecord], Any]
 
 
 class FunctionHandlers:
-    def __init__(self, sessions: Sessions, udf_for: Callable[[FunctionRecord, ModelRecord], Any]) -> None:
+    def __init__(self, sessions: Sessions, udf_for: UdfFor) -> None:
         self._sessions = sessions
         self._udf_for = udf_for
 
@@ -71,7 +74,7 @@ class FunctionHandlers:
         follows = alias_id(model.name, wanted.alias) if wanted.alias else ""
         record = FunctionRecord(name, "" if follows else model.id, follows, wanted.options, time.time())
         with namespace.lock:
-            self._udf_for(record, namespace.model_of(record))
+            self._udf_for(namespace.owner, record, namespace.model_of(record))
             if existing := namespace.functions.get(name):
                 if existing.definition == record.definition:
                     return
@@ -104,7 +107,7 @@ class FunctionHandlers:
         return Reply(functions=listed)
 
     def _aliases(self, request: Request) -> Aliases:
-        return Aliases(request.access.namespace, self._udf_for)
+        return Aliases(request.access.namespace, partial(self._udf_for, request.access.tenant))
 
 
 class SessionFunctions:
@@ -114,7 +117,7 @@ class SessionFunctions:
         self,
         namespaces: Namespaces,
         sessions: Sessions,
-        udf_for: Callable[[FunctionRecord, ModelRecord], Any],
+        udf_for: UdfFor,
     ) -> None:
         self._namespaces = namespaces
         self._sessions = sessions
@@ -134,15 +137,15 @@ class SessionFunctions:
             for name, fingerprint in held.items():
                 if name in wanted and fingerprint == _fingerprint(*wanted[name]):
                     continue
-                if udf := self._udf(*wanted[name]) if name in wanted else None:
+                if udf := self._udf(caller.user, *wanted[name]) if name in wanted else None:
                     session.client.execute_command(proto.Command(register_function=udf))
                 elif fingerprint:
                     plans.collect(session.sql(f"DROP TEMPORARY FUNCTION IF EXISTS `{name}`"))
         return _fingerprints(wanted)
 
-    def _udf(self, function: FunctionRecord, model: ModelRecord) -> Any:
+    def _udf(self, tenant: str, function: FunctionRecord, model: ModelRecord) -> Any:
         try:
-            udf = self._udf_for(function, model)
+            udf = self._udf_for(tenant, function, model)
         except (PlanError, PermissionError) as error:
             # Or else no request that names it would pass, not even one to drop it.
             log.error("The function %s is left out of a session: %s", function.id, error)

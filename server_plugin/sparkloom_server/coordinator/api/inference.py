@@ -16,8 +16,10 @@ from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
-from sparkloom_server.inference.evaluation import STEP_SCHEMA, FinishEvaluation, TallyPartition
+from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
+from sparkloom_server.inference.functions import STEP_SCHEMA, EvaluationStep
 from sparkloom_server.inference.prediction import is_repeatable, predictor_for
+from sparkloom_server.inference.work import pack
 from sparkloom_server.tasks.base import TrainableTask, trainable
 
 
@@ -29,7 +31,7 @@ class InferenceHandlers:
         self._udfs = udfs
 
     def function(self, request: Request, call: ModelCall) -> Reply:
-        udf = self._udfs.for_call(request.access.usable_model(call.model), call)
+        udf = self._udfs.for_call(request.access.tenant, request.access.usable_model(call.model), call)
         return Reply(function=udf.SerializeToString())
 
     def call(self, request: Request, call: ModelCall) -> bytes:
@@ -37,7 +39,9 @@ class InferenceHandlers:
         if not call.arguments:
             raise PlanError("A model needs a column to read, such as model('text').")
         return plans.call_expression(
-            self._udfs.for_call(record, call), record.name or "model", list(call.arguments)
+            self._udfs.for_call(request.access.tenant, record, call),
+            record.name or "model",
+            list(call.arguments),
         )
 
     def evaluate(self, request: Request, wanted: Evaluate) -> bytes:
@@ -66,16 +70,20 @@ class InferenceHandlers:
     ) -> Any:
         """A DataFrame whose one value is the Reply."""
         task = trainable(record.model_spec.plan(request.access.namespace.store))
-        model, columns = self._udfs.on_executor(record, wanted.precision), task.training_columns()
+        model = self._udfs.on_executor(request.access.tenant, record, wanted.precision)
+        columns = task.training_columns()
         for role in wanted.columns:
             if role not in columns:
                 raise PlanError(f"evaluate has no option {role!r} for this model. {suggest(role, columns)}")
         columns = {**columns, **wanted.columns}
         frame, schema = self._snapshots.frame(request.caller, session, task, columns, scratch, wanted.data)
         task.settle(schema)
-        tally = TallyPartition(model, schema, wanted.batch_size, self._generating(task, wanted))
+        tally = EvaluationStep(
+            pack(TallyRows(model, schema, wanted.batch_size, self._generating(task, wanted)))
+        )
+        finish = EvaluationStep(pack(FinishEvaluation(model, schema)), whole=True)
         tallies = plans.map_in_arrow(frame, schema.names, tally, STEP_SCHEMA).repartition(1)
-        reply = plans.map_in_arrow(tallies, STEP_SCHEMA.names, FinishEvaluation(model, schema), STEP_SCHEMA)
+        reply = plans.map_in_arrow(tallies, STEP_SCHEMA.names, finish, STEP_SCHEMA)
         return reply.selectExpr("IF(error IS NULL, result, raise_error(error)) AS result")
 
     def _generating(self, task: TrainableTask[Any], wanted: Evaluate) -> InferenceOptions | None:

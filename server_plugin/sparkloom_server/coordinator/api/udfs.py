@@ -11,8 +11,10 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.records import FunctionRecord, ModelRecord
 from sparkloom_server.executor.environment import Environment
+from sparkloom_server.inference.functions import ModelColumn
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
+from sparkloom_server.inference.work import pack
 
 
 class Udfs:
@@ -21,7 +23,7 @@ class Udfs:
         self._cluster = cluster
         self._environment = environment
 
-    def for_call(self, record: ModelRecord, call: ModelCall) -> Any:
+    def for_call(self, tenant: str, record: ModelRecord, call: ModelCall) -> Any:
         task, method = record.model_spec.plan(self._environment.store), call.method or "predict"
         if method != "forward":
             limits.cap_generation(self._config, task, call.options)
@@ -29,16 +31,20 @@ class Udfs:
         if call.arguments:
             check_argument_count(predictor, len(call.arguments))
         predict = Predict(
-            self.on_executor(record, call.options.precision), method, call.options, record.title
+            self.on_executor(tenant, record, call.options.precision), method, call.options, record.title
         )
-        udf = plans.column_function(predict, predict.type_with(predictor), self._cluster.spark_version)
+        udf = plans.column_function(
+            ModelColumn(pack(predict)), predict.type_with(predictor), self._cluster.spark_version
+        )
         # Otherwise a filter on a sample would test one draw and return another.
         udf.deterministic = is_repeatable(task, method, call.options)
         return udf
 
-    def for_function(self, function: FunctionRecord, record: ModelRecord) -> Any:
-        return self.for_call(record, ModelCall(options=function.options))
+    def for_function(self, tenant: str, function: FunctionRecord, record: ModelRecord) -> Any:
+        return self.for_call(tenant, record, ModelCall(options=function.options))
 
-    def on_executor(self, record: ModelRecord, precision: str) -> ModelOnExecutor:
+    def on_executor(self, tenant: str, record: ModelRecord, precision: str) -> ModelOnExecutor:
         policy.check_model_spec(self._config, record.model_spec)
-        return ModelOnExecutor(self._environment, record.id, record.model_spec, precision)
+        return ModelOnExecutor(
+            self._environment, record.id, record.model_spec, precision, tenant, record.is_from_hub
+        )

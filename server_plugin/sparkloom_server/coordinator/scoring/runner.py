@@ -23,6 +23,7 @@ from sparkloom_server.coordinator.tenancy.records import Scoring, Snapshot
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.prediction import Predict, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows, as_parquet
+from sparkloom_server.inference.work import pack
 from sparkloom_server.store.pieces import Piece, dealt, gaps, joined, size_of
 
 # Once a worker has ended, the rest of the rows are dealt out anew if they would take longer than this.
@@ -88,7 +89,11 @@ class ScoringRunner(Runner):
     def _predict(self) -> Predict:
         record, scoring = self._job.record, self._scoring
         model = ModelOnExecutor(
-            self._launcher.environment, scoring.model_id, record.model_spec, scoring.options.precision
+            self._launcher.environment,
+            scoring.model_id,
+            record.model_spec,
+            scoring.options.precision,
+            record.owner,
         )
         return Predict(model, "predict", scoring.options, record.base_model)
 
@@ -99,7 +104,8 @@ class ScoringRunner(Runner):
         slots = job.record.workers if self._cluster.dynamic_allocation else max(1, self._cluster.slots)
         shares = dealt(left, min(job.record.workers, slots, size_of(left)))
         work = ScoreRows(
-            self._predict,
+            pack(self._predict),
+            job.record.model_spec.files,
             table,
             self._scoring.key,
             output.store,

@@ -157,6 +157,10 @@ class ModelRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
         return f"{self.name}:{self.version}" if self.name else self.base_model
 
     @property
+    def is_from_hub(self) -> bool:
+        return not self.name and "://" not in self.base_model
+
+    @property
     def every_files(self) -> list[Files]:
         return [self.model_spec.files, self.merged or {}, *self.exports.values()]
 

@@ -6,7 +6,9 @@ import torch
 
 from sparkloom_server.inference.engines.int8 import quantize_linear_layers
 from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
+from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
+from sparkloom_server.models.batching import device_of
 
 DEFAULT_PRECISION = "auto"
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -21,4 +23,6 @@ def engine_for(model: torch.nn.Module, precision: str) -> TorchEngine:
     speed_up_wide_layers(model)
     if precision == "int8":
         quantize_linear_layers(model)
+    elif device_of(model).type == "cpu":
+        return OpenVinoEngine(model.eval())
     return TorchEngine(model.eval(), frozen=True)

@@ -30,6 +30,10 @@ from sparkloom_server.models.engine import TokenScore
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 
 
+def are_tokens(inputs: Batch) -> bool:
+    return {"input_ids", "attention_mask"} <= inputs.keys() <= _TOKEN_INPUTS
+
+
 class TorchEngine:
     """Tasks give it fp32 and get fp32, whatever the model computes in."""
 
@@ -41,6 +45,13 @@ class TorchEngine:
         self._mixed = mixed
         self._type = torch.bfloat16 if mixed else narrowest_type(module)
         self._token_logits = TokenLogits(module)
+        self._tenant = ""
+
+    def serve(self, tenant: str) -> None:
+        """Forgets another tenant's prompts, which the time of an answer would give away."""
+        if tenant != self._tenant:
+            self._tenant = tenant
+            vars(self).pop("prefixes", None)
 
     def __call__(self, /, *arguments: Any, **inputs: Any) -> Any:
         if self._type not in HALVES:
@@ -96,7 +107,7 @@ class TorchEngine:
         return PrefixCache(self.module, lasting=self._frozen)
 
     def _forward(self, arguments: tuple[Any, ...], inputs: Batch) -> Any:
-        if {"input_ids", "attention_mask"} <= inputs.keys() <= _TOKEN_INPUTS and reads_padding(self.module):
+        if are_tokens(inputs) and reads_padding(self.module):
             return without_padding(self.module, inputs)
         return self.module(*arguments, **inputs)
 

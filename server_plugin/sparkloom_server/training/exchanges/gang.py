@@ -5,14 +5,14 @@ A failure loses the rounds since the last committed checkpoint, and the coordina
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import torch
 from pyspark import BarrierTaskContext
 
+from sparkloom_server.executor.allocator import freeing_at_once, keep_freed_memory
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
-from sparkloom_server.models.paging import freeing_at_once
 from sparkloom_server.training.checkpoints import ReplicaState, get_outer, restore_replica
 from sparkloom_server.training.exchanges.process_group import ProcessGroup, join_group
 from sparkloom_server.training.exchanges.worker import Worker, refuse_second_attempt
@@ -30,12 +30,15 @@ def train_in_gang(
     size = run.settings.workers * run.shards
     host = BarrierTaskContext.get().getTaskInfos()[channel.index].address if size > 1 else ""
     device = claim_device()
+    keep_freed_memory()
     # Workers join before anything can fail, so that none waits for one that has left.
     with (
         join_group(channel, size, _without_port(host), device) as group,
         freeing_at_once() if run.shards > 1 else nullcontext(),
+        ExitStack() as leaving,
     ):
-        GangWorker(run, channel, group, device, start).train(start.step, early_stopping, checkpoint_seconds)
+        worker = GangWorker(run, channel, group, device, start, leaving)
+        worker.train(start.step, early_stopping, checkpoint_seconds)
 
 
 class GangWorker(Worker):
@@ -43,7 +46,13 @@ class GangWorker(Worker):
     _group: ProcessGroup
 
     def __init__(
-        self, run: Run, channel: Channel, group: ProcessGroup, device: torch.device, start: Checkpoint
+        self,
+        run: Run,
+        channel: Channel,
+        group: ProcessGroup,
+        device: torch.device,
+        start: Checkpoint,
+        leaving: ExitStack,
     ) -> None:
         store, gang = channel.store, group
         if run.shards == 1:
@@ -53,6 +62,7 @@ class GangWorker(Worker):
             model = build_model(run.model_spec, run.settings, store, device, shards)
         super().__init__(run, channel, group, model, gang)
         self._replica = Replica(run, store, model, group.rank, group.size - 1, group.handle)
+        leaving.callback(self._replica.gradients.close)
         if not self._replica.gradients.leaves_hooks:
             keep_model(run.folder, run.model_spec, store, self._model)
         restore_replica(store, start, self._replica)

@@ -11,6 +11,8 @@ from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.shard_gradients import ShardGradients
 from sparkloom_server.training.state.base import Slice
 from sparkloom_server.training.strategies.base import Strategy
+from sparkloom_server.training.strategies.host_gradients import HostGradients, suits_shared_memory
+from sparkloom_server.training.strategies.host_group import join_host_group
 from sparkloom_server.training.strategies.shared_gradients import SharedGradients, SharedShardGradients
 
 # Its rounds only serve to report progress, and perhaps to save a checkpoint.
@@ -41,6 +43,8 @@ class AllReduce(Strategy[training_pb2.AllReduce]):
     ) -> Gradients:
         if isinstance(own, ShardGradients):
             return SharedShardGradients(own, group, shares_negatives)
+        if host := join_host_group(suits_shared_memory(own)):
+            return HostGradients(own, host, shares_negatives)
         return SharedGradients(own, examples, shares_negatives)
 
     def averages(self, part: Slice) -> bool:

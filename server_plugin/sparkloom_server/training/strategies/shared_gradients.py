@@ -19,7 +19,7 @@ from sparkloom_server.training.strategies.gradient_buckets import BucketSums
 from sparkloom_server.training.strategies.shared_negatives import with_swaps
 
 
-class _AcrossReplicas(Gradients):
+class AcrossReplicas(Gradients):
     """Gives every replica the gradient of the mean loss over all replicas' batches."""
 
     leaves_hooks = True
@@ -29,6 +29,11 @@ class _AcrossReplicas(Gradients):
         self._group = group
         self._shares_negatives = shares_negatives
         self._loss_everywhere = 0.0
+        self.sent_bytes = 0
+
+    def take_sent_bytes(self) -> int:
+        sent, self.sent_bytes = self.sent_bytes, 0
+        return sent
 
     def backward(self, batches: list[Batch], weight: float) -> tuple[float, bool]:
         weight_everywhere = self._sum(weight)
@@ -56,7 +61,7 @@ class _AcrossReplicas(Gradients):
         return total.item()
 
 
-class SharedGradients(_AcrossReplicas):
+class SharedGradients(AcrossReplicas):
     """DistributedDataParallel sends each bucket of gradients while the backward pass works on the next."""
 
     def __init__(self, own: Gradients, examples: TableReader, shares_negatives: bool) -> None:
@@ -101,17 +106,12 @@ class SharedGradients(_AcrossReplicas):
         self._gradient_ready_at = time.perf_counter()
 
 
-class SharedShardGradients(_AcrossReplicas):
+class SharedShardGradients(AcrossReplicas):
     """After the backward passes, each shard sums its rows' gradients with the same shard of the others."""
 
     def __init__(self, own: ShardGradients, group: dist.ProcessGroup | None, shares_negatives: bool) -> None:
         super().__init__(own, group, shares_negatives)
         self._own = own
-        self._sent_bytes = 0
-
-    def take_sent_bytes(self) -> int:
-        sent, self._sent_bytes = self._sent_bytes, 0
-        return sent
 
     def _sum_gradients(self, batches: list[Batch], weight: float) -> float:
         total = self._own.backward(batches, weight)[0] if batches else 0.0
@@ -125,7 +125,7 @@ class SharedShardGradients(_AcrossReplicas):
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             )
             sums.append(dist.all_reduce(gradient, group=self._group, async_op=True))
-            self._sent_bytes += gradient.nbytes
+            self.sent_bytes += gradient.nbytes
         for each in sums:
             each.wait()
         self.waited_seconds += time.perf_counter() - began

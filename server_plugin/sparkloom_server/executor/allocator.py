@@ -1,0 +1,38 @@
+"""Telling glibc when to give freed memory back to the system."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+libc = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between others, which after a model's load are many."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Or else each layer's outputs would be new pages, which the system has to clear first."""
+    # The first is the most that glibc allows.
+    _set_thresholds(32 << 20, 256 << 20)
+
+
+@contextmanager
+def freeing_at_once() -> Iterator[None]:
+    """glibc would keep the buffers that shards gather into, and seldom find one that it can use again."""
+    _set_thresholds(1 << 20, 2 << 20)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
+
+
+def _set_thresholds(own_mapping: int, trim: int) -> None:
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, own_mapping)
+        libc.mallopt(_M_TRIM_THRESHOLD, trim)

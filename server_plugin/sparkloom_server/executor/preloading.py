@@ -1,0 +1,41 @@
+"""Importing torch and transformers once, in a process that forks others."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import mmap
+import os
+import sys
+
+_LIBRARIES = (
+    "torch",
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.generation.utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.optimization",
+    "torch._dynamo",
+)
+# Shared with forked children, which set it when they have had to import torch.
+_wanted = mmap.mmap(-1, 1)
+
+
+def ask_for_torch() -> None:
+    _wanted[0] = 1
+
+
+def is_torch_wanted() -> bool:
+    return bool(_wanted[0])
+
+
+def preload(*modules: str) -> None:
+    # Asking CUDA itself whether there is a GPU would make it unusable after a fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    for name in (*_LIBRARIES, *modules):
+        importlib.import_module(name)
+    # Otherwise every child would draw the same numbers, in users' own functions too.
+    os.register_at_fork(after_in_child=sys.modules["numpy"].random.seed)
+    os.register_at_fork(after_in_child=sys.modules["torch"].default_generator.seed)
+    gc.freeze()

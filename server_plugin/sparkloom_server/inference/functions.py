@@ -1,0 +1,74 @@
+"""The functions that Spark runs in a caller's own session. Opening them does not import torch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from sparkloom_protos.errors import to_wire
+from sparkloom_server.executor.failures import errors_on_the_wire, explain
+from sparkloom_server.inference.model_process.client import Perform, Performer
+from sparkloom_server.inference.packed import PackedWork, read_table
+
+STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
+
+
+def performing(work: PackedWork) -> closing[Performer]:
+    return closing(Performer(work, _unpack))
+
+
+def _unpack(work: PackedWork) -> Perform:
+    from sparkloom_server.inference.work import unpack
+
+    return unpack(work.kind, work.description)
+
+
+def predictions(perform: Performer, arguments: list[Any]) -> pa.Array:
+    rows = pa.table(arguments, [str(number) for number in range(len(arguments))])
+    return read_table(perform(rows))[0].combine_chunks()
+
+
+@dataclass(frozen=True)
+class ModelColumn:
+    work: PackedWork
+
+    def __call__(self, batches: Iterator[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+        with performing(self.work) as perform:
+            for arguments in batches:
+                with errors_on_the_wire():
+                    output = predictions(
+                        perform, list(arguments) if isinstance(arguments, tuple) else [arguments]
+                    )
+                yield output
+
+
+@dataclass(frozen=True)
+class EvaluationStep:
+    """Gives one row. An error is returned, since Spark discards a warm Python worker that raises."""
+
+    work: PackedWork
+    # Whether the work takes all rows at once. Otherwise it adds each batch to what it gave before.
+    whole: bool = False
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        row: dict[str, Any] = {}
+        try:
+            row["result"] = self._compute(batches)
+        except Exception as error:
+            row["error"] = to_wire(explain(error))
+            deque(batches, maxlen=0)
+        yield pa.RecordBatch.from_pylist([row], STEP_SCHEMA)
+
+    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
+        result = b""
+        with performing(self.work) as perform:
+            if self.whole:
+                return perform(pa.concat_tables([STEP_SCHEMA.empty_table(), *map(pa.table, batches)]))
+            for batch in batches:
+                result = perform(pa.table(batch), result)
+        return result

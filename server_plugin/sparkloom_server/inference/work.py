@@ -1,0 +1,42 @@
+"""What can be asked of a stored model, as JSON that a Python worker hands on unopened."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
+from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.inference.prediction import Predict
+from sparkloom_server.store import codec
+from sparkloom_server.store.store import Store
+
+Work = Predict | TallyRows | FinishEvaluation
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Predict, TallyRows, FinishEvaluation)}
+
+
+def pack(work: Work) -> PackedWork:
+    model, description = work.model, msgspec.json.encode(work, enc_hook=_encode)
+    has_user_code = model.model_spec.has_user_code
+    return PackedWork(type(work).__name__, description, model.environment.store_id, model.id, has_user_code)
+
+
+def unpack(kind: str, description: bytes) -> Work:
+    return msgspec.json.decode(description, type=_KINDS[kind], dec_hook=_decode)
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Store):
+        return value.uri
+    return value.serialize().to_pybytes() if isinstance(value, pa.Schema) else codec.from_message(value)
+
+
+def _decode(kind: type, value: Any) -> Any:
+    if kind is Store:
+        return Store(value)
+    if kind is pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(value)))
+    return codec.to_message(kind, value)

@@ -1,0 +1,81 @@
+import sys
+
+import pytest
+import torch
+import transformers
+
+from sparkloom_server.inference.engines.openvino_engine import MODEL_TYPES
+from sparkloom_server.inference.engines.precisions import engine_for
+from tests.server.tasks.text.text_models import of_any_kind
+
+CLASSIFIER = "AutoModelForSequenceClassification"
+
+
+@pytest.fixture(autouse=True)
+def at_once(monkeypatch):
+    monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", "0")
+
+
+def opened(model_type, auto_class, dtype=torch.float32):
+    return getattr(transformers, auto_class).from_pretrained(of_any_kind(model_type, auto_class), dtype=dtype)
+
+
+def batches(*, with_types=False):
+    generator = torch.Generator().manual_seed(0)
+    for lengths in ([9, 4, 7], [1], [60, 60], [33, 2, 30, 31, 8]):
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        ids = torch.randint(5, 20, mask.shape, generator=generator).masked_fill(mask == 0, 1)
+        yield {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": ids % 2} if with_types else {})
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_classifier_gives_torchs_logits(model_type, caplog):
+    model, engine = opened(model_type, CLASSIFIER), engine_for(opened(model_type, CLASSIFIER), "fp32")
+    with torch.inference_mode():
+        for batch in batches(with_types=model_type == "bert"):
+            torch.testing.assert_close(
+                engine.sequence_logits(batch), model(**batch).logits, rtol=0, atol=1e-4
+            )
+    assert caplog.messages == [f"OpenVINO now runs this {type(model).__name__}."]
+    assert sys.modules["openvino_telemetry"] is None
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "dtype"),
+    [
+        ("AutoModel", torch.float32),
+        ("AutoModelForQuestionAnswering", torch.float32),
+        ("AutoModel", torch.bfloat16),
+    ],
+)
+def test_every_part_of_an_output_is_torchs(auto_class, dtype, caplog):
+    model, engine = (
+        opened("bert", auto_class, dtype).float(),
+        engine_for(opened("bert", auto_class, dtype), "auto"),
+    )
+    with torch.inference_mode():
+        for batch in batches():
+            limit = 1e-4 if dtype == torch.float32 else 0.2
+            torch.testing.assert_close(dict(engine(**batch)), dict(model(**batch)), rtol=0, atol=limit)
+    assert caplog.messages == [f"OpenVINO now runs this {type(model).__name__}."]
+
+
+def with_a_branch():
+    """A trace would keep only the way that its example took."""
+    model = opened("bert", CLASSIFIER)
+    model.classifier.register_forward_hook(lambda _, __, output: output if len(output) == 3 else -output)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [(lambda: opened("convbert", CLASSIFIER), "only for these encoders"), (with_a_branch, "other outputs")],
+)
+def test_torch_goes_on_with_what_openvino_cannot_run(make, reason, caplog, monkeypatch):
+    engine = engine_for(make(), "fp32")
+    monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", "inf")
+    in_torch = engine_for(make(), "fp32")
+    with torch.inference_mode():
+        assert all(engine.sequence_logits(each).equal(in_torch.sequence_logits(each)) for each in batches())
+    [message] = caplog.messages
+    assert "torch goes on" in message and reason in message
