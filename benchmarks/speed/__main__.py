@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.speed.against import compare
+from benchmarks.speed.agreement import agreement
 from benchmarks.speed.chart import draw
 from benchmarks.speed.work import RESULT_MARK, WARM_UP_ROWS, WORKS
 
@@ -21,6 +22,7 @@ CONTENDERS = {
     "prefix_loop": None,
     "on_llama_cpp": ["gguf", f"transformers=={version('transformers')}"],
     "trainer": None,
+    "engines": None,
     "on_spark": None,
     "on_ray": ["ray[data,train]", "accelerate", f"transformers=={version('transformers')}"],
     "on_sparkformers": ["sparkformers==0.4.0"],
@@ -28,6 +30,7 @@ CONTENDERS = {
 _ON_LOOPBACK = {
     "SPARK_LOCAL_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "ORT_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
@@ -103,24 +106,15 @@ def _run(contender: str, python: str, options: list[str]) -> list[dict]:
 
 def _report(work: str, results: list[dict]) -> None:
     """Ratios and agreement are against the first contender."""
-    quality = "accuracy" if work == "train" else "same output"
-    print(f"\n| {work} | seconds | ratio | {quality} | first call, {WARM_UP_ROWS} rows |")
-    print("|---" * 5 + "|")
+    print(f"\n| {work} | seconds | ratio | quality | first call, {WARM_UP_ROWS} rows | each run |")
+    print("|---" * 6 + "|")
     for result in results:
-        seconds = statistics.median(result["seconds"])
-        share = (
-            result["accuracy"] if work == "train" else _agreement(result["outputs"], results[0]["outputs"])
-        )
+        seconds, runs = statistics.median(result["seconds"]), " ".join(f"{s:.1f}" for s in result["seconds"])
+        quality = result.get("quality") or agreement(result["outputs"], results[0]["outputs"])
         ratio = seconds / statistics.median(results[0]["seconds"])
-        print(f"| {result['name']} | {seconds:.1f} | {ratio:.2f} | {share:.2%} | {result['cold']:.1f} |")
-
-
-def _agreement(outputs: list, others: list) -> float:
-    # transformers shows the comma or full stop that ended a text, and Sparkloom does not.
-    plain = [
-        [each.rstrip(",.") if isinstance(each, str) else each for each in side] for side in (outputs, others)
-    ]
-    return statistics.mean(one == other for one, other in zip(*plain, strict=True))
+        print(
+            f"| {result['name']} | {seconds:.1f} | {ratio:.2f} | {quality} | {result['cold']:.1f} | {runs} |"
+        )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.speed.agreement import agreement
 from benchmarks.speed.work import RESULT_MARK, TURN_MARK
 from tests.upgrade.trees import WORKING_TREE, python_path, unpacked
 
@@ -49,6 +50,6 @@ def _turns(tree: Path, options: list[str], results: list[dict]) -> Iterator[None
 
 
 def _results(new: dict, old: dict) -> str:
-    if "accuracy" in new:
-        return f"accuracy {new['accuracy']:.2%}, was {old['accuracy']:.2%}"
-    return f"{statistics.mean(a == b for a, b in zip(new['outputs'], old['outputs'], strict=True)):.2%} equal"
+    if "quality" in new:
+        return f"{new['quality']}, was {old['quality']}"
+    return agreement(new["outputs"], old["outputs"])

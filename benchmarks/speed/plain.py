@@ -1,12 +1,12 @@
 """Plain transformers, as the contenders share it."""
 
 import tempfile
-from functools import cache
+from functools import cache, partial
 
 import torch
 import transformers
 
-from benchmarks.speed.work import BATCH, CLASSES, EPOCHS, LR, TINY_BERT
+from benchmarks.speed.work import BATCH, CHAT_MODEL, CLASSES, EPOCHS, LR, TINY_BERT
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -22,9 +22,9 @@ def loaded(name, auto_class="AutoModelForSequenceClassification"):
     return getattr(transformers, auto_class).from_pretrained(name).eval()
 
 
-def new_classifier():
+def new_classifier(name=TINY_BERT):
     torch.manual_seed(0)
-    return transformers.AutoModelForSequenceClassification.from_pretrained(TINY_BERT, num_labels=CLASSES)
+    return transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=CLASSES)
 
 
 def by_length(ids, size):
@@ -54,15 +54,15 @@ def classify_with_weights(weights, texts):
     return classify(model, texts)
 
 
-def make_trainer(rows, batch_size=BATCH):
+def make_trainer(rows, name=TINY_BERT, batch_size=BATCH, epochs=EPOCHS, lr=LR):
     """With dynamic padding and grouping by length, as the docs of Trainer advise for speed."""
-    tokenizer = tokenizer_of(TINY_BERT)
+    tokenizer = tokenizer_of(name)
     ids = tokenizer([row["text"] for row in rows], truncation=True, max_length=512)["input_ids"]
     arguments = transformers.TrainingArguments(
         tempfile.gettempdir(),
-        num_train_epochs=EPOCHS,
+        num_train_epochs=epochs,
         per_device_train_batch_size=batch_size,
-        learning_rate=LR,
+        learning_rate=lr,
         train_sampling_strategy="group_by_length",
         use_cpu=True,
         save_strategy="no",
@@ -71,5 +71,24 @@ def make_trainer(rows, batch_size=BATCH):
     )
     examples = [{"input_ids": each, "labels": row["label"]} for each, row in zip(ids, rows, strict=True)]
     return transformers.Trainer(
-        new_classifier(), arguments, train_dataset=examples, processing_class=tokenizer
+        new_classifier(name), arguments, train_dataset=examples, processing_class=tokenizer
     )
+
+
+def answer_examples(rows):
+    """With a loss on the answers only."""
+    tokenizer = tokenizer_of(CHAT_MODEL)
+    encode = partial(tokenizer.apply_chat_template, return_dict=False)
+    for row in rows:
+        # The line break after the last end token is never generated.
+        ids, asked = (
+            encode(row["messages"])[:-1],
+            len(encode(row["messages"][:-1], add_generation_prompt=True)),
+        )
+        yield {"input_ids": ids, "labels": [-100] * asked + ids[asked:]}
+
+
+@torch.no_grad()
+def answer_loss(model, rows):
+    batch = transformers.DataCollatorForSeq2Seq(tokenizer_of(CHAT_MODEL))(list(answer_examples(rows)))
+    return model.eval()(**batch).loss.item()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,12 @@ DECODING = {
     "uneven": {"max_new_tokens": 60, "eos_token_id": [11, 13, 50256]},
 }
 CHAT_MODEL, PROMPT_NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-WORKS = ("train", "score", *DECODING, "prompt")
+DISTILBERT, EMBEDDER = "distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
+# Tune and LoRA take one epoch, with this batch over all cores.
+WHOLE_BATCH, TUNE_LR, LORA_LR = 32, 5e-5, 1e-3
+WORKS = ("train", "tune", "lora", "score", "embed", *DECODING, "prompt")
+# The rows that a trained model is judged on.
+_TEST_ROWS = {"train": 2000, "tune": 200, "lora": 32}
 RESULT_MARK, TURN_MARK = "RESULT ", "WAITING"
 # With fewer, Sparkformers leaves a partition empty, and fails on it.
 WARM_UP_ROWS = 24
@@ -29,20 +35,24 @@ WARM_UP_ROWS = 24
 class Entry:
     name: str
     work: str
-    # Timed. Takes rows for train, and otherwise texts. Gives labels' ids, continuations, or a model.
+    # Timed. Takes rows to train on, and otherwise texts. Gives a model, labels' ids, vectors or texts.
     run: Callable
-    # Not timed. From train's result and texts to labels' ids.
-    classify: Callable | None = None
+    # Not timed. From a trained model and texts to labels' ids, or from one and chats to their loss.
+    judge: Callable | None = None
+    # Calls on all the rows that are made before any is timed.
+    untimed_calls: int = 0
 
 
 def inputs_for(work: str, data: Path, call: int) -> list:
     if work == "prompt":
         return _questions(data, call)
+    if work == "lora":
+        return data_sets.instructions(data)[:256]
     rows = data_sets.ag_news(data)
-    if work == "train":
-        return rows[:1800]
-    if work == "score":
-        return [row["text"] for row in rows[:1000]]
+    if work in ("train", "tune"):
+        return rows[: 1800 if work == "train" else 640]
+    if work in ("score", "embed"):
+        return [row["text"] for row in rows[: 400 if work == "score" else 1200]]
     return [" ".join(row["text"].split()[: 5 + number % 25]) for number, row in enumerate(rows[:128])]
 
 
@@ -63,10 +73,11 @@ def measure(entries: list[Entry]) -> None:
     parser.add_argument("--only", default="")
     parser.add_argument("--in-turns", action="store_true", help="wait for a line before each timed call")
     arguments = parser.parse_args()
-    test = data_sets.ag_news(arguments.data)[-2000:][: arguments.rows]
     for entry in (each for each in entries if each.work in arguments.works and arguments.only in each.name):
         calls = [inputs_for(entry.work, arguments.data, call) for call in range(1 + arguments.repeats)]
         cold_seconds, _ = _timed(entry.run, calls[0][: arguments.rows][:WARM_UP_ROWS], arguments.in_turns)
+        for _ in range(entry.untimed_calls):
+            entry.run(calls[0][: arguments.rows])
         runs = [_timed(entry.run, inputs[: arguments.rows], arguments.in_turns) for inputs in calls[1:]]
         result = {
             "name": entry.name,
@@ -74,14 +85,20 @@ def measure(entries: list[Entry]) -> None:
             "cold": cold_seconds,
             "seconds": [run[0] for run in runs],
         }
-        if entry.classify:
-            guesses = entry.classify(runs[-1][1], [row["text"] for row in test])
-            result["accuracy"] = sum(
-                guess == row["label"] for guess, row in zip(guesses, test, strict=True)
-            ) / len(test)
+        if entry.judge:
+            result["quality"] = _quality(entry, runs[-1][1], arguments.data, arguments.rows)
         else:
             result["outputs"] = runs[-1][1]
         print(f"\n{RESULT_MARK}{json.dumps(result)}", flush=True)
+
+
+def _quality(entry: Entry, model: object, data: Path, rows: int | None) -> str:
+    every = data_sets.instructions(data) if entry.work == "lora" else data_sets.ag_news(data)
+    test = every[-_TEST_ROWS[entry.work] :][:rows]
+    if entry.work == "lora":
+        return f"loss {entry.judge(model, test):.3f}"
+    guesses = entry.judge(model, [row["text"] for row in test])
+    return f"{statistics.mean(guess == row['label'] for guess, row in zip(guesses, test, strict=True)):.2%}"
 
 
 def _timed(run: Callable, inputs: list, in_turns: bool) -> tuple[float, object]:

@@ -1,17 +1,84 @@
-"""transformers' Trainer, in one process with a thread for each worker's core."""
+"""transformers' Trainer and TRL's SFTTrainer, in one process with a thread for each worker's core."""
 
+import tempfile
+from functools import partial
+
+import datasets
+import peft
 import torch
+import transformers
+import trl
 
 from benchmarks.speed import plain
-from benchmarks.speed.work import WORKERS, Entry, measure
+from benchmarks.speed.work import (
+    CHAT_MODEL,
+    DISTILBERT,
+    LORA_LR,
+    TUNE_LR,
+    WHOLE_BATCH,
+    WORKERS,
+    Entry,
+    measure,
+)
+
+_SAVED = tempfile.TemporaryDirectory()
+# In two passes, each of which needs less padding than the whole batch would.
+_LORA_SETTINGS = {
+    "output_dir": _SAVED.name,
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": WHOLE_BATCH // 2,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": LORA_LR,
+    "train_sampling_strategy": "group_by_length",
+    "use_cpu": True,
+    # TRL turns both on, and both are slower on a CPU without bf16 instructions.
+    "bf16": bool(torch.cpu.get_capabilities().get("avx512_bf16")),
+    "gradient_checkpointing": False,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "report_to": [],
+}
 
 
-def train(rows):
-    trainer = plain.make_trainer(rows)
+def trained(trainer):
     trainer.train()
+    trainer.save_model(_SAVED.name)
     return trainer.model
+
+
+def tune(rows):
+    return trained(plain.make_trainer(rows, DISTILBERT, WHOLE_BATCH, 1, TUNE_LR))
+
+
+def with_adapter():
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM"))
+
+
+def lora_with_trainer(rows):
+    collate = transformers.DataCollatorForSeq2Seq(plain.tokenizer_of(CHAT_MODEL))
+    arguments = transformers.TrainingArguments(**_LORA_SETTINGS)
+    return trained(
+        transformers.Trainer(with_adapter(), arguments, collate, list(plain.answer_examples(rows)))
+    )
+
+
+def lora_with_trl(rows):
+    pairs = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
+    data = {
+        "train_dataset": datasets.Dataset.from_list(pairs),
+        "processing_class": plain.tokenizer_of(CHAT_MODEL),
+    }
+    return trained(trl.SFTTrainer(with_adapter(), trl.SFTConfig(**_LORA_SETTINGS), **data))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(WORKERS)
-    measure([Entry("Trainer", "train", train, plain.classify)])
+    measure(
+        [
+            Entry("Trainer", "train", lambda rows: trained(plain.make_trainer(rows)), plain.classify),
+            Entry("Trainer", "tune", tune, partial(plain.classify, tokenizer_name=DISTILBERT)),
+            Entry("Trainer", "lora", lora_with_trainer, plain.answer_loss),
+            Entry("TRL", "lora", lora_with_trl, plain.answer_loss),
+        ]
+    )

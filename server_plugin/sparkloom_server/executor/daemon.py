@@ -6,6 +6,7 @@ has ended a worker that idled or raised.
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import traceback
@@ -33,7 +34,9 @@ def _before_fork() -> None:
 def _preload() -> None:
     try:
         with redirect_stdout(sys.stderr):
-            preload(*_MODULES)
+            for name in _MODULES:
+                importlib.import_module(name)
+            preload()
     except Exception:
         # The task that needs the missing package will name it.
         traceback.print_exc()

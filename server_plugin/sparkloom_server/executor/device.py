@@ -73,10 +73,10 @@ def executor_process() -> psutil.Process | None:
 
 def claim_device() -> torch.device:
     """Sets the thread count to the task's cores, and returns its GPU, or else the CPU."""
+    ask_for_torch()
     import torch
     import transformers
 
-    ask_for_torch()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     slot = own_slot()

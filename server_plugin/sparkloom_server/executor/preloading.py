@@ -1,4 +1,4 @@
-"""Importing torch and transformers once, in a process that forks others."""
+"""Importing torch and transformers once in a process, or for all that it forks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import importlib
 import mmap
 import os
 import sys
+from functools import cache
 
 _LIBRARIES = (
     "torch",
@@ -24,18 +25,21 @@ _wanted = mmap.mmap(-1, 1)
 
 def ask_for_torch() -> None:
     _wanted[0] = 1
+    preload()
 
 
 def is_torch_wanted() -> bool:
     return bool(_wanted[0])
 
 
-def preload(*modules: str) -> None:
+@cache
+def preload() -> None:
     # Asking CUDA itself whether there is a GPU would make it unusable after a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    for name in (*_LIBRARIES, *modules):
+    for name in _LIBRARIES:
         importlib.import_module(name)
     # Otherwise every child would draw the same numbers, in users' own functions too.
     os.register_at_fork(after_in_child=sys.modules["numpy"].random.seed)
     os.register_at_fork(after_in_child=sys.modules["torch"].default_generator.seed)
+    # Or else each collection would walk their million objects.
     gc.freeze()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import builtins
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -37,6 +38,10 @@ def put_block(store: Store, folder: str, table: pa.Table) -> Block:
     return Block(store.put(folder, sink.getvalue(), ".arrows"), len(table))
 
 
+def read_block(store: Store, block: Block) -> pa.Table:
+    return pa.ipc.open_stream(store.get(block.file)).read_all()
+
+
 def put_table(store: Store, folder: str, blocks: Sequence[Block]) -> StoredTable:
     index = store.put(folder, codec.encode(blocks), ".json")
     return StoredTable(index, sum(block.rows for block in blocks), sum(block.file.size for block in blocks))
@@ -50,13 +55,16 @@ class TableReader:
         self.rows = table.rows
         self.size = table.size
         self.block_rows = np.array([block.rows for block in blocks], dtype=np.int64)
-        self.block = lru_cache(maxsize=3)(
-            lambda number: pa.ipc.open_stream(store.get(blocks[number].file)).read_all()
-        )
+        self.block: Callable[[int], pa.Table] = lru_cache(maxsize=3)(lambda n: read_block(store, blocks[n]))
 
     def slice(self, start: int, stop: int) -> pa.Table:
         pieces = spans(self.block_rows, start, stop)
-        return pa.concat_tables(self.block(number)[first:last] for number, first, last in pieces)
+        return pa.concat_tables(self.block(number)[self.within(number, *span)] for number, *span in pieces)
+
+    def within(self, number: int, first: int, last: int) -> builtins.slice:
+        """The same share of a block, if `block_rows` is only an estimate of its size."""
+        real, listed = len(self.block(number)), int(self.block_rows[number])
+        return builtins.slice(first * real // listed, last * real // listed)
 
 
 def spans(sizes: np.ndarray, start: int, stop: int) -> list[tuple[int, int, int]]:

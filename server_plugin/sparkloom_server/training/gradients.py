@@ -18,6 +18,7 @@ class Gradients(torch.nn.Module):
 
     # If so, no later task can use the model.
     leaves_hooks = False
+    for_users_optimizer = False
 
     def __init__(self, model: TrainingModel, bf16: bool) -> None:
         super().__init__()
@@ -48,6 +49,10 @@ class Gradients(torch.nn.Module):
     def take_sent_bytes(self) -> int:
         """Those of the gradients sent to other replicas since the last call."""
         return 0
+
+    def clip(self, limit: float) -> float:
+        """Returns their norm before clipping."""
+        return self.model.state.clip_gradients(limit)
 
     def close(self) -> None:
         """Lets other replicas know that this one will take no more steps."""

@@ -1,18 +1,35 @@
-"""Sending a batch through the model in parts, which takes less memory and gives the same gradient."""
+"""Sending a batch through the model in parts, for less memory or time and the same gradient."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+import pyarrow as pa
 import torch
 
 from sparkloom_server.models.batch_norm import has_batch_norm
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.training.model import TrainingModel
 
+# A pass of its own costs about as much as this many tokens.
+_TOKENS_A_PASS = 256
+
 
 def rows_are_independent(model: TrainingModel) -> bool:
     return model.objective.separable and not has_batch_norm(model.module)
+
+
+def by_length(examples: pa.Table) -> list[pa.Table]:
+    """Sets long examples apart wherever the others would need much padding beside them."""
+    if "length" not in examples.column_names:
+        return [examples]
+    lengths = np.sort(examples["length"].to_numpy())
+    saved = np.arange(1, len(lengths) + 1) * (lengths[-1] - lengths)
+    if saved.max() <= _TOKENS_A_PASS:
+        return [examples]
+    short = examples["length"].to_numpy() <= lengths[saved.argmax()]
+    return [*by_length(examples.filter(~short)), *by_length(examples.filter(short))]
 
 
 def row_count(batch: Batch) -> int:

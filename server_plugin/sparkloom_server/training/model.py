@@ -37,7 +37,7 @@ class TrainingModel(AdaptedModel):
         task.folder.dtype = task.stored_type if precision.mixed else torch.float32
         task.folder.paged = shards is not None
         super().__init__(task, options.seed, device)
-        self.mixed = precision.mixed
+        self.precision, self.mixed = precision, precision.mixed
         self.use_checkpointing(options)
         if options.bf16 and not _has_bf16(device):
             raise PlanError(f"bf16 was asked for, but an executor's {device.type} lacks it. Leave it out.")

@@ -14,6 +14,7 @@ from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 from sparkloom_server.training.model import TrainingModel
+from sparkloom_server.training.precision import Precision
 from sparkloom_server.training.run import Run
 
 # At most one, by job folder, version of the cached files and device.
@@ -40,7 +41,11 @@ def drop_kept_model() -> None:
 def take_model(run: Run, store: Store, device: torch.device) -> TrainingModel:
     """It may have the weights of any earlier task of the job, so restore a checkpoint into it."""
     key = (run.folder, cached_version(store, run.model_spec.files), device)
-    model = _kept.pop(key, None) or build_model(run.model_spec, run.settings, store, device)
+    model = _kept.pop(key, None)
+    # The job took its precision from its first worker's host, which may differ from this one.
+    if model is None or model.precision != Precision.of(run.settings, model.task.stored_type):
+        del model
+        model = build_model(run.model_spec, run.settings, store, device)
     # The memory plan may have asked for it since the model was built.
     model.use_checkpointing(run.settings)
     # A task that failed may have left a gradient, or a buffer that a module replaced.

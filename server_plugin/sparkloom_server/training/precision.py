@@ -9,11 +9,13 @@ from typing import Any, Protocol
 import torch
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.executor.capacity import Capacity
 from sparkloom_server.models.arithmetic import HALVES
 from sparkloom_server.models.paging import page_out
 from sparkloom_server.models.quantized import QuantizedLinear, quantize_layers
 
 QUANTIZED_BITS = {"int8": 8, "int4": 4}
+_MOST_WIDENED_BYTES = 1 << 30
 
 
 class Converter(Protocol):
@@ -69,6 +71,22 @@ class Precision:
             return weight.dtype
         # On a CPU, a norm with 16-bit weights refuses the fp32 that a trained layer may hand it.
         return torch.bfloat16 if weight.ndim > 1 else torch.float32
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A small 16-bit model trains faster in fp32 on a CPU that would only imitate bf16."""
+
+    weights: int
+    # What the operator says that a slot has, or 0.
+    slot_bytes: int
+
+    def choose(self, options: TrainingOptions, stored: torch.dtype, capacity: Capacity) -> str:
+        imitated = stored in HALVES and not capacity.has_bf16 and not capacity.on_gpu
+        room = self.slot_bytes or capacity.memory_bytes // capacity.cores
+        is_small = 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
+        is_free = options.precision == "auto" and not options.bf16 and options.shards <= 1
+        return "fp32" if imitated and is_small and is_free else options.precision
 
 
 def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> None:

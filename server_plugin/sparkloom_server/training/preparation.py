@@ -24,6 +24,7 @@ from sparkloom_server.training.data.encoding import EncodedRange, RowsToEncode, 
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.model_cache import build_model, keep_model
 from sparkloom_server.training.paged_model import PagedModel
+from sparkloom_server.training.precision import Widening
 from sparkloom_server.training.profile import WeightProfile, profile_weights
 from sparkloom_server.training.run import Checkpoint
 from sparkloom_server.training.state.base import Slice
@@ -38,18 +39,22 @@ class PreparedShare:
     slices: list[Slice] = field(default_factory=list)
     weights: WeightProfile | None = None
     capacity: Capacity | None = None
+    precision: str = ""
 
 
 def prepare_share(
     job_folder: str,
     model_spec: ModelSpec,
     options: TrainingOptions,
+    widening: Widening,
     ranges: list[RowsToEncode],
     builders: int,
     channel: Channel,
 ) -> PreparedShare:
     """The first `builders` tasks build the model, so that training finds it in their processes."""
     share, device, model = PreparedShare(), claim_device(), None
+    share.capacity, task = measure_capacity(), trainable(open_task(model_spec, channel.store))
+    options.precision = share.precision = widening.choose(options, task.stored_type, share.capacity)
     if options.shards > 1:
         if channel.index == 0:
             paged = PagedModel(trainable(open_task(model_spec, channel.store)), options.seed).module
@@ -60,8 +65,6 @@ def prepare_share(
         if channel.index == 0:
             share.round_zero, share.slices = _round_zero(job_folder, model, channel), model.state.slices
             share.weights = model.weights
-    share.capacity = measure_capacity()
-    task = trainable(open_task(model_spec, channel.store))
 
     @cache
     def engine() -> Any:

@@ -11,12 +11,11 @@ import torch.distributed as dist
 
 from sparkloom_server.models.arithmetic import fast_kernels
 from sparkloom_server.store.store import Store
-from sparkloom_server.store.tables import TableReader
 from sparkloom_server.training.adaptation import seed_torch
 from sparkloom_server.training.data.sampler import BatchSampler
 from sparkloom_server.training.dropout import fast_dropout
 from sparkloom_server.training.gradients import Gradients
-from sparkloom_server.training.micro_batches import micro_batches, rows_are_independent
+from sparkloom_server.training.micro_batches import by_length, micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.objectives.in_batch_negatives import BORROWED, ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import make_optimizer
@@ -43,7 +42,7 @@ class Replica:
         """`peers` counts the other replicas that step at the same time, in `group` or the default group."""
         self.model = model
         self.index = index
-        self.examples = TableReader(store, run.examples)
+        self.examples = run.open_examples(store, index)
         self._run = run
         self._strategy = strategy_for(run.settings.strategy)
         self.sampler = BatchSampler(self.examples, run.settings, index, interleaved=run.interleaved)
@@ -53,7 +52,11 @@ class Replica:
         bf16 = run.settings.bf16 or model.mixed
         self._type = torch.bfloat16 if bf16 else torch.float32
         self._pass_tokens = run.settings.micro_batch_tokens if rows_are_independent(model) else 0
+        # A GPU gains more from a full batch, and a user's hook may count on getting one.
+        plain = model.device.type == "cpu" and not hasattr(model.task, "unhooked")
+        self._avoids_padding = plain and state.shards == 1 and rows_are_independent(model)
         own = (ShardGradients if state.shards > 1 else Gradients)(model, bf16)
+        own.for_users_optimizer = self._users_optimizer is not None
         shares = run.shares_negatives
         self.gradients = (
             self._strategy.gradients(own, self.examples, group, shares_negatives=shares) if peers else own
@@ -113,6 +116,8 @@ class Replica:
         work.learning_rate = float(self._optimizer.param_groups[0]["lr"])
 
         tables = self.sampler.batches(*divmod(step, schedule.steps_per_epoch))
+        if self._avoids_padding:
+            tables = [part for table in tables for part in by_length(table)]
         batches = [task.collate(table, training=True) for table in tables]
         if self._borrowed:
             others = self.sampler.others(*divmod(step, schedule.steps_per_epoch), self._borrowed)
@@ -130,7 +135,7 @@ class Replica:
         if not has_gradient:
             return True
         limit = settings.max_grad_norm
-        if self.gradients.diverged(loss, self.model.state.clip_gradients(limit) if limit else 0.0):
+        if self.gradients.diverged(loss, self.gradients.clip(limit) if limit else 0.0):
             return False
         self._optimizer.step()
 

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from sparkloom_protos.v1.jobs_pb2 import Round
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
-from sparkloom_server.store.store import StoredFile
-from sparkloom_server.store.tables import StoredTable
+from sparkloom_server.store.store import Store, StoredFile
+from sparkloom_server.store.tables import StoredTable, TableReader
 from sparkloom_server.tasks.model_spec import ModelSpec
+from sparkloom_server.training.data.encoding_ahead import AheadReader, Unencoded
 from sparkloom_server.training.schedule import Schedule
 
 
@@ -28,6 +29,15 @@ class Run:
     shares_negatives: bool = False
     # Without validation data, the rows from which a few tell whether the model has learned anything.
     sampled_rows: StoredTable | None = None
+    # If so, `examples` holds only the first blocks, as does a `validation` that was held out.
+    unencoded: Unencoded | None = None
+
+    def open_examples(self, store: Store, replica: int = 0) -> TableReader:
+        if self.unencoded is None:
+            return TableReader(store, self.examples)
+        readers = self.settings.workers if self.interleaved else 1
+        turn = slice(replica % readers, None, readers)
+        return AheadReader(store, self.examples, self.unencoded, self.model_spec, turn)
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from sparkloom_server.evaluation.tallies import Tally, add_tallies, tally_examples
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import StoredTable, TableReader, share, spans
+from sparkloom_server.training.data.encoding_ahead import AheadReader
 from sparkloom_server.training.model import TrainingModel
+from sparkloom_server.training.run import Run
 
 log = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 128
 
 
-def tally_share(store: Store, examples: StoredTable, model: TrainingModel, part: int, parts: int) -> Tally:
-    reader = TableReader(store, examples)
+def tally_share(store: Store, run: Run, model: TrainingModel, part: int, parts: int) -> Tally:
     model.module.eval()
-    pieces = spans(reader.block_rows, *share(reader.rows, part, parts))
-    tables = (reader.block(number)[first:last] for number, first, last in pieces)
-    tallies = (tally_examples(model.task, model.engine, table) for table in tables)
+    tallies = (tally_examples(model.task, model.engine, table) for table in _share(store, run, part, parts))
     return _evaluate(model, lambda: add_tallies(model.task, tallies))
+
+
+def _share(store: Store, run: Run, part: int, parts: int) -> Iterator[pa.Table]:
+    if run.unencoded and run.unencoded.held_out:
+        examples = AheadReader(store, run.examples, run.unencoded, run.model_spec, slice(0, None, 1))
+        yield from examples.validation_blocks(part, parts)
+    elif run.validation:
+        reader = TableReader(store, run.validation)
+        for number, first, last in spans(reader.block_rows, *share(reader.rows, part, parts)):
+            yield reader.block(number)[first:last]
 
 
 def tally_sample(store: Store, rows: StoredTable, model: TrainingModel, part: int, parts: int) -> Tally:

@@ -74,6 +74,7 @@ class Job:
             prepared.interleaved,
             shares_negatives=bool(profile and profile.shares_negatives),
             sampled_rows=record.snapshot.training if sampled and record.snapshot else None,
+            unencoded=prepared.unencoded,
         )
 
     def early_stopping(self) -> EarlyStopping:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from sparkloom_protos.errors import DataError, NotFoundError
-from sparkloom_server.config import Config
+from sparkloom_server.config import GB, Config
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.jobs import planning
 from sparkloom_server.coordinator.jobs.job import Job
@@ -16,31 +16,123 @@ from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.records import Prepared, Snapshot
+from sparkloom_server.coordinator.tenancy.records import JobRecord, Prepared, Snapshot
 from sparkloom_server.store.tables import put_table, share
 from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.training.data.encoding import RowsToEncode, block_starts
+from sparkloom_server.training.data.encoding_ahead import FEW_BLOCKS, FIRST_BLOCKS, Unencoded, extrapolated
 from sparkloom_server.training.data.preview import count_warnings
+from sparkloom_server.training.precision import Widening
 from sparkloom_server.training.preparation import PreparedShare, prepare_share
+
+_AHEAD_NOTE = (
+    "The table is large, so it is encoded while training runs. Its examples are counted by estimate."
+)
+_SO_FAR, _LATER = "In the first rows: ", "In the later rows that were used: "
 
 
 def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
-    record, folder = job.record, f"{job.folder}/examples"
-    if record.snapshot is None:
+    record, store, folder = job.record, job.namespace.store, f"{job.folder}/examples"
+    if (snapshot := record.snapshot) is None:
         raise NotFoundError("The job's data is no longer kept. Submit it again.")
-    slots = cluster.slots
-    ranges = _share_rows(record.snapshot, record.options.validation_fraction, record.workers, slots)
+    outline, held_out = Outline.in_store(store, record.model_spec.files), record.options.validation_fraction
+    usual_demand = demand_of(record.model_spec, outline)
+    widening = Widening(usual_demand.shape.weights, int(config.worker_memory_gb * GB))
+    validates = bool(snapshot.validation or held_out)
+    # If the first blocks give nothing to estimate from, all are encoded after all.
+    for ahead in [True] * _may_encode_ahead(record, snapshot) + [False]:
+        ranges = _share_rows(snapshot, held_out, record.workers, cluster.slots, ahead=ahead)
+        shares = _run_stage(cluster, job, stages, ranges, widening)
+        # Table by table, so that the order does not depend on the number of tasks.
+        encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
+        examples = put_table(store, folder, [block for each in encoded for block in each.training])
+        validation = put_table(store, folder, [block for each in encoded for block in each.validation])
+        if examples.rows and (validation.rows or not validates):
+            break
+    if not examples.rows:
+        raise DataError(
+            "No row of the training data gave an example. Check that its columns are not blank or corrupt."
+        )
+    if not validation.rows and validates:
+        raise DataError("No row of the validation data gave an example. Check it, or hold out more.")
+
+    found = sum((Counter(each.counts) for each in encoded), Counter[str]())
+    demand = demand_of(record.model_spec, outline, max(each.longest for each in encoded))
+    data_notes, data_warnings, unencoded = _count_notes(found), count_warnings(found), None
+    if ahead:
+        examples, unencoded = extrapolated(examples, Unencoded(snapshot.training, held_out, folder))
+        if held_out:
+            validation = replace(
+                validation, rows=snapshot.training.rows - int(unencoded.training_rows().sum())
+            )
+        # A later example may be longer.
+        demand = replace(demand, tokens=max(demand.tokens, usual_demand.tokens))
+        data_notes = [_AHEAD_NOTE, *(_SO_FAR + each for each in data_notes)]
+        data_warnings = [_SO_FAR + each for each in data_warnings]
+    counts = Counter(record.counts)
+    counts.update(found, examples=examples.rows, validation_examples=validation.rows)
+
+    first, options = shares[0], record.options
+    slices, gang = first.slices, planning.gang_is_possible(options, cluster, record.workers)
+    profile = record.profile and replace(record.profile, weights=first.weights)
+    resolved = planning.resolve(options, record.workers, examples.rows, gang, slices[-1].stop, profile)
+    resolved.settings.precision = first.precision
+    warnings = resolved.warnings if examples.rows != snapshot.training.rows else record.warnings
+    settings, memory_notes, memory_warnings = settle(
+        replace(demand, trained_values=slices[-1].stop),
+        resolved.settings,
+        profile,
+        Room(config, cluster, first.capacity),
+    )
+    job.update(
+        prepared=Prepared(
+            examples, validation if validation.rows else None, slices, resolved.interleaved, unencoded
+        ),
+        profile=profile,
+        settings=settings,
+        checkpoints=[first.round_zero],
+        preview=next((each.preview for each in encoded if each.preview), []),
+        counts=dict(counts),
+        notes=[*job.record.notes, *data_notes, *resolved.notes, *memory_notes],
+        warnings=[*warnings, *data_warnings, *memory_warnings],
+    )
+
+
+def report_late_counts(job: Job) -> None:
+    """Adds what was found in the blocks that were encoded while the job trained."""
+    record = job.record
+    if not (record.prepared and (unencoded := record.prepared.unencoded)):
+        return
+    later = unencoded.later_counts(job.namespace.store)
+    # Publishing may be tried again.
+    if not any(note.startswith(_LATER) for note in record.notes):
+        job.update(
+            counts={
+                **record.counts,
+                **{name: record.counts.get(name, 0) + more for name, more in later.items()},
+            },
+            notes=[*record.notes, _LATER + (" ".join(_count_notes(later)) or "No row was cut or skipped.")],
+            warnings=[*record.warnings, *(_LATER + each for each in count_warnings(later))],
+        )
+
+
+def _may_encode_ahead(record: JobRecord, snapshot: Snapshot) -> bool:
+    """The first blocks must be a fair sample, and encoding must need neither the model nor users' code."""
+    shuffled = record.options.shuffle or not record.options.HasField("shuffle")
+    annotates = getattr(task_class(kind_of(record.model_spec.task)), "annotates", False)
+    is_large = len(block_starts(snapshot.training)) > FEW_BLOCKS
+    return is_large and shuffled and not annotates and not record.model_spec.has_user_code
+
+
+def _run_stage(
+    cluster: Cluster, job: Job, stages: Stages, ranges: list[list[RowsToEncode]], widening: Widening
+) -> list[PreparedShare]:
+    record, slots = job.record, cluster.slots
     # With more slots than workers, training may land on other processes than these.
     builders = max(1, slots) if slots <= record.workers else 1
+    options = planning.with_precision(record.options)
     calls = [
-        partial(
-            prepare_share,
-            job.folder,
-            record.model_spec,
-            planning.with_precision(record.options),
-            each,
-            builders,
-        )
+        partial(prepare_share, job.folder, record.model_spec, options, widening, each, builders)
         for each in ranges
     ]
 
@@ -49,61 +141,23 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
             "loading the model and encoding the data" if stage.started else "waiting for a worker"
         )
 
-    packages = task_class(kind_of(record.model_spec.task)).packages
-    shares: list[PreparedShare] = stages.run(calls, PreparedShare, watch=show, packages=packages)
-    round_zero, slices = shares[0].round_zero, shares[0].slices
-    # Table by table, so that the order does not depend on the number of tasks.
-    encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
-    examples = put_table(job.namespace.store, folder, [block for each in encoded for block in each.training])
-    validation = put_table(
-        job.namespace.store, folder, [block for each in encoded for block in each.validation]
-    )
-    if not examples.rows:
-        raise DataError(
-            "No row of the training data gave an example. Check that its columns are not blank or corrupt."
-        )
-    if not validation.rows and (record.snapshot.validation or record.options.validation_fraction):
-        raise DataError("No row of the validation data gave an example. Check it, or hold out more.")
-
-    found = sum((Counter(each.counts) for each in encoded), Counter[str]())
-    counts = Counter(record.counts)
-    counts.update(found, examples=examples.rows, validation_examples=validation.rows)
-    gang = planning.gang_is_possible(record.options, cluster, record.workers)
-    profile = record.profile and replace(record.profile, weights=shares[0].weights)
-    resolved = planning.resolve(record.options, record.workers, examples.rows, gang, slices[-1].stop, profile)
-    warnings = resolved.warnings if examples.rows != record.snapshot.training.rows else record.warnings
-    outline = Outline.in_store(job.namespace.store, record.model_spec.files)
-    demand = demand_of(record.model_spec, outline, max(each.longest for each in encoded))
-    settings, memory_notes, memory_warnings = settle(
-        replace(demand, trained_values=slices[-1].stop),
-        resolved.settings,
-        profile,
-        Room(config, cluster, shares[0].capacity),
-    )
-    job.update(
-        prepared=Prepared(examples, validation if validation.rows else None, slices, resolved.interleaved),
-        profile=profile,
-        settings=settings,
-        checkpoints=[round_zero],
-        preview=next((each.preview for each in encoded if each.preview), []),
-        counts=dict(counts),
-        notes=[*job.record.notes, *_count_notes(found), *resolved.notes, *memory_notes],
-        warnings=[*warnings, *count_warnings(found), *memory_warnings],
+    return stages.run(
+        calls, PreparedShare, watch=show, packages=task_class(kind_of(record.model_spec.task)).packages
     )
 
 
-def _share_rows(snapshot: Snapshot, held_out: float, workers: int, slots: int) -> list[list[RowsToEncode]]:
+def _share_rows(
+    snapshot: Snapshot, held_out: float, workers: int, slots: int, *, ahead: bool
+) -> list[list[RowsToEncode]]:
     """For each task, its range of each table."""
-    tables = [(snapshot.training, held_out), *([(snapshot.validation, 1.0)] if snapshot.validation else [])]
-    blocks = max(len(block_starts(table)) for table, _ in tables)
+    starts = block_starts(snapshot.training)
+    wholes = [RowsToEncode(snapshot.training, starts[:FIRST_BLOCKS] if ahead else starts, held_out, ahead)]
+    if snapshot.validation:
+        wholes.append(RowsToEncode(snapshot.validation, block_starts(snapshot.validation), 1.0))
+    blocks = max(len(each.starts) for each in wholes)
     tasks = max(1, min(workers, slots), min(blocks, max(workers, slots)))
     return [
-        [
-            RowsToEncode(
-                table, (starts := block_starts(table))[slice(*share(len(starts), task, tasks))], part
-            )
-            for table, part in tables
-        ]
+        [replace(each, starts=each.starts[slice(*share(len(each.starts), task, tasks))]) for each in wholes]
         for task in range(tasks)
     ]
 

@@ -16,7 +16,7 @@ from sparkloom_protos.errors import (
 from sparkloom_server.coordinator.jobs import planning, strategy_choice
 from sparkloom_server.coordinator.jobs.advice import guessing_warning
 from sparkloom_server.coordinator.jobs.exchanges import Exchange
-from sparkloom_server.coordinator.jobs.preparation import prepare
+from sparkloom_server.coordinator.jobs.preparation import prepare, report_late_counts
 from sparkloom_server.coordinator.jobs.runner import Runner
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import (
@@ -138,6 +138,7 @@ class TrainingRunner(Runner):
         job.activity = "storing the model"
         step = early_stopping.step_to_keep or record.checkpoints[-1].step
         checkpoint = next((each for each in record.checkpoints if each.step == step), record.checkpoints[-1])
+        report_late_counts(job)
         if checkpoint.guessing:
             job.warn(guessing_warning(checkpoint.guessing, record.options, job.run))
 

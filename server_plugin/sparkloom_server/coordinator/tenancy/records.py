@@ -20,6 +20,7 @@ from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import StoredTable
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.tasks.model_spec import ModelSpec
+from sparkloom_server.training.data.encoding_ahead import Unencoded
 from sparkloom_server.training.data.snapshot import ClassCounts
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.run import Checkpoint
@@ -59,6 +60,7 @@ class Prepared:
     validation: StoredTable | None
     slices: list[Slice]
     interleaved: bool
+    unencoded: Unencoded | None = None
 
 
 @dataclass(frozen=True)

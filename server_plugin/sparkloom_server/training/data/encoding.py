@@ -29,6 +29,8 @@ class RowsToEncode:
     # The first row of each block.
     starts: range
     held_out: float
+    # Whether to leave each block's EncodedRange in the store, for workers that encode ahead of training.
+    receipts: bool = False
 
 
 @dataclass
@@ -39,6 +41,16 @@ class EncodedRange:
     preview: list[Example] = field(default_factory=list)
     # The tokens of the longest training example.
     longest: int = 0
+
+    def absorb(self, later: EncodedRange) -> None:
+        self.training += later.training
+        self.validation += later.validation
+        self.counts = dict(Counter(self.counts) + Counter(later.counts))
+        self.longest = max(self.longest, later.longest)
+
+
+def receipt_path(folder: str, start: int) -> str:
+    return f"{folder}/receipts/{start}.json"
 
 
 def block_starts(snapshot: StoredTable) -> range:
@@ -54,22 +66,17 @@ def encode_blocks(
     store: Store,
     annotate: Callable[[pa.Table], pa.Table] | None = None,
 ) -> EncodedRange:
-    task, reader, starts = (
-        trainable(open_task(model_spec, store)),
-        TableReader(store, wanted.snapshot),
-        wanted.starts,
-    )
-    result, counts = EncodedRange(), Counter[str]()
-    for start in starts:
-        rows = reader.slice(start, start + starts.step)
-        role = task.class_role()
+    task, reader = trainable(open_task(model_spec, store)), TableReader(store, wanted.snapshot)
+    result, role = EncodedRange(), task.class_role()
+    for start in wanted.starts:
+        rows, block, counts = reader.slice(start, start + wanted.starts.step), EncodedRange(), Counter[str]()
         for_validation = hold_out(len(rows), start, wanted.held_out, rows[role] if role else None)
         for mask, encode, blocks in (
-            (~for_validation, task.encode, result.training),
-            (for_validation, task.encode_for_evaluation, result.validation),
+            (~for_validation, task.encode, block.training),
+            (for_validation, task.encode_for_evaluation, block.validation),
         ):
             if mask.any():
-                trained = blocks is result.training
+                trained = blocks is block.training
                 roles = [role for role in rows.column_names if trained or role != TEACHER]
                 encoded = encode(rows.select(roles).filter(mask))
                 counts.update(encoded.counts)
@@ -77,17 +84,23 @@ def encode_blocks(
                     examples = annotate(encoded.examples) if annotate and trained else encoded.examples
                     blocks.append(put_block(store, folder, examples))
                     if trained and "length" in encoded.examples.column_names:
-                        result.longest = max(result.longest, pc.max(encoded.examples["length"]).as_py())
-        if start == starts.start and result.training:
+                        block.longest = pc.max(encoded.examples["length"]).as_py()
+        block.counts = dict(counts)
+        if wanted.receipts:
+            store.write_json(receipt_path(folder, start), block)
+        result.absorb(block)
+        if start == wanted.starts.start and result.training:
             result.preview = preview(task, rows.filter(~for_validation))
-    result.counts = dict(counts)
     return result
+
+
+def held_out_before(positions: np.ndarray, fraction: float) -> np.ndarray:
+    return np.floor(positions * fraction + 0.5)
 
 
 def hold_out(rows: int, rows_before: int, fraction: float, classes: pa.ChunkedArray | None) -> np.ndarray:
     """Marks evenly spaced rows of the block sorted by class, which gives each class its share."""
-    positions = np.arange(rows_before, rows_before + rows + 1)
-    picked = np.diff(np.floor(positions * fraction + 0.5)) > 0
+    picked = np.diff(held_out_before(np.arange(rows_before, rows_before + rows + 1), fraction)) > 0
     if classes is None or pa.types.is_nested(classes.type):
         return picked
     mask = np.empty(rows, dtype=bool)

@@ -67,7 +67,7 @@ class BatchSampler:
             return pa.table({}), []
         table = self._read(epoch if self._settings.reshuffle else 0, start, stop)
         if not self._settings.shuffle:
-            return table, self._cut(np.arange(len(table)))
+            return table, self._cut(np.arange(len(table)), stop - start)
         random = self._random(_STEP_ORDER, epoch, start)
         order = random.permutation(len(table))
         if self._settings.group_by_length and "length" in table.column_names:
@@ -76,10 +76,13 @@ class BatchSampler:
             order[:whole] = order[:whole][
                 np.argsort(table["length"].to_numpy()[order[:whole]], kind="stable")
             ]
-        steps = self._cut(order)
+        steps = self._cut(order, stop - start)
         return table, [steps[index] for index in random.permutation(len(steps))]
 
-    def _cut(self, order: np.ndarray) -> list[np.ndarray]:
+    def _cut(self, order: np.ndarray, expected: int) -> list[np.ndarray]:
+        if len(order) != expected:
+            # The steps were counted before these examples were encoded.
+            return np.array_split(order, -(-expected // self._step_rows))
         return [order[start : start + self._step_rows] for start in range(0, len(order), self._step_rows)]
 
     def _read(self, epoch: int, start: int, stop: int) -> pa.Table:
@@ -91,8 +94,9 @@ class BatchSampler:
         pieces = []
         for position, first, last in spans(sizes[blocks], start, stop):
             block = int(blocks[position])
-            rows = self._random(_ROW_ORDER, epoch, block).permutation(int(sizes[block]))
-            pieces.append(self._examples.block(block).take(rows[first:last]))
+            table = self._examples.block(block)
+            rows = self._random(_ROW_ORDER, epoch, block).permutation(len(table))
+            pieces.append(table.take(rows[self._examples.within(block, first, last)]))
         return pa.concat_tables(pieces).combine_chunks()
 
     def _random(self, *purpose: int) -> np.random.Generator:

@@ -133,7 +133,7 @@ class Worker(ABC):
             raise divergence(end)
         seconds, metrics = time.perf_counter() - began, {}
         if run.validation and run.schedule.validates(start, end):
-            tally = tally_share(self._channel.store, run.validation, self._model, group.rank, group.size)
+            tally = tally_share(self._channel.store, run, self._model, group.rank, group.size)
             self._state.collect_moved()
             self._tally = add_tallies(task, group.gather(tally))
             metrics = self._everyone.gather(task.metrics(self._tally))[0]

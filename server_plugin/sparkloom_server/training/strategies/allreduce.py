@@ -11,7 +11,7 @@ from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.shard_gradients import ShardGradients
 from sparkloom_server.training.state.base import Slice
 from sparkloom_server.training.strategies.base import Strategy
-from sparkloom_server.training.strategies.host_gradients import HostGradients, suits_shared_memory
+from sparkloom_server.training.strategies.host_gradients import HostGradients
 from sparkloom_server.training.strategies.host_group import join_host_group
 from sparkloom_server.training.strategies.shared_gradients import SharedGradients, SharedShardGradients
 
@@ -43,7 +43,8 @@ class AllReduce(Strategy[training_pb2.AllReduce]):
     ) -> Gradients:
         if isinstance(own, ShardGradients):
             return SharedShardGradients(own, group, shares_negatives)
-        if host := join_host_group(suits_shared_memory(own)):
+        # A user's optimizer may demand sparse gradients, or write into them.
+        if host := join_host_group(own.model.device.type == "cpu" and not own.for_users_optimizer):
             return HostGradients(own, host, shares_negatives)
         return SharedGradients(own, examples, shares_negatives)
 
