@@ -16,6 +16,7 @@ import pyarrow as pa
 from sparkloom.data import tables
 from sparkloom.data.inputs import argument_table, without_absent
 from sparkloom.data.prompts import cell_column
+from sparkloom.data.spreading import small_scan, spread
 from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.model_card import model_card
 from sparkloom.evaluation import Evaluation, EvaluationWarning
@@ -130,6 +131,8 @@ class Model:
             column = self._column(
                 call, [spark.col(quoted(*find_field(name, frame.schema))) for name in names]
             )
+            # Spark spreads local rows by itself.
+            frame = self._for_every_slot(frame) if frame is data else frame
             scored = frame.select("*", column.alias(output_column))
             _ = scored.schema  # Analysed now, so that a wrong option is our error and not Spark's.
             return scored
@@ -293,6 +296,15 @@ class Model:
         trained = self._task_class._columns_in(getattr(task, task.WhichOneof("kind") or "", None))
         kept = {name for name, role in trained.items() if role not in renamed}
         return kept.union(renamed.values()) if trained else set()
+
+    def _for_every_slot(self, frame: DataFrame) -> DataFrame:
+        if scan := small_scan(frame):
+            asked = {"model": self._reference, "size_bytes": scan.size, "partitions": scan.partitions}
+            # A server of an earlier release does not say.
+            with suppress(SetupError):
+                if partitions := self._link.query(spread=asked).partitions:
+                    return spread(frame, partitions)
+        return frame
 
     def _share(self, values: dict[str, Any]) -> None:
         request = build(models_pb2.ShareModel, {"model": self._reference, **values}, owner="share")

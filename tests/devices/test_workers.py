@@ -1,6 +1,7 @@
 """The workers' code on each device that this machine has. It must import neither Spark nor the client."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -86,7 +87,9 @@ def joined(job, folder, rank, device):
     torch.set_num_threads(1)
     if device != "cpu":
         torch.cuda.set_device(device)
-    return join_group(Channel(job.store, folder, rank, 1), 2, "127.0.0.1", torch.device(device))
+    return join_group(
+        Channel(job.store, folder, rank, 1), job.run.settings.workers, "127.0.0.1", torch.device(device)
+    )
 
 
 def fail_then_train(job, rank, device):
@@ -104,6 +107,31 @@ def fail_then_train(job, rank, device):
             group.mean(change, [0.75, 0.25]),
         ]
         return torch.distributed.get_backend(), trained.numpy(), [mean[:4096].tolist() for mean in means]
+
+
+def train_both_ways(job, rank):
+    results = []
+    for shared in "10":
+        os.environ["SPARKLOOM_SHARED_MEMORY"] = shared
+        with joined(job, shared, rank, "cpu"):
+            replica = job.replica("cpu", rank)
+            results.append((type(replica.gradients).__name__, weights(job.train(replica)).numpy()))
+    return results
+
+
+def test_shared_memory_gives_the_steps_that_the_network_does(tmp_path):
+    """Three workers on 100 rows, so that one has no last batch. Every step is clipped."""
+    sgd = {
+        "optimizer": {"sgd": {"lr": 0.5, "momentum": 0.5}},
+        "max_grad_norm": 0.01,
+        "strategy": {"allreduce": {}},
+    }
+    job = BareJob(tmp_path, tiny_encoder(), topic_rows(100), workers=3, epochs=2, batch_size=11, **sgd)
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        (shared, sent), *others = pool.map(train_both_ways, [job] * 3, range(3), timeout=300)
+    assert (shared[0], sent[0]) == ("HostGradients", "SharedGradients")
+    assert all((each[0][1] == shared[1]).all() for each in others)
+    torch.testing.assert_close(shared[1], sent[1], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(("first", "second", "backend"), PAIRS)

@@ -197,6 +197,12 @@ def relation_bytes(frame: DataFrame) -> bytes:
     return frame._plan.plan(frame.sparkSession.client).SerializeToString()
 
 
+def optimized_plan(frame: DataFrame) -> list[str]:
+    """A line for each node, with Spark's estimate of its size."""
+    text = frame._explain_string(mode="cost").partition("== Optimized Logical Plan ==")[2]
+    return text.partition("== Physical Plan ==")[0].strip().splitlines()
+
+
 def collect(frame: DataFrame) -> pa.Table:
     return frame._to_table()[0]
 

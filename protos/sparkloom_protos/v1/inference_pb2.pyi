@@ -150,6 +150,16 @@ class Evaluation(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., counts: _Optional[_Mapping[str, int]] = ..., classes: _Optional[_Iterable[_Union[ClassReport, _Mapping]]] = ..., confusion: _Optional[_Iterable[_Union[Confusion, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class SmallInput(_message.Message):
+    __slots__ = ("model", "size_bytes", "partitions")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONS_FIELD_NUMBER: _ClassVar[int]
+    model: _models_pb2.ModelRef
+    size_bytes: int
+    partitions: int
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., size_bytes: _Optional[int] = ..., partitions: _Optional[int] = ...) -> None: ...
+
 class ClassReport(_message.Message):
     __slots__ = ("label", "precision", "recall", "f1", "support")
     LABEL_FIELD_NUMBER: _ClassVar[int]

@@ -65,7 +65,7 @@ class Command(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage")
+    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "function", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SERVER_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class Query(_message.Message):
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     server: Nothing
     outcome: CommandRef
@@ -104,7 +105,8 @@ class Query(_message.Message):
     functions: Nothing
     log: _jobs_pb2.ReadLog
     usage: Listing
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Nothing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ...) -> None: ...
+    spread: _inference_pb2.SmallInput
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., function: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Nothing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -115,7 +117,7 @@ class Call(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage")
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "function", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +137,7 @@ class Reply(_message.Message):
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     server: ServerInfo
     job: _jobs_pb2.JobInfo
     jobs: _jobs_pb2.JobList
@@ -154,7 +157,8 @@ class Reply(_message.Message):
     functions: _production_pb2.FunctionList
     log: _jobs_pb2.Log
     usage: _production_pb2.UsageList
-    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ...) -> None: ...
+    partitions: int
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., function: _Optional[bytes] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()

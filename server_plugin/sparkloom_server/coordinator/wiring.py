@@ -51,7 +51,7 @@ class Coordinator:
                 self.jobs, self._namespaces, training, ScoreSubmitter(config, cluster, sessions, environment)
             ),
             ModelHandlers(config, sources),
-            InferenceHandlers(config, sessions, snapshots, udfs),
+            InferenceHandlers(config, cluster, sessions, snapshots, udfs),
             FunctionHandlers(sessions, udfs.for_function),
             ServerHandlers(config, cluster, launcher),
         ]

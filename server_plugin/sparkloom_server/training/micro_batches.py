@@ -12,24 +12,25 @@ from sparkloom_server.models.batch_norm import has_batch_norm
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.training.model import TrainingModel
 
-# A pass of its own costs about as much as this many tokens.
-_TOKENS_A_PASS = 256
+# A pass of its own costs about as much as this many hidden values: 256 tokens of a tiny model, 43 of BERT.
+_VALUES_A_PASS, _NARROWEST = 1 << 15, 128
 
 
 def rows_are_independent(model: TrainingModel) -> bool:
     return model.objective.separable and not has_batch_norm(model.module)
 
 
-def by_length(examples: pa.Table) -> list[pa.Table]:
+def by_length(examples: pa.Table, model: TrainingModel) -> list[pa.Table]:
     """Sets long examples apart wherever the others would need much padding beside them."""
-    if "length" not in examples.column_names:
+    if "length" not in examples.column_names or len(examples) < 2:
         return [examples]
     lengths = np.sort(examples["length"].to_numpy())
     saved = np.arange(1, len(lengths) + 1) * (lengths[-1] - lengths)
-    if saved.max() <= _TOKENS_A_PASS:
+    width = getattr(getattr(model.module, "config", None), "hidden_size", 0)
+    if saved.max() * max(width, _NARROWEST) <= _VALUES_A_PASS:
         return [examples]
     short = examples["length"].to_numpy() <= lengths[saved.argmax()]
-    return [*by_length(examples.filter(~short)), *by_length(examples.filter(short))]
+    return [*by_length(examples.filter(~short), model), *by_length(examples.filter(short), model)]
 
 
 def row_count(batch: Batch) -> int:

@@ -117,7 +117,7 @@ class Replica:
 
         tables = self.sampler.batches(*divmod(step, schedule.steps_per_epoch))
         if self._avoids_padding:
-            tables = [part for table in tables for part in by_length(table)]
+            tables = [part for table in tables for part in by_length(table, self.model)]
         batches = [task.collate(table, training=True) for table in tables]
         if self._borrowed:
             others = self.sampler.others(*divmod(step, schedule.steps_per_epoch), self._borrowed)

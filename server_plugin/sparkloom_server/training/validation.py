@@ -18,7 +18,8 @@ from sparkloom_server.training.run import Run
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_ROWS = 128
+# Each row of a language model has many targets, and costs much.
+_SAMPLED_ROWS, _SAMPLED_TEXTS = 128, 16
 
 
 def tally_share(store: Store, run: Run, model: TrainingModel, part: int, parts: int) -> Tally:
@@ -40,10 +41,11 @@ def _share(store: Store, run: Run, part: int, parts: int) -> Iterator[pa.Table]:
 def tally_sample(store: Store, rows: StoredTable, model: TrainingModel, part: int, parts: int) -> Tally:
     """Of a share of a few training rows, for a job without validation data. Empty if that fails."""
     task = getattr(model.task, "unhooked", model.task)
+    most = _SAMPLED_TEXTS if task.generates_text else _SAMPLED_ROWS
     model.module.eval()
     try:
         block = TableReader(store, rows).block(0)
-        picked = np.linspace(0, len(block) - 1, min(len(block), _SAMPLED_ROWS)).astype(int)[part::parts]
+        picked = np.linspace(0, len(block) - 1, min(len(block), most)).astype(int)[part::parts]
         if not len(picked):
             return {}
         examples = task.encode_for_evaluation(block.take(picked)).examples

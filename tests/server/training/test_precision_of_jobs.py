@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import sparkloom as sl
+from sparkloom_server.executor.device import has_instructions_for
 from tests.server.tasks.jobs import PLAIN_SGD, changed_weights, near, train, weights_in
 from tests.server.tasks.text.text_models import causal, encoder, in_16_bits, sentences
 
@@ -60,7 +61,10 @@ def test_a_16_bit_model_generates_and_is_evaluated_in_every_precision(loom):
 
 @pytest.mark.parametrize(
     ("stored", "precision"),
-    [(torch.bfloat16, None), (torch.bfloat16, "fp32"), (torch.float16, None), (torch.float32, "bf16")],
+    [
+        *((torch.bfloat16, each) for each in (None, "fp32", "bf16")),
+        *((each, "bf16") for each in (torch.float16, torch.float32)),
+    ],
 )
 def test_training_follows_fp32_and_the_download_keeps_the_type_of_its_base(loom, tmp_path, stored, precision):
     base = in_16_bits(causal("llama"), stored)
@@ -70,8 +74,10 @@ def test_training_follows_fp32_and_the_download_keeps_the_type_of_its_base(loom,
     folder = model.download(tmp_path / "model", progress=False)
 
     loss, expected = job.history()[-1]["loss"], exact.history()[-1]["loss"]
-    assert loss == pytest.approx(expected, rel=1e-6 if precision == "fp32" else 1e-2)
-    assert (loss == expected) == (precision == "fp32")
+    # A small model is widened where bf16 would only be imitated.
+    wide = precision == "fp32" or not (precision or has_instructions_for(torch.device("cpu"), torch.bfloat16))
+    assert loss == pytest.approx(expected, rel=1e-6 if wide else 1e-2)
+    assert (loss == expected) == wide
     assert types_in(folder) == {stored}
     assert transformers.AutoConfig.from_pretrained(folder).dtype == stored
     changed = changed_weights(weights_in(base), weights_in(folder))
@@ -86,7 +92,7 @@ def test_steps_too_small_for_16_bits_add_up(loom, tmp_path):
     assert (weights_in(model.download(tmp_path / "model", progress=False))["model.norm.weight"] != 1).any()
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_lora_on_a_frozen_base_exchanges_the_adapter_and_merges_into_16_bits(
     loom, tmp_path, model_type, precision

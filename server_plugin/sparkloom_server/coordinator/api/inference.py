@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from sparkloom_protos.errors import PlanError, suggest
-from sparkloom_protos.v1.inference_pb2 import Evaluate, InferenceOptions, ModelCall
+from sparkloom_protos.v1.inference_pb2 import Evaluate, InferenceOptions, ModelCall, SmallInput
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.api.udfs import Udfs
+from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.ingest.snapshots import Snapshots
+from sparkloom_server.coordinator.memory.shape import shape_of
 from sparkloom_server.coordinator.spark import plans
+from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
@@ -22,10 +25,18 @@ from sparkloom_server.inference.prediction import is_repeatable, predictor_for
 from sparkloom_server.inference.work import pack
 from sparkloom_server.tasks.base import TrainableTask, trainable
 
+# Roughly: tokenizing, and two operations for each weight and token of four bytes, at 50 GFLOP/s.
+_SECONDS_A_BYTE, _SECONDS_A_BYTE_AND_WEIGHT = 2e-6, 1e-11
+# A shuffle takes a good part of a second.
+_SHORTEST_SHARE_SECONDS = 1
+
 
 class InferenceHandlers:
-    def __init__(self, config: Config, sessions: Sessions, snapshots: Snapshots, udfs: Udfs) -> None:
+    def __init__(
+        self, config: Config, cluster: Cluster, sessions: Sessions, snapshots: Snapshots, udfs: Udfs
+    ) -> None:
         self._config = config
+        self._cluster = cluster
         self._sessions = sessions
         self._snapshots = snapshots
         self._udfs = udfs
@@ -43,6 +54,15 @@ class InferenceHandlers:
             record.name or "model",
             list(call.arguments),
         )
+
+    def spread(self, request: Request, wanted: SmallInput) -> Reply:
+        spec = request.access.usable_model(wanted.model).model_spec
+        shape = shape_of(Outline.in_store(request.access.namespace.store, spec.files), spec.options)
+        seconds = wanted.size_bytes * (
+            _SECONDS_A_BYTE + _SECONDS_A_BYTE_AND_WEIGHT * (shape.weights - shape.table)
+        )
+        partitions = min(self._cluster.slots, int(seconds / _SHORTEST_SHARE_SECONDS))
+        return Reply(partitions=partitions if partitions > max(1, wanted.partitions) else 0)
 
     def evaluate(self, request: Request, wanted: Evaluate) -> bytes:
         record = request.access.usable_model(wanted.model)

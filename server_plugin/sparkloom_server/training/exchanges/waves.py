@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 
+from sparkloom_server.executor.allocator import keep_freed_memory
 from sparkloom_server.executor.channel import MEMBERS, Channel
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.store import codec
@@ -44,6 +45,7 @@ def train_in_wave(
     tasks = codec.decode(channel.wait_for(f"{channel.folder}/{MEMBERS}"), list[int])
     if channel.index not in tasks:
         return
+    keep_freed_memory()
     model = take_model(run, channel.store, claim_device())
     keep_model(run.folder, run.model_spec, channel.store, model)
     with closing(StoreGroup(channel, tasks)) as group:

@@ -42,6 +42,7 @@ REST = {
     "Command.set_alias": {"alias": "live"},
     "Command.create_function": {"name": "mine"},
     "Query.log": {},
+    "Query.spread": {},
     **{f"Query.{kind}": {} for kind in ("aliases", "functions", "usage")},
     "Command.drop_function": {},
     **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},

@@ -1,0 +1,34 @@
+import pytest
+from pyspark.sql import functions
+
+from tests.faults.scoring import texts
+
+
+def partitions_of(frame):
+    return frame.select(functions.spark_partition_id()).distinct().count()
+
+
+@pytest.fixture(scope="module")
+def one_file(loom, tmp_path_factory):
+    """Over a megabyte, most of it in a column that the model does not read."""
+    folder = str(tmp_path_factory.mktemp("spreading") / "rows")
+    rows = texts(loom.spark, 3000).withColumn(
+        "notes", functions.repeat(functions.md5(functions.col("id").cast("string")), 15)
+    )
+    rows.write.option("compression", "none").parquet(folder)
+    return loom.spark.read.parquet(folder)
+
+
+def test_one_partition_is_scored_by_every_slot_and_keeps_its_order(topics, one_file):
+    scored = topics.transform(one_file)
+    assert (partitions_of(one_file), partitions_of(scored)) == (1, 2)
+    assert scored.columns == [*one_file.columns, "prediction"]
+    expected = one_file.select("id", topics("text").label).collect()
+    assert scored.select(one_file.id, "prediction.label").collect() == expected
+    assert [row.id for row in scored.head(3)] == [0, 1, 2]
+    assert partitions_of(topics.transform(one_file.repartition(1))) == 2
+
+
+def test_an_input_that_is_small_or_costly_to_read_twice_is_left_alone(topics, one_file):
+    assert partitions_of(topics.transform(one_file.limit(20))) == 1
+    assert partitions_of(topics.transform(one_file.distinct().coalesce(1))) == 1
