@@ -66,6 +66,7 @@ test-hosts: install
 
 soak: install
 	$(BIN)/python -m tests.faults.soak
+	$(BIN)/python -m tests.faults.soak --gateway --jobs 12
 
 lint: .venv/.installed check-protos
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ from sparkloom_server.store.store import Store
 from sparkloom_server.tokens import Tokens
 from tests.servers import TRUSTING, serving, until
 from tests.topics import tiny_encoder, topic_rows
+from tests.upgrade.trees import WORKING_TREE, python_path, unpacked
 
 SLOTS = 2
 STEPS_A_ROUND = 20
@@ -206,6 +207,7 @@ def main():
     parser.add_argument("--clients", type=int, default=20)
     parser.add_argument("--tenants", type=int, default=5)
     parser.add_argument("--checkpoint-seconds", type=float, default=30)
+    parser.add_argument("--server-of", metavar="COMMIT", help="run that commit's server, to compare with")
     arguments = parser.parse_args()
     if not 2 <= arguments.tenants <= arguments.clients or arguments.seconds < 5:
         parser.error("it takes two tenants or more, a client for each, and at least 5 seconds")
@@ -223,7 +225,9 @@ def main():
     }
     with ExitStack() as resources:
         folder = resources.enter_context(tempfile.TemporaryDirectory())
-        server = resources.enter_context(serving(folder, master=f"local[{SLOTS}]", conf=conf))
+        tree = resources.enter_context(unpacked(arguments.server_of)) if arguments.server_of else WORKING_TREE
+        env = {"PYTHONPATH": python_path(tree)}
+        server = resources.enter_context(serving(folder, master=f"local[{SLOTS}]", conf=conf, env=env))
         goals = measure(server, metrics_port, arguments, resources)
     for met, seen in goals:
         print(f"{'met   ' if met else 'MISSED'} {seen}")

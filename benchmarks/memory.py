@@ -5,6 +5,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+_MODEL_PROCESS = "sparkloom_server.inference.model_process"
+
 
 @contextmanager
 def peak_memory(serve):
@@ -25,7 +27,11 @@ def peak_memory(serve):
 
 
 def resident_sizes(serve):
-    for process in serve.children(recursive=True):
+    # The model process outlives the worker that started it. Benchmarks run alone, so any is this server's.
+    hosted = (
+        each for each in psutil.process_iter(["cmdline"]) if _MODEL_PROCESS in (each.info["cmdline"] or ())
+    )
+    for process in {*serve.children(recursive=True), *hosted}:
         with suppress(psutil.NoSuchProcess):
             yield role_of(process), process.memory_info().rss / 1e6
 

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 import sparkloom as sl
 from benchmarks.memory import peak_memory
 from benchmarks.serving import stock_server
+from tests.servers import until
 
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -61,6 +62,9 @@ def main():
         run("warm-up", small, once, **epoch)
         run("rows", small, once, **epoch)
         run("10 x rows", small, tenfold, **epoch)
+        for label, data in (("rows", once), ("10 x rows", tenfold)):
+            starts = [seconds_to_first_step(loom, small, data) for _ in range(3)]
+            results[label]["snapshot"], results[label]["first step"] = np.median(starts, axis=0)
         run("small model, gang", small, few, exchange="gang", **rounds)
         run("small model, waves", small, few, exchange="waves", **rounds)
         run("small model, waves, 8 workers", small, few, workers=8, **rounds)
@@ -69,7 +73,23 @@ def main():
     sys.exit(not report(results))
 
 
+def seconds_to_first_step(loom, model, data):
+    """Until `train` returns, which is when the snapshot is made, and from then to the first step."""
+    began = time.perf_counter()
+    job = loom.train(model, data, task=sl.TextClassification(max_length=16), workers=2, max_steps=10**6)
+    submitted = time.perf_counter()
+    until(lambda: job.info()["step"], 600)
+    seconds = submitted - began, time.perf_counter() - submitted
+    job.cancel()
+    until(lambda: job.status == "cancelled")
+    return seconds
+
+
 def report(results):
+    for label in ("rows", "10 x rows"):
+        print(
+            "{}: {snapshot:.1f} s for the snapshot, then {first step:.1f} s".format(label, **results[label])
+        )
     growths = [
         ("small model, waves, 8 workers", "small model, waves"),
         ("large model, gang", "small model, gang"),
@@ -77,6 +97,7 @@ def report(results):
     ]
     checks = [(*growth, measure, FLAT) for growth in growths for measure in ("driver", "coordinator")]
     checks += [("10 x rows", "rows", "seconds", 11), ("10 x rows", "rows", "worker", 1.3)]
+    checks += [("10 x rows", "rows", "first step", FLAT)]
     print("\n| Job | Against | Measure | Ratio | Limit |\n|---|---|---|---|---|")
     met = True
     for larger, smaller, measure, limit in checks:

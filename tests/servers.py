@@ -89,6 +89,11 @@ class Server:
         store_id = open_format(Store(str(self.store))).store_id
         return sorted(model_processes(store_id), key=psutil.Process.create_time)
 
+    def busy_runners(self):
+        with suppress(psutil.NoSuchProcess):
+            return [each for each in self.model_processes()[1:] if each.status() == psutil.STATUS_RUNNING]
+        return []
+
     def kill(self):
         """As a power cut would."""
         everything = [psutil.Process(self.process.pid), *self.descendants()]
@@ -155,10 +160,10 @@ def serving(folder, **options):
 
 
 @contextmanager
-def serving_through_gateway(folder, *, master="local[2]", conf=None):
+def serving_through_gateway(folder, *, master="local[2]", conf=None, own_conf=TRUSTING, env=None):
     with (
-        running(StockServer(folder, master=master, conf=conf)) as upstream,
-        running(Gateway(folder, upstream.url)) as gateway,
+        running(StockServer(folder, master=master, conf=conf, env=env)) as upstream,
+        running(Gateway(folder, upstream.url, conf=own_conf, env=env)) as gateway,
     ):
         gateway.upstream = upstream
         yield gateway

@@ -50,7 +50,7 @@ def inputs_for(work: str, data: Path, call: int) -> list:
         return data_sets.instructions(data)[:256]
     rows = data_sets.ag_news(data)
     if work in ("train", "tune"):
-        return rows[: 1800 if work == "train" else 640]
+        return rows[: 1800 if work == "train" else 384]
     if work in ("score", "embed"):
         return [row["text"] for row in rows[: 400 if work == "score" else 1200]]
     return [" ".join(row["text"].split()[: 5 + number % 25]) for number, row in enumerate(rows[:128])]

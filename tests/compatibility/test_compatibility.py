@@ -5,7 +5,7 @@ import pytest
 
 import sparkloom as sl
 from tests.compatibility.api import RECORD, surface
-from tests.servers import serving
+from tests.servers import TRUSTING, serving
 
 
 def test_nothing_public_is_gone_and_nothing_new_is_unrecorded():
@@ -14,11 +14,21 @@ def test_nothing_public_is_gone_and_nothing_new_is_unrecorded():
     assert not present - recorded, "run: python -m tests.compatibility.api"
 
 
-def test_a_store_in_format_1_opens_whole(tmp_path):
+@pytest.fixture(scope="module")
+def reopened(tmp_path_factory):
+    """What each release stored has an owner of its own, so one server can open it all."""
+    folder = tmp_path_factory.mktemp("releases")
+    for file in Path(__file__).parent.glob("store-*.tar.gz"):
+        with tarfile.open(file) as archive:
+            archive.extractall(folder / "store", filter="data")
+    # Or else their jobs would expire, a week after they were stored.
+    with serving(folder, conf={**TRUSTING, "spark.sparkloom.retentionHours": "1000000"}) as server:
+        yield server
+
+
+def test_what_the_first_release_stored_opens_whole(reopened, tmp_path):
     """Its owner `fixture` has the model topics:1 with its job, and a job that was cancelled midway."""
-    with tarfile.open(Path(__file__).with_name("store-v1.tar.gz")) as archive:
-        archive.extractall(tmp_path / "store", filter="data")
-    with serving(tmp_path) as server, sl.connect(f"{server.url}/;user_id=fixture") as loom:
+    with sl.connect(f"{reopened.url}/;user_id=fixture") as loom:
         cancelled, succeeded = loom.jobs()
         assert (cancelled.status, succeeded.status) == ("cancelled", "succeeded")
         assert succeeded.history()[-1]["metrics"] == pytest.approx(loom.model("topics:1").metrics)
@@ -31,3 +41,17 @@ def test_a_store_in_format_1_opens_whole(tmp_path):
                 "places",
             ]
         assert (loom.model("topics").download(tmp_path / "model") / "model.safetensors").exists()
+
+
+def test_what_release_0_2_stored_opens_whole(reopened):
+    """make_store.py made it."""
+    with sl.connect(f"{reopened.url}/;user_id=0.2.0") as loom:
+        large, writer, scoring, topics = loom.jobs()
+        assert [each.status for each in (writer, scoring, topics)] == ["succeeded"] * 3
+        assert isinstance(scoring, sl.ScoringJob) and "succeeded" in str(topics.logs())
+        assert loom.model("topics@production").shared_with == ["fixture"]
+        prediction = loom.spark.sql("SELECT topic('cat dog')").head()[0]
+        assert (prediction.label, len(prediction.scores)) == ("animals", 3)
+        assert loom.model("writer").generate(["the cat"], max_new_tokens=2)[0]["finish_reason"]
+        assert large.status == "cancelled" and large.info()["checkpoint_step"] > 0
+        assert large.resume().wait(timeout=300, progress=False).metrics["accuracy"] > 0.95

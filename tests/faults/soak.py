@@ -1,4 +1,4 @@
-"""Runs jobs while killing workers, the coordinator and the server at random: python -m tests.faults.soak"""
+"""Runs jobs while killing the processes that they depend on: python -m tests.faults.soak"""
 
 import argparse
 import glob
@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ import torch
 import sparkloom as sl
 from tests.faults import scoring
 from tests.faults.recipe import CONF, TOLERANCE, Outcome, train, weights_of
-from tests.servers import serving, until
+from tests.servers import serving, serving_through_gateway, until
 
 # Each as a job's name, its workers and its exchange.
 _KINDS = [("two", 2, "gang"), ("two", 2, "waves"), ("three", 3, "auto")]
@@ -33,6 +34,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--gateway", action="store_true", help="before a stock server, in place of the plugin"
+    )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", sl.TrainingWarning)
     began = time.monotonic()
@@ -43,12 +47,20 @@ def main():
         env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch}"
         # The collector runs every second, and takes all that it believes unneeded.
         conf = {**CONF, "spark.sparkloom.retentionHours": "0", "spark.sparkloom.checkpointSeconds": "1"}
-        with serving(name, conf=conf, env=env) as server, sl.connect(server.url) as loom:
+        start = (
+            partial(serving_through_gateway, own_conf=conf)
+            if arguments.gateway
+            else partial(serving, conf=conf)
+        )
+        with start(name, env=env) as server, sl.connect(server.url) as loom:
             kills, recoveries = soak(server, loom, arguments.jobs, random.Random(arguments.seed))
             with suppress(AssertionError):
                 until(lambda: not litter_in(server.store), 90)
             assert not litter_in(server.store), litter_in(server.store)
         until(lambda: not processes_of(name), 30)
+        # All servers of a user share the folder of the model processes' sockets.
+        with suppress(OSError):
+            (scratch / f"sparkloom-models-{os.getuid()}").rmdir()
         left = [path for path in scratch.rglob("*") if not path.is_dir() or path.name.startswith("sparkloom")]
         assert not left, f"Temporary files are left: {left}"
     print(
@@ -67,7 +79,8 @@ def soak(server, loom, count, chance):
 
     score().wait(timeout=_STUCK_SECONDS, progress=False)
     predictions = scoring.logits_in(server.folder / "scored-0")
-    slow_kills = ["coordinator"] * max(1, count // 6) + ["server"] * max(1, count // 15)
+    restarts = ("gateway", "gateway") if hasattr(server, "upstream") else ("coordinator", "server")
+    slow_kills = [restarts[0]] * max(1, count // 6) + [restarts[1]] * max(1, count // 15)
     victims = [*slow_kills, *["worker"] * count][:count]
     chance.shuffle(victims)
     jobs, kills, finished = [], Counter(), threading.Event()
@@ -78,6 +91,8 @@ def soak(server, loom, count, chance):
                 name, workers, exchange = chance.choice(_KINDS)
                 scores = len(jobs) % 3 == 2
                 jobs.append(score() if scores else train(loom, name=name, workers=workers, exchange=exchange))
+                if scores:
+                    kills[kill_model_process(server, chance)] += 1
                 time.sleep(chance.uniform(0, 3))
                 kill(server, victim, chance)
                 kills[victim] += 1
@@ -104,12 +119,22 @@ def soak(server, loom, count, chance):
 
 
 def kill(server, victim, chance):
-    if victim == "server":
+    if victim in ("server", "gateway"):
         server.kill()
         server.start()
         return
     with suppress(psutil.NoSuchProcess):
-        chance.choice(until(server.workers if victim == "worker" else server.coordinators)).kill()
+        workers = getattr(server, "upstream", server).workers
+        chance.choice(until(workers if victim == "worker" else server.coordinators)).kill()
+
+
+def kill_model_process(server, chance):
+    """Its supervisor, or a runner, while rows are being scored."""
+    runner = chance.choice(until(server.busy_runners, _STUCK_SECONDS))
+    victim = chance.choice(("supervisor", "runner"))
+    with suppress(psutil.NoSuchProcess):
+        (runner if victim == "runner" else server.model_processes()[0]).kill()
+    return victim
 
 
 def answers(loom):

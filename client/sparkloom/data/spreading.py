@@ -39,20 +39,21 @@ def small_scan(frame: DataFrame) -> Scan | None:
     found = [each.groups() for each in nodes if each and each[1] in _PLAIN]
     if not nodes or len(found) < len(nodes):
         return None
-    # Filters leave Spark's figure as it is, and a limit makes its own.
-    name, _, number, unit = next((each for each in found if each[0] == "GlobalLimit"), found[-1])
-    size = float(number) * 1024 ** _UNITS.index(unit)
-    counts = [
-        1 if name == "GlobalLimit" else int(rest.split(",")[0])
-        for name, rest, *_ in found
-        if name in ("GlobalLimit", "Repartition")
-    ]
-    if size > _MOST_BYTES or not (counts or name == "Relation"):
+    limits = [each for each in found if each[0] == "GlobalLimit"]
+    # A filter leaves Spark's figure as it is, and a limit makes its own.
+    name, _, number, unit = limits[0] if limits else found[-1]
+    if (size := int(float(number) * 1024 ** _UNITS.index(unit))) > _MOST_BYTES:
         return None
-    return Scan(int(size), counts[0] if counts else len(frame.inputFiles()))
+    if counts := [int(rest.split(",")[0]) for each, rest, *_ in found if each == "Repartition"]:
+        return Scan(size, counts[0])
+    if limits:
+        return Scan(size, 1)
+    return Scan(size, len(frame.inputFiles())) if name == "Relation" else None
 
 
 def spread(frame: DataFrame, partitions: int) -> DataFrame:
     """In ranges, so that the rows keep their order and `show` scores only the first."""
     numbered = frame.select("*", functions.monotonically_increasing_id().alias(_PLACE))
-    return numbered.repartitionByRange(partitions, _PLACE).sortWithinPartitions(_PLACE).drop(_PLACE)
+    dealt = numbered.repartitionByRange(partitions, _PLACE).sortWithinPartitions(_PLACE).drop(_PLACE)
+    # Always true. Spark moves no filter past it, or else one on a prediction would run before the shuffle.
+    return dealt.where(functions.monotonically_increasing_id() >= 0)

@@ -147,6 +147,7 @@ class TrainableTask(InferenceTask[Spec]):
     usual_epochs: ClassVar[int] = 0
     lr_factor: ClassVar[float] = 1
     texts_per_example: ClassVar[int] = 1
+    predicts_tokens: ClassVar[bool] = False
 
     @classmethod
     def has_negatives(cls, spec: Any) -> bool:

@@ -29,6 +29,12 @@ def test_one_partition_is_scored_by_every_slot_and_keeps_its_order(topics, one_f
     assert partitions_of(topics.transform(one_file.repartition(1))) == 2
 
 
+def test_a_filter_on_the_prediction_runs_after_the_rows_are_spread(topics, one_file, capsys):
+    topics.transform(one_file).where("prediction.score > 0.5").explain()
+    after, before = capsys.readouterr().out.split("Exchange")
+    assert "EvalPython" in after and "EvalPython" not in before
+
+
 def test_an_input_that_is_small_or_costly_to_read_twice_is_left_alone(topics, one_file):
     assert partitions_of(topics.transform(one_file.limit(20))) == 1
     assert partitions_of(topics.transform(one_file.distinct().coalesce(1))) == 1

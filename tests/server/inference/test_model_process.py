@@ -6,7 +6,6 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -38,23 +37,14 @@ def cpu_seconds(processes):
     return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
-def busy_runners(server):
-    with suppress(psutil.NoSuchProcess):
-        return [each for each in server.model_processes()[1:] if each.num_threads() > 1 and _runs(each)]
-    return []
-
-
-def _runs(process):
-    return process.status() == psutil.STATUS_RUNNING
-
-
 def test_a_new_session_predicts_and_evaluates_without_importing_torch(server, topics):
-    before = {each.pid for each in server.workers()}
+    spark = getattr(server, "upstream", server)
+    before = {each.pid for each in spark.workers()}
     with sl.connect(server.url) as loom:
         model = loom.model(f"topics:{topics.version}")
         assert model.predict(["cat dog"])[0]["label"] == "animals"
         assert model.evaluate([{"text": "cat dog", "label": "animals"}])["accuracy"] == 1
-        workers = [each for each in server.workers() if each.pid not in before]
+        workers = [each for each in spark.workers() if each.pid not in before]
         assert workers
         assert not any("libtorch" in each.path for worker in workers for each in worker.memory_maps())
     supervisor, *runners = server.model_processes()
@@ -64,10 +54,10 @@ def test_a_new_session_predicts_and_evaluates_without_importing_torch(server, to
 def test_no_row_is_lost_when_the_model_process_is_killed(server, loom, topics):
     rows = texts(loom.spark, 30_000).select("id", topics("text", logits=True).logits[0].alias("logit"))
     expected = rows.toArrow()
-    for victims in (lambda: busy_runners(server), server.model_processes):
+    for victims in (server.busy_runners, server.model_processes):
         with ThreadPoolExecutor(1) as pool:
             scored = pool.submit(rows.toArrow)
-            until(lambda: busy_runners(server))
+            until(server.busy_runners)
             for each in victims():
                 each.kill()
             assert scored.result(120)["id"] == expected["id"]

@@ -21,6 +21,8 @@ from sparkloom_server.coordinator.spark.stages import Interrupted
 
 _TICK_SECONDS = 0.2
 _SHORTEST_TURN_SECONDS = 2
+# A job gives way to queries once it has worked this many times as long as it took to start.
+_WORK_PER_START = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _Ticket:
     admitted: threading.Event = field(default_factory=threading.Event)
     place: Place | None = None
     first_step: int = 0
+    admitted_at: float = math.inf
     # A turn is counted from the first step, so that loading a large model does not use it up.
     training_since: float = math.inf
     pausing: bool = False
@@ -55,7 +58,7 @@ class Admission:
         self._served_at: dict[str, float] = {}
         # The first job that waits for nothing but slots.
         self._next: _Ticket | None = None
-        self._paused_at = -math.inf
+        self._queries_until = -math.inf
         self._submissions = 0
         self.draining = False
         self._lock = threading.RLock()
@@ -85,7 +88,7 @@ class Admission:
                 if paused:
                     # At once, or the tenant's next job would take its place.
                     self._tickets[job] = _Ticket(job, has_paused=True)
-                    self._paused_at = time.monotonic()
+                    self._queries_until = time.monotonic() + self._turn_beside_queries(ticket)
                 self._admit()
 
     @contextmanager
@@ -103,8 +106,7 @@ class Admission:
         """Once this is true, the job is counted on to leave at its next checkpoint."""
         with self._lock:
             ticket = self._tickets[job]
-            had_its_turn = time.monotonic() - ticket.training_since >= self._turn_seconds
-            ticket.pausing = ticket.pausing or self.draining or (had_its_turn and self._is_in_the_way(ticket))
+            ticket.pausing = ticket.pausing or self.draining or self._is_in_the_way(ticket)
             return ticket.pausing
 
     def drain(self, seconds: float) -> bool:
@@ -153,7 +155,7 @@ class Admission:
             if self._next is None or not self._fits(self._next, self._running()):
                 break
             self._next.place, self._next.first_step = None, self._next.job.step
-            self._served_at[self._next.tenant] = time.monotonic()
+            self._served_at[self._next.tenant] = self._next.admitted_at = time.monotonic()
             self._next.admitted.set()
         for position, ticket in enumerate(line, 1):
             words = (
@@ -190,15 +192,25 @@ class Admission:
         return ""
 
     def _is_the_turn_of_queries(self) -> bool:
-        lasts = time.monotonic() - self._paused_at < self._turn_seconds
+        lasts = time.monotonic() < self._queries_until
         return lasts and (self._submissions > 0 or self._cluster.runs_queries)
 
+    def _turn_beside_queries(self, ticket: _Ticket) -> float:
+        starting = ticket.training_since - ticket.admitted_at
+        return min(self._turn_seconds, max(_SHORTEST_TURN_SECONDS, _WORK_PER_START * starting))
+
     def _is_in_the_way(self, ticket: _Ticket) -> bool:
-        running = self._running()
+        running, worked = self._running(), time.monotonic() - ticket.training_since
         staying = [each for each in running if not each.pausing]
-        if self._cluster.starves_queries and staying == running:
+        if (
+            self._cluster.starves_queries
+            and staying == running
+            and worked >= self._turn_beside_queries(ticket)
+        ):
             return True
         waiting = self._next
+        if worked < self._turn_seconds:
+            return False
         if waiting is None or waiting.tenant == ticket.tenant or self._fits(waiting, staying):
             return False
         # Only if the other would then come first in line.

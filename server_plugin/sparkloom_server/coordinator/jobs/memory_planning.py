@@ -36,8 +36,7 @@ def demand_of(model_spec: ModelSpec, outline: Outline, tokens: int = 0) -> Deman
         shape,
         options.lora if options.HasField("lora") else None,
         tokens * getattr(task_class(kind), "texts_per_example", 1),
-        predicts_tokens=getattr(task_class(kind), "objective", "") in ("token_cross_entropy", "dpo")
-        and not profile.tags_tokens,
+        predicts_tokens=getattr(task_class(kind), "predicts_tokens", False),
         splits_batches=bool(shape.vocabulary) and not (profile.in_batch_negatives or profile.own_loss),
     )
 

@@ -28,6 +28,7 @@ class LanguageModelTask(TextTask[Spec]):
     """A batch holds `labels`, as transformers' models take them."""
 
     objective = "token_cross_entropy"
+    predicts_tokens = True
     scorer = TokenMetrics()
 
     @property
