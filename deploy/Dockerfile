@@ -11,7 +11,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # For a gateway, take the upstream's.
 ARG SPARK_VERSION=4.3
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "torch>=2.13"
-RUN --mount=target=/source pip install --no-cache-dir "/source[server]" "pyspark==$SPARK_VERSION.*"
+RUN --mount=target=/source pip install --no-cache-dir "/source[server,openvino]" "pyspark==$SPARK_VERSION.*"
 
 COPY --chmod=755 deploy/entrypoint.sh /usr/local/bin/entrypoint.sh
 # Spark's own images use this number too.

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ import cloudpickle
 import pytest
 
 import sparkloom as sl
+from sparkloom.transport.link import _RESEND_SECONDS
 from tests.faults.recipe import STEPS, TOLERANCE, Gate, Outcome, after_note, held_by, train
 from tests.servers import until
 from tests.topics import topic_rows
@@ -99,6 +101,8 @@ def test_a_job_whose_data_was_being_copied_fails_with_the_coordinator(victim, lo
     rows = loom.spark.createDataFrame(topic_rows(100)).coalesce(1)
     submitting = ThreadPoolExecutor(1).submit(train, loom, data=held_by(held, rows))
     until(held.exists)
+    # Until then the client would send the command again, and so submit the job anew.
+    time.sleep(_RESEND_SECONDS)
     try:
         [job] = [each for each in loom.jobs() if each.status == "submitting"]
         [coordinator] = victim.coordinators()

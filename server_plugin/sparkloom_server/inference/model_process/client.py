@@ -48,6 +48,7 @@ class Performer:
                 continue
             sys.stderr.write(outcome.printed)
             if error := from_wire(outcome.error):
+                error.add_note(f"In the model process:\n{outcome.traceback}")
                 raise error
             return result
         return self._in_this_worker(rows, carried)

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from multiprocessing.connection import Connection, wait
@@ -76,15 +77,15 @@ class _Runner:
             connection.close()
 
     def _compute(self, connection: Connection, rows: bytes, carried: bytes) -> tuple[Outcome, bytes]:
-        greeting, printed, error, result = self.greetings[connection], io.StringIO(), "", b""
+        greeting, printed = self.greetings[connection], io.StringIO()
+        error, trace, result = "", "", b""
         with _only_while_open(connection), borrowing(greeting.slot), redirect_stderr(printed):
             try:
                 result = self._work(greeting, self._descriptions[connection])(read_table(rows), carried)
             except Exception as fault:
-                error = to_wire(explain(fault))
-        return Outcome(
-            *(each.encode(errors="replace").decode() for each in (error, printed.getvalue()))
-        ), result
+                error, trace = to_wire(explain(fault)), traceback.format_exc()
+        texts = (each.encode(errors="replace").decode() for each in (error, trace, printed.getvalue()))
+        return Outcome(*texts), result
 
     def _work(self, greeting: Greeting, description: bytes) -> Work:
         if (key := (greeting.task, description)) not in self._works:

@@ -30,4 +30,5 @@ class Outcome:
     """Comes before each batch's result."""
 
     error: str
+    traceback: str
     printed: str

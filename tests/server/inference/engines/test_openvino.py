@@ -20,6 +20,10 @@ def opened(model_type, auto_class, dtype=torch.float32):
     return getattr(transformers, auto_class).from_pretrained(of_any_kind(model_type, auto_class), dtype=dtype)
 
 
+def choices(caplog):
+    return [each.message for each in caplog.records if each.name.startswith("sparkloom")]
+
+
 def batches(*, with_types=False):
     generator = torch.Generator().manual_seed(0)
     for lengths in ([9, 4, 7], [1], [60, 60], [33, 2, 30, 31, 8]):
@@ -36,7 +40,7 @@ def test_a_classifier_gives_torchs_logits(model_type, caplog):
             torch.testing.assert_close(
                 engine.sequence_logits(batch), model(**batch).logits, rtol=0, atol=1e-4
             )
-    assert caplog.messages == [f"OpenVINO now runs this {type(model).__name__}."]
+    assert choices(caplog) == [f"OpenVINO now runs this {type(model).__name__}."]
     assert sys.modules["openvino_telemetry"] is None
 
 
@@ -57,7 +61,7 @@ def test_every_part_of_an_output_is_torchs(auto_class, dtype, caplog):
         for batch in batches():
             limit = 1e-4 if dtype == torch.float32 else 0.2
             torch.testing.assert_close(dict(engine(**batch)), dict(model(**batch)), rtol=0, atol=limit)
-    assert caplog.messages == [f"OpenVINO now runs this {type(model).__name__}."]
+    assert choices(caplog) == [f"OpenVINO now runs this {type(model).__name__}."]
 
 
 def with_a_branch():
@@ -77,5 +81,5 @@ def test_torch_goes_on_with_what_openvino_cannot_run(make, reason, caplog, monke
     in_torch = engine_for(make(), "fp32")
     with torch.inference_mode():
         assert all(engine.sequence_logits(each).equal(in_torch.sequence_logits(each)) for each in batches())
-    [message] = caplog.messages
+    [message] = choices(caplog)
     assert "torch goes on" in message and reason in message
