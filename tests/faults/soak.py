@@ -47,8 +47,9 @@ def main():
         env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch}"
         # The collector runs every second, and takes all that it believes unneeded.
         conf = {**CONF, "spark.sparkloom.retentionHours": "0", "spark.sparkloom.checkpointSeconds": "1"}
+        daemon = {key: value for key, value in conf.items() if not key.startswith("spark.sparkloom.")}
         start = (
-            partial(serving_through_gateway, own_conf=conf)
+            partial(serving_through_gateway, conf=daemon, own_conf=dict(conf.items() - daemon.items()))
             if arguments.gateway
             else partial(serving, conf=conf)
         )
