@@ -13,7 +13,8 @@ import pyarrow as pa
 from sparkloom_protos.errors import to_wire
 from sparkloom_server.executor.failures import errors_on_the_wire, explain
 from sparkloom_server.inference.model_process.client import Perform, Performer
-from sparkloom_server.inference.packed import PackedWork, read_table
+from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.store.arrow_streams import read_table
 
 STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
 

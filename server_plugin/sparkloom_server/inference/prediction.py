@@ -17,9 +17,9 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.bad_rows import around_bad_rows
 from sparkloom_server.inference.details import detailed_type, with_details
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.inference.packed import table_bytes
 from sparkloom_server.inference.recent_answers import RecentAnswers
 from sparkloom_server.models.engine import Engine
+from sparkloom_server.store.arrow_streams import table_bytes
 from sparkloom_server.store.text import with_valid_text
 from sparkloom_server.tasks.base import InferenceTask, Predictor
 from sparkloom_server.tasks.columns import NULLABLE_ROLES

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkloom_server.store import codec
+from sparkloom_server.store.arrow_streams import read_table, table_bytes
 from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.store.text import with_valid_text
 
@@ -32,14 +33,11 @@ class StoredTable:
 
 
 def put_block(store: Store, folder: str, table: pa.Table) -> Block:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return Block(store.put(folder, sink.getvalue(), ".arrows"), len(table))
+    return Block(store.put(folder, table_bytes(table.combine_chunks()), ".arrows"), len(table))
 
 
 def read_block(store: Store, block: Block) -> pa.Table:
-    return pa.ipc.open_stream(store.get(block.file)).read_all()
+    return read_table(store.get(block.file))
 
 
 def put_table(store: Store, folder: str, blocks: Sequence[Block]) -> StoredTable:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from sparkloom_protos.errors import DataError, NotFoundError
+from sparkloom_protos.rules import shuffles
 from sparkloom_server.config import GB, Config
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.jobs import planning
@@ -103,9 +104,9 @@ def report_late_counts(job: Job) -> None:
     record = job.record
     if not (record.prepared and (unencoded := record.prepared.unencoded)):
         return
-    later = unencoded.later_counts(job.namespace.store)
     # Publishing may be tried again.
     if not any(note.startswith(_LATER) for note in record.notes):
+        later = unencoded.later_counts(job.namespace.store)
         job.update(
             counts={
                 **record.counts,
@@ -118,10 +119,9 @@ def report_late_counts(job: Job) -> None:
 
 def _may_encode_ahead(record: JobRecord, snapshot: Snapshot) -> bool:
     """The first blocks must be a fair sample, and encoding must need neither the model nor users' code."""
-    shuffled = record.options.shuffle or not record.options.HasField("shuffle")
     annotates = getattr(task_class(kind_of(record.model_spec.task)), "annotates", False)
     is_large = len(block_starts(snapshot.training)) > FEW_BLOCKS
-    return is_large and shuffled and not annotates and not record.model_spec.has_user_code
+    return is_large and shuffles(record.options) and not annotates and not record.model_spec.has_user_code
 
 
 def _run_stage(

@@ -24,6 +24,7 @@ from sparkloom_protos.v1.inference_pb2 import ModelCall
 from sparkloom_protos.v1.service_pb2 import Call
 from sparkloom_server import spark_versions
 from sparkloom_server.executor.environment import PYTHON_VERSION
+from sparkloom_server.store.arrow_streams import table_bytes
 
 RESULT_COLUMN = pa.schema([("result", pa.binary())])
 _label = ContextVar("label", default="")
@@ -115,12 +116,8 @@ def with_model_column(frame: DataFrame, name: str, call: ModelCall, arguments: l
 
 def one_value(value: bytes) -> bytes:
     """A serialized relation that Spark returns without running a task."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, RESULT_COLUMN) as writer:
-        writer.write_batch(pa.record_batch([[value]], RESULT_COLUMN))
-    return proto.Relation(
-        local_relation=proto.LocalRelation(data=sink.getvalue().to_pybytes())
-    ).SerializeToString()
+    data = table_bytes(pa.table([[value]], schema=RESULT_COLUMN)).to_pybytes()
+    return proto.Relation(local_relation=proto.LocalRelation(data=data)).SerializeToString()
 
 
 def _udf(

@@ -16,7 +16,8 @@ from sparkloom_protos.errors import from_wire
 from sparkloom_server.executor.device import executor_process, own_slot
 from sparkloom_server.inference.model_process.address import connect
 from sparkloom_server.inference.model_process.wire import Greeting, Outcome
-from sparkloom_server.inference.packed import PackedWork, table_bytes
+from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.store.arrow_streams import table_bytes
 
 log = logging.getLogger(__name__)
 

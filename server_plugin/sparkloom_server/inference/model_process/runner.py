@@ -23,8 +23,8 @@ from sparkloom_server.executor.device import borrowing
 from sparkloom_server.executor.failures import explain
 from sparkloom_server.inference.model_process.memory_bound import is_over_bound
 from sparkloom_server.inference.model_process.wire import Greeting, Outcome
-from sparkloom_server.inference.packed import read_table
 from sparkloom_server.inference.work import Work, unpack
+from sparkloom_server.store.arrow_streams import read_table
 
 _LONGEST_GREETING = 1 << 16
 # On a CPU, the bound on memory is what usually decides.
