@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from sparkloom_server.inference.engines.token_tree import as_tree
 from sparkloom_server.models.arithmetic import HALVES, narrowest_type
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import TokenScore
@@ -41,6 +42,10 @@ class TokenLogits:
         self, inputs: Batch, wanted: torch.Tensor, targets: torch.Tensor, score: TokenScore
     ) -> torch.Tensor:
         self._probe(inputs)
+        with as_tree(self._model, inputs, wanted) as (tokens, index):
+            return self._sum(tokens, index, targets, score)
+
+    def _sum(self, inputs: Batch, wanted: Any, targets: torch.Tensor, score: TokenScore) -> torch.Tensor:
         finish, kept = self._finish, []
         if finish is None or len(targets) * self._vocabulary <= MOST_LOGITS:
             return score(self(inputs, wanted), targets)

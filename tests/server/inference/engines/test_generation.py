@@ -11,6 +11,7 @@ from sparkloom.tasks.seq2seq import Seq2Seq
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.generation import running_batch
+from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES
 from sparkloom_server.models.decoding import DecodingSettings
 from tests.server.tasks.by_hand import as_pretrained, predict
 from tests.server.tasks.text.text_models import POSITIONS, causal, encoder_decoder, sentence_pieces, sentences
@@ -47,7 +48,7 @@ def each_alone(loaded, prompts=PROMPTS, **options):
     return found
 
 
-@pytest.mark.parametrize("model_type", [*running_batch.CAUSAL_TYPES, *running_batch.ENCODER_DECODER_TYPES])
+@pytest.mark.parametrize("model_type", [*CAUSAL_TYPES, *running_batch.ENCODER_DECODER_TYPES])
 def test_the_running_batch_gives_what_each_prompt_gets_alone(model_type):
     task, model = loaded = load(model_type)
     assert running_batch.fits(

@@ -3,10 +3,11 @@ import random
 import pytest
 import torch
 
-from sparkloom_server.inference.engines.generation import attention, running_batch
+from sparkloom_server.inference.engines.generation import attention
 from sparkloom_server.inference.engines.generation.prefill import prefill
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, token_bytes
 from sparkloom_server.inference.engines.generation.slot_cache import SlotCache, shared_parts
+from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES
 from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from tests.server.inference.engines.test_generation import BYTE_ENDS, each_alone
@@ -28,7 +29,7 @@ def room_for(cells, model, monkeypatch):
     monkeypatch.setenv("SPARKLOOM_PREFIX_CACHE_MB", str((cells + 0.5) * token_bytes(model) / 1e6))
 
 
-@pytest.mark.parametrize("model_type", running_batch.CAUSAL_TYPES)
+@pytest.mark.parametrize("model_type", CAUSAL_TYPES)
 def test_prompts_that_share_prefixes_get_what_each_gets_alone(model_type):
     loaded = chat_model(model_type)
     engine, expected = engine_for(loaded[1], "fp32"), each_alone(loaded, PROMPTS, **OPTIONS)

@@ -1,39 +1,31 @@
-"""Running a causal model with an attention of our own, which decides where keys and values are kept."""
+"""The attention of generation, which decides where keys and values are kept."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
-_NAME = "sparkloom"
+from sparkloom_server.inference.engines.own_attention import attending
 
 # From a layer's number, its queries, its new keys and values, and the scale, to its output. Queries and
 # output are by row, token and head. Keys and values are by row, token, key or value, and head.
 Attend = Callable[[int, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
-# Not every model hands its keyword arguments down to its attention.
-_attend = ContextVar[Attend]("attend")
 
 
 def logits_with(
     model: Any, attend: Attend, ids: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor | int
 ) -> torch.Tensor:
     """In fp32, with a row for each `wanted` token. `attend` does all the masking."""
-    transformers.AttentionInterface.register(_NAME, _attention)
-    usual, model.config._attn_implementation = model.config._attn_implementation, _NAME
-    previous = _attend.set(attend)
-    try:
+    with attending(model, partial(_attention, attend)):
         output = model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=wanted)
-    finally:
-        _attend.reset(previous)
-        model.config._attn_implementation = usual
     return output.logits.flatten(0, 1).float()
 
 
 def _attention(
+    attend: Attend,
     module: Any,
     queries: torch.Tensor,
     keys: torch.Tensor,
@@ -42,10 +34,10 @@ def _attention(
     *,
     scaling: float | None = None,
     **_: Any,
-) -> tuple[torch.Tensor, None]:
+) -> torch.Tensor:
     # Under autocast, rotary positions leave queries and keys in fp32.
     states = torch.stack([keys.to(values.dtype), values], 1).permute(0, 3, 1, 2, 4)
-    return _attend.get()(module.layer_idx, queries.to(values.dtype).transpose(1, 2), states, scaling), None
+    return attend(module.layer_idx, queries.to(values.dtype).transpose(1, 2), states, scaling)
 
 
 def additive_mask(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -15,6 +15,7 @@ from sparkloom_server.inference.engines.generation.prefill import prefill
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
 from sparkloom_server.inference.engines.generation.slot_cache import SlotCache, shared_parts
+from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES, has_plain_attention
 from sparkloom_server.models.batching import (
     device_of,
     id_lists,
@@ -25,26 +26,14 @@ from sparkloom_server.models.batching import (
 )
 from sparkloom_server.models.decoding import DecodingSettings
 
-# The model types that these loops are tested on. Any other goes to transformers' loop.
-CAUSAL_TYPES = (
-    *("gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "llama", "mistral", "qwen2", "qwen3"),
-    *("gemma", "phi", "olmo2", "granite", "smollm3", "stablelm"),
-)
+# The model types that these loops are tested on, beside CAUSAL_TYPES. Any other goes to transformers' loop.
 ENCODER_DECODER_TYPES = ("t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100")
 
 
 def fits(model: Any, settings: DecodingSettings) -> bool:
-    config = model.config
-    known = ENCODER_DECODER_TYPES if config.is_encoder_decoder else CAUSAL_TYPES
-    if settings.num_beams > 1 or settings.others or config.model_type not in known or model.is_remote_code():
-        return False
-    # With LongRoPE, a token's key depends on the length of the whole text.
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        return False
-    # A sliding window counts back from the end of the cache, which not every slot reaches.
-    layers = transformers.DynamicCache(config=config.get_text_config(decoder=True)).layers
-    plain_attention = config._attn_implementation in ("sdpa", "eager")
-    return plain_attention and all(type(layer) is transformers.DynamicLayer for layer in layers)
+    known = ENCODER_DECODER_TYPES if model.config.is_encoder_decoder else CAUSAL_TYPES
+    simple = settings.num_beams <= 1 and not settings.others
+    return simple and model.config.model_type in known and has_plain_attention(model)
 
 
 def write_causal(

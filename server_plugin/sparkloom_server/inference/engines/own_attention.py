@@ -1,0 +1,50 @@
+"""Running a causal model with an attention function of our own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+
+# The model types that this is tested on.
+CAUSAL_TYPES = (
+    *("gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "llama", "mistral", "qwen2", "qwen3"),
+    *("gemma", "phi", "olmo2", "granite", "smollm3", "stablelm"),
+)
+_NAME = "sparkloom"
+# Not every model hands its keyword arguments down to its attention.
+_attention = ContextVar[Callable[..., torch.Tensor]]("attention")
+
+
+def has_plain_attention(model: Any) -> bool:
+    """Whether it is transformers' own, and each token attends to all before it, whatever comes after."""
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    # With LongRoPE, a token's key depends on the length of the whole text.
+    if model.is_remote_code() or rope.get("rope_type") == "longrope":
+        return False
+    # A sliding window has another kind of layer.
+    layers = transformers.DynamicCache(config=config.get_text_config(decoder=True)).layers
+    usual = config._attn_implementation in ("sdpa", "eager")
+    return usual and all(type(layer) is transformers.DynamicLayer for layer in layers)
+
+
+@contextmanager
+def attending(model: Any, attention: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """`attention` takes what transformers' attention functions take, and does all the masking."""
+    transformers.AttentionInterface.register(_NAME, _attend)
+    usual, model.config._attn_implementation = model.config._attn_implementation, _NAME
+    previous = _attention.set(attention)
+    try:
+        yield
+    finally:
+        _attention.reset(previous)
+        model.config._attn_implementation = usual
+
+
+def _attend(*arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    return _attention.get()(*arguments, **options), None
