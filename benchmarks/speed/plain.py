@@ -8,6 +8,8 @@ import transformers
 
 from benchmarks.speed.work import BATCH, CHAT_MODEL, CLASSES, EPOCHS, LR, TINY_BERT
 
+HAS_BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -54,7 +56,7 @@ def classify_with_weights(weights, texts):
     return classify(model, texts)
 
 
-def make_trainer(rows, name=TINY_BERT, batch_size=BATCH, epochs=EPOCHS, lr=LR):
+def make_trainer(rows, name=TINY_BERT, batch_size=BATCH, epochs=EPOCHS, lr=LR, bf16=False):
     """With dynamic padding and grouping by length, as the docs of Trainer advise for speed."""
     tokenizer = tokenizer_of(name)
     ids = tokenizer([row["text"] for row in rows], truncation=True, max_length=512)["input_ids"]
@@ -65,6 +67,7 @@ def make_trainer(rows, name=TINY_BERT, batch_size=BATCH, epochs=EPOCHS, lr=LR):
         learning_rate=lr,
         train_sampling_strategy="group_by_length",
         use_cpu=True,
+        bf16=bf16,
         save_strategy="no",
         disable_tqdm=True,
         ddp_find_unused_parameters=False,

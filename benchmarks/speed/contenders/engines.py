@@ -107,7 +107,7 @@ if __name__ == "__main__":
         ("OpenVINO", openvino, "fp32"),
     ]
     # Without the instructions, OpenVINO computes in fp32 whatever it is told.
-    ways += [("OpenVINO", openvino, "bf16")] * bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    ways += [("OpenVINO", openvino, "bf16")] * plain.HAS_BF16
     entries = [
         Entry(f"{name}, {precision}", work, partial(in_halves, pools, partial(run, engine, work, precision)))
         for work in _MODELS

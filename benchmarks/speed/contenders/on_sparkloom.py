@@ -49,10 +49,9 @@ def entries(loom):
         return loom.train(TINY_BERT, rows, task=sl.TextClassification(), **settings).wait(progress=False)
 
     def one_epoch(name, task, rows, **options):
-        job = loom.train(
-            name, rows, task=task, epochs=1, global_batch_size=WHOLE_BATCH, workers=WORKERS, **options
-        )
-        return job.wait(progress=False)
+        # The peers have no warm-up, which would take a large share of so few steps.
+        settings = {"epochs": 1, "global_batch_size": WHOLE_BATCH, "workers": WORKERS, "warmup_steps": 0}
+        return loom.train(name, rows, task=task, **settings, **options).wait(progress=False)
 
     tune = partial(one_epoch, DISTILBERT, sl.TextClassification(), learning_rate=TUNE_LR)
     lora = partial(
@@ -88,6 +87,7 @@ def entries(loom):
             classify,
         ),
         Entry("Sparkloom", "tune", tune, classify),
+        Entry("Sparkloom, bf16", "tune", partial(tune, precision=bf16), classify),
         Entry("Sparkloom", "lora", lora, answer_loss),
         # It moves a model to OpenVINO after ten seconds of work. The peers convert theirs in the cold call.
         *(

@@ -32,7 +32,7 @@ _LORA_SETTINGS = {
     "train_sampling_strategy": "group_by_length",
     "use_cpu": True,
     # TRL turns both on, and both are slower on a CPU without bf16 instructions.
-    "bf16": bool(torch.cpu.get_capabilities().get("avx512_bf16")),
+    "bf16": plain.HAS_BF16,
     "gradient_checkpointing": False,
     "save_strategy": "no",
     "disable_tqdm": True,
@@ -46,12 +46,13 @@ def trained(trainer):
     return trainer.model
 
 
-def tune(rows):
-    return trained(plain.make_trainer(rows, DISTILBERT, WHOLE_BATCH, 1, TUNE_LR))
+def tune(rows, bf16=False):
+    return trained(plain.make_trainer(rows, DISTILBERT, WHOLE_BATCH, 1, TUNE_LR, bf16))
 
 
 def with_adapter():
-    model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    dtype = torch.bfloat16 if plain.HAS_BF16 else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=dtype)
     return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM"))
 
 
@@ -74,10 +75,12 @@ def lora_with_trl(rows):
 
 if __name__ == "__main__":
     torch.set_num_threads(WORKERS)
+    judge = partial(plain.classify, tokenizer_name=DISTILBERT)
     measure(
         [
             Entry("Trainer", "train", lambda rows: trained(plain.make_trainer(rows)), plain.classify),
-            Entry("Trainer", "tune", tune, partial(plain.classify, tokenizer_name=DISTILBERT)),
+            Entry("Trainer", "tune", tune, judge),
+            *[Entry("Trainer, bf16", "tune", partial(tune, bf16=True), judge)] * plain.HAS_BF16,
             Entry("Trainer", "lora", lora_with_trainer, plain.answer_loss),
             Entry("TRL", "lora", lora_with_trl, plain.answer_loss),
         ]
