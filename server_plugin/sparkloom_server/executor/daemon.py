@@ -27,11 +27,12 @@ _MODULES = (
 
 def _before_fork() -> None:
     if is_torch_wanted() and os.getpid() == _DAEMON_PID:
-        _preload()
+        _try_to_preload()
 
 
 @cache
-def _preload() -> None:
+def _try_to_preload() -> None:
+    """Only once, even if it fails."""
     try:
         with redirect_stdout(sys.stderr):
             for name in _MODULES:

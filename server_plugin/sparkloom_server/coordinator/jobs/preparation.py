@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sparkloom_protos.errors import DataError, NotFoundError
@@ -18,9 +18,9 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.records import JobRecord, Prepared, Snapshot
-from sparkloom_server.store.tables import put_table, share
+from sparkloom_server.store.tables import StoredTable, put_table, share
 from sparkloom_server.tasks.registry import kind_of, task_class
-from sparkloom_server.training.data.encoding import RowsToEncode, block_starts
+from sparkloom_server.training.data.encoding import EncodedRange, RowsToEncode, block_starts
 from sparkloom_server.training.data.encoding_ahead import FEW_BLOCKS, FIRST_BLOCKS, Unencoded, extrapolated
 from sparkloom_server.training.data.preview import count_warnings
 from sparkloom_server.training.precision import Widening
@@ -32,40 +32,45 @@ _AHEAD_NOTE = (
 _SO_FAR, _LATER = "In the first rows: ", "In the later rows that were used: "
 
 
+@dataclass
+class _Encoding:
+    """What the first stage's tasks give."""
+
+    first: PreparedShare
+    ranges: list[EncodedRange]
+    examples: StoredTable
+    validation: StoredTable
+    # What is left to encode while the job trains.
+    unencoded: Unencoded | None = None
+
+    def lack(self, *, validates: bool) -> str:
+        if not self.examples.rows:
+            return "No row of the training data gave an example. Check for blank or corrupt columns."
+        if validates and not self.validation.rows:
+            return "No row of the validation data gave an example. Check it, or hold out more."
+        return ""
+
+    def extrapolate(self, rest: Unencoded) -> None:
+        self.examples, self.unencoded = extrapolated(self.examples, rest)
+        if rest.held_out:
+            held_out_rows = rest.snapshot.rows - int(self.unencoded.training_rows().sum())
+            self.validation = replace(self.validation, rows=held_out_rows)
+
+
 def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
-    record, store, folder = job.record, job.namespace.store, f"{job.folder}/examples"
+    record = job.record
     if (snapshot := record.snapshot) is None:
         raise NotFoundError("The job's data is no longer kept. Submit it again.")
-    outline, held_out = Outline.in_store(store, record.model_spec.files), record.options.validation_fraction
+    outline = Outline.in_store(job.namespace.store, record.model_spec.files)
     usual_demand = demand_of(record.model_spec, outline)
     widening = Widening(usual_demand.shape.weights, int(config.worker_memory_gb * GB))
-    validates = bool(snapshot.validation or held_out)
-    # If the first blocks give nothing to estimate from, all are encoded after all.
-    for ahead in [True] * _may_encode_ahead(record, snapshot) + [False]:
-        ranges = _share_rows(snapshot, held_out, record.workers, cluster.slots, ahead=ahead)
-        shares = _run_stage(cluster, job, stages, ranges, widening)
-        # Table by table, so that the order does not depend on the number of tasks.
-        encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
-        examples = put_table(store, folder, [block for each in encoded for block in each.training])
-        validation = put_table(store, folder, [block for each in encoded for block in each.validation])
-        if examples.rows and (validation.rows or not validates):
-            break
-    if not examples.rows:
-        raise DataError(
-            "No row of the training data gave an example. Check that its columns are not blank or corrupt."
-        )
-    if not validation.rows and validates:
-        raise DataError("No row of the validation data gave an example. Check it, or hold out more.")
+    encoding = _encode(cluster, job, stages, snapshot, widening)
+    examples, validation, encoded = encoding.examples, encoding.validation, encoding.ranges
 
     found = sum((Counter(each.counts) for each in encoded), Counter[str]())
     demand = demand_of(record.model_spec, outline, max(each.longest for each in encoded))
-    data_notes, data_warnings, unencoded = _count_notes(found), count_warnings(found), None
-    if ahead:
-        examples, unencoded = extrapolated(examples, Unencoded(snapshot.training, held_out, folder))
-        if held_out:
-            validation = replace(
-                validation, rows=snapshot.training.rows - int(unencoded.training_rows().sum())
-            )
+    data_notes, data_warnings = _count_notes(found), count_warnings(found)
+    if unencoded := encoding.unencoded:
         # A later example may be longer.
         demand = replace(demand, tokens=max(demand.tokens, usual_demand.tokens))
         data_notes = [_AHEAD_NOTE, *(_SO_FAR + each for each in data_notes)]
@@ -73,7 +78,7 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
     counts = Counter(record.counts)
     counts.update(found, examples=examples.rows, validation_examples=validation.rows)
 
-    first, options = shares[0], record.options
+    first, options = encoding.first, record.options
     slices, gang = first.slices, planning.gang_is_possible(options, cluster, record.workers)
     profile = record.profile and replace(record.profile, weights=first.weights)
     resolved = planning.resolve(options, record.workers, examples.rows, gang, slices[-1].stop, profile)
@@ -115,6 +120,30 @@ def report_late_counts(job: Job) -> None:
             notes=[*record.notes, _LATER + (" ".join(_count_notes(later)) or "No row was cut or skipped.")],
             warnings=[*record.warnings, *(_LATER + each for each in count_warnings(later))],
         )
+
+
+def _encode(cluster: Cluster, job: Job, stages: Stages, snapshot: Snapshot, widening: Widening) -> _Encoding:
+    """A large snapshot's first blocks, unless they give nothing to estimate from. Otherwise all."""
+    record, store, folder = job.record, job.namespace.store, f"{job.folder}/examples"
+    held_out = record.options.validation_fraction
+    validates = bool(snapshot.validation or held_out)
+
+    def run(*, ahead: bool) -> _Encoding:
+        ranges = _share_rows(snapshot, held_out, record.workers, cluster.slots, ahead=ahead)
+        shares = _run_stage(cluster, job, stages, ranges, widening)
+        # Table by table, so that the order does not depend on the number of tasks.
+        encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
+        examples = put_table(store, folder, [block for each in encoded for block in each.training])
+        validation = put_table(store, folder, [block for each in encoded for block in each.validation])
+        return _Encoding(shares[0], encoded, examples, validation)
+
+    if _may_encode_ahead(record, snapshot) and not (start := run(ahead=True)).lack(validates=validates):
+        start.extrapolate(Unencoded(snapshot.training, held_out, folder))
+        return start
+    whole = run(ahead=False)
+    if lack := whole.lack(validates=validates):
+        raise DataError(lack)
+    return whole
 
 
 def _may_encode_ahead(record: JobRecord, snapshot: Snapshot) -> bool:
