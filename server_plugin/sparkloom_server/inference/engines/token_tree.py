@@ -34,8 +34,9 @@ def as_tree(model: Any, inputs: Batch, wanted: torch.Tensor) -> Iterator[tuple[B
 def _fits(model: Any, inputs: Batch, wanted: torch.Tensor) -> bool:
     if inputs.keys() - {"use_cache"} != {"input_ids", "attention_mask"} or not wanted.is_cpu:
         return False
+    known = type(model).__module__.startswith("transformers.") and model.config.model_type in CAUSAL_TYPES
     # Checkpointing would run a layer again after we have put its attention back.
-    if model.config.model_type not in CAUSAL_TYPES or model.is_activation_checkpointing:
+    if not known or model.is_activation_checkpointing:
         return False
     real = inputs["attention_mask"].bool()
     padded_on_right = real.equal(real.cummin(1).values)
