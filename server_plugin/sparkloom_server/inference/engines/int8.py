@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 import torch
 
 from sparkloom_server.inference.engines.onednn import linear_layers
@@ -20,15 +24,38 @@ def quantize_linear_layers(model: torch.nn.Module) -> None:
     for layer, weight, bias in linear_layers(model):
         if min(weight.shape) >= _INT8_SIDE:
             layer.forward = _Int8Linear(weight, bias)
-            page_out(weight)
+
+
+@contextmanager
+def traceable(model: torch.nn.Module) -> Iterator[bool]:
+    """Has its quantized layers use only operations that other engines know. Yields whether it has any."""
+    forwards = {}
+    try:
+        for layer, weight, bias in linear_layers(model):
+            if isinstance(layer.forward, _Int8Linear):
+                forwards[layer] = layer.forward
+                layer.forward = partial(_traceable_linear, *_rounded(weight), bias)
+        yield bool(forwards)
+    finally:
+        for layer, forward in forwards.items():
+            layer.forward = forward
+
+
+def _traceable_linear(
+    weight: torch.Tensor, weight_scales: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor
+) -> torch.Tensor:
+    """`_Int8Linear`'s arithmetic, in the pattern that OpenVINO turns into a product of integers."""
+    scales = _magnitudes(inputs) / _LARGEST_INPUT
+    rounded = torch.fake_quantize_per_tensor_affine(inputs * scales.reciprocal(), 1.0, _INPUT_ZERO, 0, 255)
+    outputs = torch.nn.functional.linear(rounded, weight.float() * weight_scales) * scales
+    return outputs if bias is None else outputs + bias.float()
 
 
 class _Int8Linear:
     """Weights are scaled by output, and inputs by token, so that no row depends on its neighbours."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        scales = _magnitudes(weight).float() / _LARGEST_WEIGHT
-        rounded = (weight / scales).round_().to(torch.int8).contiguous()
+        rounded, scales = _rounded(weight)
         zeros = torch.zeros(len(weight), dtype=torch.int64)
         self._weight = (torch.ops.onednn.qlinear_prepack(rounded, None), scales[:, 0], zeros)
         self._bias = None if bias is None else bias.float()
@@ -46,5 +73,12 @@ class _Int8Linear:
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1]).to(inputs.dtype)
 
 
+def _rounded(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = _magnitudes(weight).float() / _LARGEST_WEIGHT
+    rounded = (weight / scales).round_().to(torch.int8).contiguous()
+    page_out(weight)
+    return rounded, scales
+
+
 def _magnitudes(rows: torch.Tensor) -> torch.Tensor:
-    return torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_min(1e-20)
+    return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_min(1e-20)

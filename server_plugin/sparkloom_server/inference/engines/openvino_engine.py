@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from sparkloom_server.executor.device import has_instructions_for
+from sparkloom_server.inference.engines.int8 import traceable
 from sparkloom_server.inference.engines.torch_engine import TorchEngine, are_tokens
 from sparkloom_server.models.batching import Batch
 
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 
 # A trace records one path through the code. These models take the same path for every batch.
 MODEL_TYPES = ("albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
-# Of the largest output, by the type that OpenVINO computes in.
-_TOLERANCES = {"f32": 1e-3, "bf16": 0.1}
+# Of the largest output, by the type that OpenVINO computes in. In int8, a last bit that differs in one layer
+# can round the other way in the next, so two correct engines differ by as much as int8 itself errs.
+_TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.3}
 
 # From an engine and a batch to a tensor, or to one of transformers' outputs.
 _Method = Callable[[TorchEngine, Batch], Any]
@@ -83,17 +85,21 @@ class _Graph:
         if not known or getattr(module.config, "is_decoder", False):
             raise ValueError(f"OpenVINO is used only for these encoders: {', '.join(MODEL_TYPES)}.")
         openvino, self._names = import_openvino(), list(inputs)
-        precision = (
-            "bf16" if dtype == torch.bfloat16 and has_instructions_for(module.device, dtype) else "f32"
-        )
-        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        in_bf16 = dtype == torch.bfloat16 and has_instructions_for(module.device, dtype)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            traceable(module) as in_int8,
+        ):
+            precision = "int8" if in_int8 else "bf16" if in_bf16 else "f32"
             wide = module if dtype == torch.float32 else copy.deepcopy(module).float()
             traced, example = _Traced(wide, method, self._names).eval(), _padded_example(self._names)
             self._example_output = method(traced.engine, example)
             model = openvino.convert_model(traced, example_input=tuple(example.values()))
             settings = {
                 "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-                "INFERENCE_PRECISION_HINT": precision,
+                "INFERENCE_PRECISION_HINT": "f32" if in_int8 else precision,
                 # Each process would otherwise take the same cores.
                 "ENABLE_CPU_PINNING": False,
             }

@@ -23,6 +23,6 @@ def engine_for(model: torch.nn.Module, precision: str) -> TorchEngine:
     speed_up_wide_layers(model)
     if precision == "int8":
         quantize_linear_layers(model)
-    elif device_of(model).type == "cpu":
+    if device_of(model).type == "cpu":
         return OpenVinoEngine(model.eval())
     return TorchEngine(model.eval(), frozen=True)

@@ -21,7 +21,7 @@ def opened(model_type, auto_class, dtype=torch.float32):
 
 
 def choices(caplog):
-    return [each.message for each in caplog.records if each.name.startswith("sparkloom")]
+    return [each.message for each in caplog.records if each.name.endswith("openvino_engine")]
 
 
 def batches(*, with_types=False):
@@ -62,6 +62,37 @@ def test_every_part_of_an_output_is_torchs(auto_class, dtype, caplog):
             limit = 1e-4 if dtype == torch.float32 else 0.2
             torch.testing.assert_close(dict(engine(**batch)), dict(model(**batch)), rtol=0, atol=limit)
     assert choices(caplog) == [f"OpenVINO now runs this {type(model).__name__}."]
+
+
+def wide_enough_for_int8(dtype=torch.float32):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=20, initializer_range=0.05, **sizes)
+    return transformers.BertModel(config).to(dtype).eval()
+
+
+def states(model):
+    with torch.inference_mode():
+        return torch.cat([model(**each)[0][each["attention_mask"] == 1] for each in batches()])
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.2), (torch.bfloat16, 1)])
+def test_int8_rounds_as_it_does_in_torch(dtype, share, caplog, monkeypatch):
+    engine = engine_for(wide_enough_for_int8(dtype), "int8")
+    monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", "inf")
+    in_torch = states(engine_for(wide_enough_for_int8(dtype), "int8"))
+    error_of_int8 = (in_torch - states(wide_enough_for_int8(dtype).float())).abs().mean()
+    assert (states(engine) - in_torch).abs().mean() < share * error_of_int8
+    assert choices(caplog) == ["OpenVINO now runs this BertModel."]
+
+
+def test_torch_keeps_its_int8_kernels_after_a_failed_conversion(caplog):
+    engine = engine_for(wide_enough_for_int8(), "int8")
+    engine.module.pooler.register_forward_hook(lambda _, __, output: output if len(output) == 3 else -output)
+    expected = states(engine.module)
+    assert states(engine).equal(expected)
+    [message] = choices(caplog)
+    assert "other outputs" in message
 
 
 def with_a_branch():
