@@ -1,5 +1,6 @@
 """ONNX Runtime, OpenVINO and sentence-transformers without Spark, in two one-thread processes."""
 
+import argparse
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks import data_sets
 from benchmarks.speed import plain
 from benchmarks.speed.contenders.bare import in_halves
 from benchmarks.speed.work import BATCH, EMBEDDER, SENTIMENT, WORKERS, Entry, measure
@@ -18,6 +20,7 @@ _MODELS = {"score": (SENTIMENT, "AutoModelForSequenceClassification"), "embed": 
 _INPUTS = ["input_ids", "attention_mask"]
 # As in the embedder's own settings.
 _MOST_TOKENS = {"score": 512, "embed": 256}
+_CALIBRATION_ROWS = 128
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -66,12 +69,24 @@ def onnx_runtime(work, precision):
     return lambda inputs: session.run(None, inputs)[0]
 
 
+def calibrated(model, work, data):
+    # After import_openvino, which keeps nncf from sending usage statistics too.
+    import nncf
+
+    tokenizer, rows = plain.tokenizer_of(_MODELS[work][0]), data_sets.ag_news(data)[-_CALIBRATION_ROWS:]
+    ids = [tokenizer([row["text"]], return_tensors="np") for row in rows]
+    examples = nncf.Dataset([[each[name] for name in _INPUTS] for each in ids])
+    return nncf.quantize(model, examples, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows))
+
+
 @cache
-def openvino(work, precision):
+def openvino(work, precision, data=None):
     library, module = import_openvino(), Whole(work).eval()
     with torch.no_grad():
         model = library.convert_model(module, example_input=module.example)
-    hint = {"fp32": "f32"}.get(precision, precision)
+    if precision == "int8":
+        model = calibrated(model, work, data)
+    hint = "bf16" if precision == "bf16" else "f32"
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": hint, "ENABLE_CPU_PINNING": False}
     compiled = library.Core().compile_model(model, "CPU", settings)
     return lambda inputs: compiled([inputs[name] for name in _INPUTS])[0]
@@ -99,12 +114,15 @@ def encode(texts):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data", type=Path)
     context = multiprocessing.get_context("spawn")
     pools = [ProcessPoolExecutor(1, context, torch.set_num_threads, (1,)) for _ in range(WORKERS)]
     ways = [
         ("ONNX Runtime", onnx_runtime, "fp32"),
         ("ONNX Runtime", onnx_runtime, "int8"),
         ("OpenVINO", openvino, "fp32"),
+        ("OpenVINO", partial(openvino, data=parser.parse_known_args()[0].data), "int8"),
     ]
     # Without the instructions, OpenVINO computes in fp32 whatever it is told.
     ways += [("OpenVINO", openvino, "bf16")] * plain.HAS_BF16
