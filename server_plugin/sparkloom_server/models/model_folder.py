@@ -162,6 +162,7 @@ class ModelFolder:
         except ValueError as error:
             raise PlanError(f"{auto_class} cannot load this model: {str(error).splitlines()[0]}") from None
         self.new_parameters = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        _zero_new_biases_of_heads(model, self.new_parameters)
         if self._overrides and self.new_parameters:
             self._require_pretrained_shapes(loader, model, imposed)
         if self.has_adapter:
@@ -186,6 +187,14 @@ class ModelFolder:
                     f"config_overrides adds or resizes {name}, so the pretrained weights no longer fit. "
                     "Leave that override out, or pass from_scratch=True to start from random weights."
                 )
+
+
+def _zero_new_biases_of_heads(model: torch.nn.Module, new: set[str]) -> None:
+    """transformers initializes layers, but can leave a bias that stands beside them as unset memory."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner, _, own_name = name.rpartition(".")
+        if name in new and own_name == "bias" and list(model.get_submodule(owner).children()):
+            torch.nn.init.zeros_(parameter)
 
 
 @contextmanager

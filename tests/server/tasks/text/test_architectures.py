@@ -110,6 +110,15 @@ def supports(model_type, task):
     return model_type in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
 
 
+@pytest.fixture
+def unset_memory_is_nan():
+    """So that a new weight that nothing initializes fails every time."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("unset_memory_is_nan")
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
