@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,8 +53,12 @@ class Replica:
         bf16 = run.settings.bf16 or model.mixed
         self._type = torch.bfloat16 if bf16 else torch.float32
         self._pass_tokens = run.settings.micro_batch_tokens if rows_are_independent(model) else 0
+        # A job of the first release names no precision. It goes on with the dropout masks that it would have
+        # had, which take torch's own kernel and whole batches.
+        may_redraw = bool(run.settings.precision)
+        self._dropout = fast_dropout if may_redraw else nullcontext
         # A GPU gains more from a full batch, and a user's hook may count on getting one.
-        plain = model.device.type == "cpu" and not hasattr(model.task, "unhooked")
+        plain = may_redraw and model.device.type == "cpu" and not hasattr(model.task, "unhooked")
         self._avoids_padding = plain and state.shards == 1 and rows_are_independent(model)
         own = (ShardGradients if state.shards > 1 else Gradients)(model, bf16)
         own.for_users_optimizer = self._users_optimizer is not None
@@ -74,7 +79,7 @@ class Replica:
         work, began = Work(), time.perf_counter()
         self.gradients.waited_seconds = 0.0
         self.model.module.train()
-        with fast_dropout():
+        with self._dropout():
             for step in range(start, end):
                 if not self._step(step, work):
                     work.diverged_at = step + 1

@@ -82,7 +82,9 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
     slices, gang = first.slices, planning.gang_is_possible(options, cluster, record.workers)
     profile = record.profile and replace(record.profile, weights=first.weights)
     resolved = planning.resolve(options, record.workers, examples.rows, gang, slices[-1].stop, profile)
-    resolved.settings.precision = first.precision
+    resolved.settings.ClearField("precision")
+    if first.precision:
+        resolved.settings.precision = first.precision
     warnings = resolved.warnings if examples.rows != snapshot.training.rows else record.warnings
     settings, memory_notes, memory_warnings = settle(
         replace(demand, trained_values=slices[-1].stop),
@@ -159,7 +161,8 @@ def _run_stage(
     record, slots = job.record, cluster.slots
     # With more slots than workers, training may land on other processes than these.
     builders = max(1, slots) if slots <= record.workers else 1
-    options = planning.with_precision(record.options)
+    # The first release's jobs have no profile. Naming no precision, they train as they would have there.
+    options = planning.with_precision(record.options) if record.profile else record.options
     calls = [
         partial(prepare_share, job.folder, record.model_spec, options, widening, each, builders)
         for each in ranges
