@@ -21,7 +21,7 @@ def opened(model_type, auto_class, dtype=torch.float32):
 
 
 def choices(caplog):
-    return [each.message for each in caplog.records if each.name.endswith("openvino_engine")]
+    return [each.message for each in caplog.records if each.name.startswith("sparkloom")]
 
 
 def batches(*, with_types=False):
@@ -78,12 +78,12 @@ def states(model):
 
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.2), (torch.bfloat16, 1)])
 def test_int8_rounds_as_it_does_in_torch(dtype, share, caplog, monkeypatch):
-    engine = engine_for(wide_enough_for_int8(dtype), "int8")
+    in_openvino = states(engine_for(wide_enough_for_int8(dtype), "int8"))
+    assert choices(caplog) == ["OpenVINO now runs this BertModel."]
     monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", "inf")
     in_torch = states(engine_for(wide_enough_for_int8(dtype), "int8"))
     error_of_int8 = (in_torch - states(wide_enough_for_int8(dtype).float())).abs().mean()
-    assert (states(engine) - in_torch).abs().mean() < share * error_of_int8
-    assert choices(caplog) == ["OpenVINO now runs this BertModel."]
+    assert (in_openvino - in_torch).abs().mean() < share * error_of_int8
 
 
 def test_torch_keeps_its_int8_kernels_after_a_failed_conversion(caplog):
