@@ -34,8 +34,6 @@ _PLAIN_LR = 1e-3
 def epochs(profile: JobProfile, examples: int) -> tuple[int, str]:
     if profile.generates_text and not profile.from_scratch:
         return _GENERATION_EPOCHS, "a model that writes text soon learns its examples by heart"
-    if profile.in_batch_negatives and not profile.from_scratch:
-        return _USUAL_EPOCHS, "an embedding model has no new head to train"
     if profile.usual_epochs and not profile.from_scratch:
         return profile.usual_epochs, "the model knows its task, and has no new head to train"
     wanted = _EPOCHS_AT_ONE_EXAMPLE_A_CLASS / math.sqrt(max(1, examples / max(2, profile.classes)))

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from sparkloom_server.inference.engines.stock_models import is_stock
 from sparkloom_server.models.batching import Batch
 
 
 def classifier_logits(model: Any, inputs: Batch) -> torch.Tensor:
     """`model(**inputs).logits`, for inputs padded on the right."""
     config = model.config
-    shortcut = _SHORTCUTS.get(config.model_type)
     # Checkpointing would run the layer again after we have put it back; remote code may read any token.
-    usual = type(model).__module__.startswith("transformers.") and not model.is_activation_checkpointing
-    if shortcut is None or not usual or getattr(config, "is_decoder", False):
+    usual = is_stock(model, _SHORTCUTS) and not model.is_activation_checkpointing
+    if not usual or getattr(config, "is_decoder", False):
         return model(**inputs).logits
-    stack, forward = shortcut
+    stack, forward = _SHORTCUTS[config.model_type]
     last = model.base_model.get_submodule(stack)[-1]
     last.forward = partial(forward, last, inputs["attention_mask"].bool()[:, None, None])
     try:

@@ -16,6 +16,7 @@ import torch
 
 from sparkloom_server.executor.device import has_instructions_for
 from sparkloom_server.inference.engines.int8 import traceable
+from sparkloom_server.inference.engines.stock_models import is_stock
 from sparkloom_server.inference.engines.torch_engine import TorchEngine, are_tokens
 from sparkloom_server.models.batching import Batch
 
@@ -79,10 +80,7 @@ def import_openvino() -> Any:
 
 class _Graph:
     def __init__(self, module: Any, dtype: torch.dtype, method: _Method, inputs: Batch) -> None:
-        known = (
-            type(module).__module__.startswith("transformers.") and module.config.model_type in MODEL_TYPES
-        )
-        if not known or getattr(module.config, "is_decoder", False):
+        if not is_stock(module, MODEL_TYPES) or getattr(module.config, "is_decoder", False):
             raise ValueError(f"OpenVINO is used only for these encoders: {', '.join(MODEL_TYPES)}.")
         openvino, self._names = import_openvino(), list(inputs)
         in_bf16 = dtype == torch.bfloat16 and has_instructions_for(module.device, dtype)

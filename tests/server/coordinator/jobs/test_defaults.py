@@ -101,14 +101,14 @@ def test_a_job_that_an_earlier_release_queued_keeps_the_fixed_defaults():
 @pytest.mark.parametrize("gang", [True, False])
 @pytest.mark.parametrize("workers", [2, 8, 12, 17, 64])
 def test_no_number_of_workers_leaves_an_embedding_model_fewer_negatives(workers, gang):
-    profile = replace(BERT, classes=0, in_batch_negatives=True)
+    profile = replace(BERT, classes=0, in_batch_negatives=True, usual_epochs=3)
     plan = resolved(10_000, workers, gang, profile)
     assert plan.interleaved and plan.settings.global_batch_size >= 32
     assert resolved(10_000, workers, gang, replace(profile, own_loss=True)).settings.batch_size == 32
 
 
 def test_a_short_embedding_job_in_waves_makes_up_for_its_small_batches_with_the_learning_rate():
-    profile = replace(BERT, classes=0, in_batch_negatives=True)
+    profile = replace(BERT, classes=0, in_batch_negatives=True, usual_epochs=3)
 
     def scaling(gang=False, **options):
         return resolved(10_000, 8, gang, profile, **options).settings.lr_scaling
