@@ -36,8 +36,13 @@ def is_torch_wanted() -> bool:
 def preload() -> None:
     # Asking CUDA itself whether there is a GPU would make it unusable after a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    for name in _LIBRARIES:
-        importlib.import_module(name)
+    # Collections would take an eighth of the time, to free 10 MB.
+    gc.disable()
+    try:
+        for name in _LIBRARIES:
+            importlib.import_module(name)
+    finally:
+        gc.enable()
     # Otherwise every child would draw the same numbers, in users' own functions too.
     os.register_at_fork(after_in_child=sys.modules["numpy"].random.seed)
     os.register_at_fork(after_in_child=sys.modules["torch"].default_generator.seed)
