@@ -26,7 +26,10 @@ java:
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install .venv-oldest/.installed
+build/spark.jsa: .venv/.installed
+	$(BIN)/python -m tests.class_archive
+
+test: install .venv-oldest/.installed build/spark.jsa
 	bash scripts/require_nginx.sh
 	bash scripts/install_seaweedfs.sh
 	$(BIN)/python -m pytest -q -m 'not pretrained' -n 2 --dist loadgroup

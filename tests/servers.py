@@ -17,11 +17,15 @@ from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
 
 TRUSTING = {"spark.sparkloom.allowUserCode": "true", "spark.sparkloom.allowedRoots": "/"}
-# The JVM's optimising compiler never pays for itself in a test, and competes for the two cores.
+# The JVM's optimising compiler never pays for itself in a test, and a heap that grows costs collections.
+_QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xms512m -XX:MetaspaceSize=256m"
+# Made by tests.class_archive. A JVM with another class path ignores it.
+CLASS_ARCHIVE = Path(__file__).parents[1] / "build" / "spark.jsa"
+_FROM_ARCHIVE = f' "-XX:SharedArchiveFile={CLASS_ARCHIVE}" -Xlog:disable' if CLASS_ARCHIVE.exists() else ""
 _QUICK = {
     "spark.ui.enabled": "false",
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
-    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    "spark.driver.extraJavaOptions": _QUICK_JVM + _FROM_ARCHIVE,
+    "spark.executor.extraJavaOptions": _QUICK_JVM,
     "spark.sql.shuffle.partitions": "4",
 }
 
