@@ -41,11 +41,33 @@ print(json.dumps({
 }))
 sys.exit(main(["train", "a.csv", "--model", base, "--task", "masked-lm", "--save-plan", "plan.json"]))
 """
+COLLECTING = """
+import gc, sys, weakref
+import sparkloom as sl
+from pyspark.sql.connect.client.reattach import ExecutePlanResponseReattachableIterator as Responses
 
+with sl.connect(sys.argv[1]) as closed:
+    session = closed.spark
+with sl.connect(sys.argv[1]) as loom:
+    loom.spark.range(1).collect()
+    threads, collected = Responses._release_thread_pool_instance, weakref.ref(session)
+    del closed, session
+    gc.collect()
+    print(collected(), threads.submit(str, "running").result())
+"""
 
-@pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     not PYTHON.exists() and not os.environ.get("CI"), reason="needs `make .venv-oldest/.installed`"
 )
+
+
+def test_collecting_a_closed_connection_spares_the_threads_that_all_queries_share(server):
+    result = subprocess.run(
+        [PYTHON, "-c", COLLECTING, server.url], capture_output=True, text=True, timeout=200
+    )
+    assert result.stdout.split() == ["None", "running"], result.stderr
+
+
 def test_the_main_job(warm_url, tmp_path):
     given = json.dumps([warm_url, tiny_encoder().as_uri(), topic_rows(120)])
     result = subprocess.run(

@@ -90,6 +90,8 @@ def too_new_for(spark_version: str) -> str:
 def close_session(session: SparkSession, *, release: bool) -> None:
     session.release_session_on_close = release
     session.stop()
+    # pyspark closes it again when it is collected. In 4.0 that stops threads which another query is using.
+    session.client.close = lambda: None  # type: ignore[method-assign]
 
 
 @contextmanager
