@@ -91,7 +91,7 @@ def close_session(session: SparkSession, *, release: bool) -> None:
     session.release_session_on_close = release
     session.stop()
     # pyspark closes it again when it is collected. In 4.0 that stops threads which another query is using.
-    session.client.close = lambda: None  # type: ignore[method-assign]
+    session.client.close = lambda: None
 
 
 @contextmanager
