@@ -52,21 +52,22 @@ def test_each_row_is_written_once_whatever_is_lost(tmp_path):
     with serving(tmp_path, conf=conf) as server, sl.connect(server.url) as loom:
         model = gated_identity(loom, limit)
         loom.create_function("same", model)
-        limit.write_text("400")
+        limit.write_text("100")
         rows = loom.spark.range(0, 2 * HALF, 1, 1).selectExpr("id", "array(double(id)) AS x")
         job = loom.score(model, rows, to=to, key="id")
-        # Each of the two workers takes 64 rows, then 256, and then waits.
-        early = committed(2 * 320)
+        # A worker's first chunk has 64 rows. The next one's size depends on time, so it never gets through.
+        early = committed(2 * 64)
         with pytest.raises(sl.PlanError, match="Another job is writing"):
             loom.score(model, rows, to=to / "inside", key="id")
         psutil.Process(int(until(lambda: list(tmp_path.glob("*.waiting")))[0].stem)).kill()
-        committed(2 * 384)
-        assert "Continuing from row 640" in "".join(job.notes)
+        until(lambda: "Continuing from row 128" in "".join(job.notes))
+        limit.write_text("150")
+        committed(2 * 128)
 
         server.kill()
-        limit.write_text("450")
+        limit.write_text("200")
         server.start()
-        committed(2 * 448)
+        committed(2 * 192)
         job.cancel()
         with pytest.raises(sl.JobCancelledError):
             job.wait(timeout=120, progress=False)
