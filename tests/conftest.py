@@ -34,7 +34,11 @@ def pytest_collection_modifyitems(items):
         folder = item.path.parent.name
         shares = not {"server", "cli"}.isdisjoint(item.fixturenames)
         group = (
-            folder if folder in ("faults", "gateway", "tenancy") else "shared" if shares else item.path.stem
+            folder
+            if folder in ("confinement", "faults", "gateway", "tenancy")
+            else "shared"
+            if shares
+            else item.path.stem
         )
         item.add_marker(pytest.mark.xdist_group(group))
 

@@ -30,7 +30,8 @@ private object Functions {
   /** Only a tenant's own commands change its functions and aliases. */
   def forget(user: String): Unit = catalogs.remove(user)
 
-  def prepare(request: Message, caller: SessionHolder): Unit = {
+  /** The request to go on with. */
+  def prepare[Request <: Message](request: Request, caller: SessionHolder): Request = {
     val held = registered.computeIfAbsent(caller.session, _ => new AtomicReference(inherited(caller)))
     val catalog =
       try catalogs.computeIfAbsent(caller.userId, new Catalog(_)).functions
@@ -45,6 +46,7 @@ private object Functions {
         }
       }
     }
+    request
   }
 
   /** A clone starts with its parent's functions, in versions that are not known. The coordinator lists them. */

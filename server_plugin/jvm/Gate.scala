@@ -1,5 +1,9 @@
 package org.apache.spark.sparkloom
 
+import java.nio.charset.StandardCharsets.UTF_8
+import java.util.concurrent.ConcurrentHashMap
+import java.util.concurrent.atomic.AtomicLong
+
 import scala.util.Try
 import scala.util.control.NonFatal
 
@@ -29,6 +33,10 @@ private object Gate {
   // The message travels in a header, and clients drop large ones.
   private val LongestMessage = 2048
 
+  val calls = new AtomicLong
+  /** The methods of which the coordinator has said that it would pass any request. */
+  val harmless: java.util.Set[String] = ConcurrentHashMap.newKeySet()
+
   def fail(call: ServerCall[_, _], ifRefused: Status, error: Throwable): Unit = {
     val text = String.valueOf(error.getMessage)
     val status = if (text.startsWith("[sparkloom:NotAllowedError]")) ifRefused else Status.INTERNAL
@@ -42,18 +50,18 @@ private class GatedCall[Request, Response](
     spark: ServerCall.Listener[Request])
     extends SimpleForwardingServerCallListener[Request](spark) {
 
+  private val callId = Gate.calls.incrementAndGet()
   private var refused = false
   private var direct: Option[proto.ExecutePlanRequest] = None
 
   override def onMessage(message: Request): Unit = if (!refused) {
-    try identity.bind(message.asInstanceOf[Message]) match {
-      case request: proto.ExecutePlanRequest =>
-        refuseCallback(request.getPlan.getCommand)
-        prepareFunctions(request, request.getUserContext, request.getSessionId)
+    try checked(identity.bind(message.asInstanceOf[Message])) match {
+      case sent: proto.ExecutePlanRequest =>
+        refuseCallback(sent.getPlan.getCommand)
+        val request = prepared(sent, sent.getUserContext, sent.getSessionId)
         if (Direct.applies(request)) direct = Some(request) else execute(request)
-      case request: proto.AnalyzePlanRequest =>
-        prepareFunctions(request, request.getUserContext, request.getSessionId)
-        spark.onMessage(request.asInstanceOf[Request])
+      case sent: proto.AnalyzePlanRequest =>
+        spark.onMessage(prepared(sent, sent.getUserContext, sent.getSessionId).asInstanceOf[Request])
       case other => spark.onMessage(other.asInstanceOf[Request])
     } catch {
       case error: SparkloomException =>
@@ -73,14 +81,33 @@ private class GatedCall[Request, Response](
           "for your own code, or write the stream to a table or to files.")
     }
 
-  private def prepareFunctions(request: Message, user: proto.UserContext, sessionId: String): Unit =
-    if (identity != OwnCoordinator) {
-      Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None))
-        .foreach { session =>
-          InputFiles.install(session)
-          Functions.prepare(request, session)
-        }
+  private def checked(request: Message): Message = {
+    val method = call.getMethodDescriptor.getBareMethodName
+    identity match {
+      case tenant: Tenant if tenant.confined && !Gate.harmless.contains(method) =>
+        val payload = s"$method $callId\n".getBytes(UTF_8) ++ request.toByteArray
+        if (Coordinator.call("CheckRequest", tenant.caller(""), payload).nonEmpty) Gate.harmless.add(method)
+      case _ =>
     }
+    request
+  }
+
+  private def prepared[Plan <: Message](request: Plan, user: proto.UserContext, sessionId: String): Plan =
+    Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None)).fold(_ => request, { holder =>
+      identity match {
+        case tenant: Tenant => Tenant.mark(holder.session, tenant)
+        // The caller's session has ended, and this one, made in its place, would confine nobody.
+        case OwnCoordinator if Identity.isRequired && user.getUserId != Identity.OwnUser && Tenant.of(holder.session).isEmpty =>
+          throw Coordinator.failure("UnreachableError", "The Spark session has ended. Connect again.")
+        case _ =>
+      }
+      if (identity == OwnCoordinator) request
+      else {
+        Confinement.of(holder.session).foreach(_.install(holder.session))
+        InputFiles.install(holder)
+        Functions.prepare(request, holder)
+      }
+    })
 
   private def execute(request: proto.ExecutePlanRequest): Unit = {
     // If the session cannot be had, Spark's own handler says why.

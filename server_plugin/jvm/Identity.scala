@@ -9,8 +9,12 @@ import java.util.concurrent.TimeUnit.SECONDS
 
 import scala.jdk.CollectionConverters._
 
+import org.json4s.{DefaultFormats, Formats, jvalue2extractable, jvalue2monadic}
+import org.json4s.jackson.{JsonMethods, Serialization}
+
 import org.apache.spark.{SparkConf, SparkEnv}
 import org.apache.spark.connect.proto
+import org.apache.spark.sql.SparkSession
 import org.sparkproject.connect.grpc.Metadata
 import org.sparkproject.connect.protobuf.Message
 
@@ -38,7 +42,10 @@ private object Unchecked extends Identity {
     else throw Coordinator.failure("NotAllowedError", s"The user_id $claimed is the server's own. Choose another.")
 }
 
-private case class Tenant(name: String) extends Identity {
+private case class Tenant(name: String, person: String, role: String, confined: Boolean) extends Identity {
+  def caller(sessionId: String): Map[String, String] =
+    Map("user" -> name, "session" -> sessionId, "person" -> person, "role" -> role)
+
   protected def userFor(claimed: String): String =
     if (claimed.isEmpty || claimed == name) name
     else {
@@ -46,6 +53,28 @@ private case class Tenant(name: String) extends Identity {
         "NotAllowedError",
         s"You are signed in as $name, and the call names another user. Put ;user_id=$name in the address.")
     }
+}
+
+/** A session is marked with the person who opened it. Its clones, such as a stream's, inherit the mark. */
+private object Tenant {
+  private val Mark = "sparkloom.tenant"
+  private implicit val formats: Formats = DefaultFormats
+
+  def parse(json: String): Tenant = {
+    val fields = JsonMethods.parse(json)
+    def text(name: String) = (fields \ name).extract[String]
+    Tenant(text("name"), text("person"), text("role"), (fields \ "confined").extract[Boolean])
+  }
+
+  def of(session: SparkSession): Option[Tenant] = session.conf.getOption(Mark).map(parse)
+
+  def mark(session: SparkSession, tenant: Tenant): Unit = session.synchronized {
+    of(session) match {
+      case None => session.conf.set(Mark, Serialization.write(tenant.productElementNames.zip(tenant.productIterator).toMap))
+      case Some(opener) if opener == tenant =>
+      case _ => throw Coordinator.failure("NotAllowedError", "The session is another person's or role's. Open a new one.")
+    }
+  }
 }
 
 private object Identity {
@@ -59,7 +88,8 @@ private object Identity {
   }
 
   private val Setting = "spark.sparkloom.authentication"
-  private val Credentials = Seq("authorization", "x-sparkloom-tenant", "x-sparkloom-proxy-secret")
+  private val Credentials =
+    Seq("authorization", "x-sparkloom-tenant", "x-sparkloom-person", "x-sparkloom-role", "x-sparkloom-proxy-secret")
   // How long a revoked token may still be accepted.
   private val TrustNanos = SECONDS.toNanos(2)
   private val proven = new ConcurrentHashMap[Map[String, String], (Tenant, Long)]
@@ -75,13 +105,15 @@ private object Identity {
     }
   }
 
+  def isRequired: Boolean = !Set("", "none")(SparkEnv.get.conf.get(Setting, ""))
+
   def of(headers: Metadata): Identity = {
     // A header that is sent twice matches nothing.
     def header(name: String): String =
       Option(headers.getAll(Metadata.Key.of(name, Metadata.ASCII_STRING_MARSHALLER))).fold("")(_.asScala.mkString(","))
 
     if (MessageDigest.isEqual(header("x-sparkloom-coordinator").getBytes(UTF_8), secret.getBytes(UTF_8))) OwnCoordinator
-    else if (Set("", "none")(SparkEnv.get.conf.get(Setting, ""))) Unchecked
+    else if (!isRequired) Unchecked
     else tenantWith(Credentials.map(name => name -> header(name)).toMap)
   }
 
@@ -89,7 +121,7 @@ private object Identity {
     val now = System.nanoTime()
     Option(proven.get(credentials)).collect { case (tenant, at) if now - at < TrustNanos => tenant }.getOrElse {
       proven.values.removeIf { case (_, at) => now - at >= TrustNanos }
-      val tenant = Tenant(new String(Coordinator.ask("Authenticate", credentials), UTF_8))
+      val tenant = Tenant.parse(new String(Coordinator.ask("Authenticate", credentials), UTF_8))
       proven.put(credentials, (tenant, now))
       tenant
     }

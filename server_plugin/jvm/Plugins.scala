@@ -27,8 +27,13 @@ private object Envelope {
     open(message, name).map(send(name, _, planner.sessionHolder))
 
   def send(name: String, payload: Array[Byte], caller: SessionHolder): Array[Byte] =
-    try Coordinator.call(name, Map("user" -> caller.userId, "session" -> caller.sessionId), payload)
+    try Coordinator.call(name, about(caller), payload)
     finally if (name == "Command") Functions.forget(caller.userId)
+
+  def about(caller: SessionHolder): Map[String, String] = {
+    val opener = Tenant.of(caller.session).fold(Map.empty[String, String])(_.caller(caller.sessionId))
+    opener ++ Map("user" -> caller.userId, "session" -> caller.sessionId)
+  }
 
   /** Plans nest deeper than protobuf allows by default. */
   def deep(bytes: Array[Byte]): CodedInputStream = {

@@ -21,21 +21,22 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 
-class Quota(msgspec.Struct, frozen=True, rename="camel"):
-    """What one tenant may have at a time, and where. 0 sets no bound."""
+class TenantConfig(msgspec.Struct, frozen=True, rename="camel"):
+    """What may be set for one tenant. 0 sets no bound."""
 
     max_running_jobs: Count = 0
     max_queued_jobs: Count = 1000
     max_workers: Count = 0
     max_stored_gb: NotNegative = 0
-    # Comma-separated folders or URIs that plans may read models and data sets from, and score into.
+    # Comma-separated folders or URIs: those to read and write, and those only to read.
     allowed_roots: str = ""
+    readable_roots: str = ""
+    allow_user_code: bool = False
 
 
-class Config(Quota, frozen=True, rename="camel"):
+class Config(TenantConfig, frozen=True, rename="camel"):
     store: str = msgspec.field(default_factory=default_store)
     python: str = ""
-    allow_user_code: bool = False
     allow_remote_code: bool = False
     checkpoint_seconds: NotNegative = 30
     gang_start_seconds: Positive = 30
@@ -62,7 +63,7 @@ class Config(Quota, frozen=True, rename="camel"):
     metrics_port: Port = 0
 
     # From spark.sparkloom.tenant.<name>.<setting>.
-    tenant: dict[str, Quota] = msgspec.field(default_factory=dict)
+    tenant: dict[str, TenantConfig] = msgspec.field(default_factory=dict)
 
     @classmethod
     def from_spark(cls, properties: Mapping[str, str]) -> Config:
@@ -79,12 +80,12 @@ class Config(Quota, frozen=True, rename="camel"):
         config = _convert(general, cls, PREFIX)
         if config.trusts("proxy") and not config.proxy_secret_file:
             raise SetupError(f"Proxy authentication needs a shared secret. Set {PREFIX}proxySecretFile.")
-        usual = {name: general[name] for name in general.keys() & Quota.__struct_encode_fields__}
-        quotas = {
-            tenant: _convert(usual | values, Quota, f"{PREFIX}{_ONE_TENANT}{tenant}.")
+        usual = {name: general[name] for name in general.keys() & TenantConfig.__struct_encode_fields__}
+        tenants = {
+            tenant: _convert(usual | values, TenantConfig, f"{PREFIX}{_ONE_TENANT}{tenant}.")
             for tenant, values in by_tenant.items()
         }
-        return msgspec.structs.replace(config, tenant=quotas)
+        return msgspec.structs.replace(config, tenant=tenants)
 
     @property
     def authenticates(self) -> bool:
@@ -96,11 +97,17 @@ class Config(Quota, frozen=True, rename="camel"):
     def is_admin(self, tenant: str) -> bool:
         return bool(tenant) and tenant in map(str.strip, self.admins.split(","))
 
-    def quota(self, tenant: str) -> Quota:
-        return self.tenant.get(tenant, self)
+    def for_tenant(self, tenant: str) -> Config:
+        own = self.tenant.get(tenant)
+        return msgspec.structs.replace(self, **msgspec.structs.asdict(own)) if own else self
+
+    @property
+    def confines(self) -> bool:
+        """Ask it of one tenant's config."""
+        return self.authenticates and not self.allow_user_code
 
 
-_Settings = TypeVar("_Settings", bound=Quota)
+_Settings = TypeVar("_Settings", bound=TenantConfig)
 
 
 def _convert(values: Mapping[str, Any], kind: type[_Settings], prefix: str) -> _Settings:

@@ -15,6 +15,7 @@ from sparkloom_server.store.store import Store
 
 # The user_id of the sessions that jobs run in. No client may take it.
 OWN_USER = "sparkloom-coordinator"
+READER, WRITER = "reader", "writer"
 _FOLDER = "tokens"
 _TOKEN = re.compile(rf"(?:{TOKEN_PREFIX})?([0-9a-f]{{12}})(?:_[0-9a-f]{{64}})?")
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import prometheus_client
 
@@ -60,7 +61,7 @@ class Service:
         if not self._tried.wait(_START_SECONDS):
             raise UnreachableError("The server is still starting. Try again.")
         if name == "Authenticate":
-            return self._authenticate(json.loads(payload)).encode()
+            return json.dumps(self._authenticate(json.loads(payload))).encode()
         if isinstance(self._api, SparkloomError):
             raise type(self._api)(str(self._api))
         return self._api.answer(name, caller, payload)
@@ -91,11 +92,18 @@ class Service:
             if lease:
                 lease.release()
 
-    def _authenticate(self, headers: dict[str, str]) -> str:
+    def _authenticate(self, headers: dict[str, str]) -> dict[str, Any]:
         with metrics.measured("authenticate"):
             try:
                 if self._authenticator is not None:
-                    return self._authenticator.tenant_of(headers)
+                    caller = self._authenticator.caller_with(headers)
+                    confined = caller.is_confined(self._authenticator.config)
+                    return {
+                        "name": caller.user,
+                        "person": caller.person,
+                        "role": caller.role,
+                        "confined": confined,
+                    }
             except NotAllowedError as refusal:
                 logs.audit("authenticate", outcome=type(refusal).__name__, reason=str(refusal))
                 raise

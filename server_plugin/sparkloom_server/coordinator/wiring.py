@@ -11,6 +11,8 @@ from sparkloom_server.coordinator.api.models import ModelHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.catalog.sources import Sources
+from sparkloom_server.coordinator.confinement import questions
+from sparkloom_server.coordinator.confinement.guard import Guard
 from sparkloom_server.coordinator.ingest.snapshots import Snapshots
 from sparkloom_server.coordinator.jobs.admission import Admission
 from sparkloom_server.coordinator.jobs.job import Job
@@ -25,6 +27,7 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.spark.stages import StageLauncher
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
+from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.executor.environment import Environment
 
 
@@ -45,18 +48,24 @@ class Coordinator:
 
         self.jobs = Jobs(config, self._namespaces, admission, run)
         training = Submitter(config, cluster, sources, snapshots, Surveyor(config, cluster, launcher))
+        outputs = Outputs(config, self._namespaces, environment.store)
+        scoring = ScoreSubmitter(config, cluster, sessions, environment, outputs)
         udfs = Udfs(config, cluster, environment)
         handlers = [
-            JobHandlers(
-                self.jobs, self._namespaces, training, ScoreSubmitter(config, cluster, sessions, environment)
-            ),
+            JobHandlers(self.jobs, self._namespaces, training, scoring),
             ModelHandlers(config, sources),
             InferenceHandlers(config, cluster, sessions, snapshots, udfs),
             FunctionHandlers(sessions, udfs),
             ServerHandlers(config, cluster, launcher),
         ]
         in_sessions = SessionFunctions(self._namespaces, sessions, udfs)
-        private = {"Functions": in_sessions.catalog, "RegisterFunctions": in_sessions.register}
+        guard = Guard(config, cluster, sessions, outputs)
+        private = {
+            "Functions": in_sessions.catalog,
+            "RegisterFunctions": in_sessions.register,
+            "CheckRequest": guard.check_request,
+            "Confine": lambda caller, payload: questions.answer(guard.confinement(caller), payload),
+        }
         self.api = Api(config, self._namespaces, handlers, private)
 
     def clean_up(self) -> None:

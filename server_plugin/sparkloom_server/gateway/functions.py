@@ -32,11 +32,12 @@ class Functions:
         self._by_caller: LRUCache[Caller, _Registered] = LRUCache(10_000)
         self._lock = threading.Lock()
 
-    def prepare(self, caller: Caller, request: bytes) -> None:
+    def prepare(self, caller: Caller, method: str, request: bytes) -> bytes:
+        """The request to go on with."""
         try:
             catalog: dict[str, str] = json.loads(self._answer("Functions", caller, b""))
         except SparkloomError:  # Plain Spark works while the coordinator cannot start.
-            return
+            return request
         hidden = len(request) > _LARGEST_SEARCHED or _ZSTD_FRAME in request
         folded = b"" if hidden or not catalog else request.lower()
         named = {name: "" for name in catalog if hidden or name.encode() in folded}
@@ -49,3 +50,4 @@ class Functions:
             if is_new or not present.items() <= catalog.items():
                 reply = self._answer("RegisterFunctions", caller, json.dumps(present).encode())
                 held.server_id, held.fingerprints = server_id, json.loads(reply)
+        return request

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -19,7 +20,7 @@ from sparkloom_protos.errors import NotAllowedError, PlanError, SparkloomError, 
 from sparkloom_server.coordinator.failures import unexpected
 from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
 from sparkloom_server.gateway.functions import Functions
-from sparkloom_server.gateway.identity import Identify, UserFor
+from sparkloom_server.gateway.identity import CallerFor, Identify
 from sparkloom_server.gateway.rewriting import Rewriter
 from sparkloom_server.gateway.sessions import CallerSessions
 from sparkloom_server.gateway.upstream import Upstream
@@ -40,8 +41,9 @@ class Proxy:
     answer: Answer
     sessions: CallerSessions
     workload: Workload
-    # None for the coordinator's own calls.
+    # The rest is not for the coordinator's own calls.
     functions: Functions | None = None
+    is_confined: Callable[[Caller], bool] = lambda _: False
 
     def handler(self, identify: Identify) -> grpc.GenericRpcHandler:
         # As streams of bytes, so that nothing is parsed, or even read, before the caller is known.
@@ -56,10 +58,10 @@ class Proxy:
     ) -> Iterator[bytes]:
         refused = grpc.StatusCode.UNAUTHENTICATED
         try:
-            user_for = identify(context.invocation_metadata())
+            caller_for = identify(context.invocation_metadata())
             refused = grpc.StatusCode.PERMISSION_DENIED
             self.workload.note_activity()
-            yield from self._responses(method, user_for, requests, context)
+            yield from self._responses(method, caller_for, requests, context)
         except grpc.RpcError as error:
             # Any other is the client hanging up.
             if isinstance(error, grpc.Call):
@@ -70,11 +72,13 @@ class Proxy:
             _fail(context, error if isinstance(error, SparkloomError) else unexpected(error), refused)
 
     def _responses(
-        self, method: MethodDescriptor, user_for: UserFor, requests: Iterator[bytes], context: Any
+        self, method: MethodDescriptor, caller_for: CallerFor, requests: Iterator[bytes], context: Any
     ) -> Iterator[bytes]:
-        caller, request = _bind(method, user_for, received := next(requests, b""))
+        admit = partial(self._admit, method, caller_for, uuid.uuid4().hex)
+        caller, request = admit(next(requests, b""))
         if self.functions and method.name in ("ExecutePlan", "AnalyzePlan"):
-            self.functions.prepare(caller, received)
+            prepared = self.functions.prepare(caller, method.name, request.SerializeToString())
+            request = opened(method.input_type, prepared)
         rewriter = Rewriter(lambda name, payload: self.answer(name, caller, payload))
         if method.name == "ExecutePlan":
             server_id = self.sessions.touch(caller)
@@ -93,12 +97,20 @@ class Proxy:
         if method.name in ("ExecutePlan", "AnalyzePlan"):
             first = rewriter.rewrite(method.input_type, first)
         # Only artifacts come in several requests. A refusal among these cancels the call.
-        rest = (_bind(method, user_for, data)[1].SerializeToString() for data in requests)
+        rest = (admit(data)[1].SerializeToString() for data in requests)
         responses = self._forward(method, chain([first], rest if method.client_streaming else ()), context)
         if method.output_type.name == "ExecutePlanResponse":
             yield from self.workload.watching(responses, admitted=caller.user == OWN_USER)
         else:
             yield from map(self.upstream.masked, responses)
+
+    def _admit(
+        self, method: MethodDescriptor, caller_for: CallerFor, call_id: str, data: bytes
+    ) -> tuple[Caller, Any]:
+        caller, request = _bind(method, caller_for, data)
+        if self.is_confined(caller):
+            self.answer("CheckRequest", caller, f"{method.name} {call_id}\n".encode() + data)
+        return caller, request
 
     def _forward(self, method: MethodDescriptor, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
         seconds = context.time_remaining()
@@ -123,12 +135,13 @@ class Proxy:
         context.abort(error.code(), self.upstream.masked(error.details() or ""))
 
 
-def _bind(method: MethodDescriptor, user_for: UserFor, data: bytes) -> tuple[Caller, Any]:
+def _bind(method: MethodDescriptor, caller_for: CallerFor, data: bytes) -> tuple[Caller, Any]:
     request = opened(method.input_type, data)
     user = proto.UserContext.FromString(merged(request.user_context))
-    user.user_id = user_for(user.user_id)
+    caller = caller_for(user.user_id, last(request.session_id).decode(errors="replace"))
+    user.user_id = caller.user
     request.user_context[:] = [user.SerializeToString()]
-    return Caller(user.user_id, last(request.session_id).decode(errors="replace")), request
+    return caller, request
 
 
 def _one_row(caller: Caller, server_id: str, local_relation: bytes) -> bytes:

@@ -44,7 +44,7 @@ def run(
     sys.setrecursionlimit(sys.getrecursionlimit() + DEEPEST_PLAN)
     config, secret = Config.from_spark(properties), secrets.token_hex(32)
     upstream, workload = Upstream(url), Workload()
-    cluster = Cluster({**properties, ADDRESS: _LOOPBACK, "shim.secret": secret})
+    cluster = Cluster({**properties, ADDRESS: _LOOPBACK, "shim.secret": secret}, has_plugin=False)
     probe = Probe(upstream, cluster, slots)
     probe.first_look()
     started: SimpleQueue[SparkloomError | None] = SimpleQueue()
@@ -55,7 +55,11 @@ def run(
     private, own_port = listen(proxy.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")
     identify = identity.tenants(service.answer) if config.authenticates else identity.anyone
     host = in_url(properties[ADDRESS] or "::")
-    for_clients = replace(proxy, functions=Functions(service.answer, sessions.touch))
+    for_clients = replace(
+        proxy,
+        functions=Functions(service.answer, sessions.touch),
+        is_confined=lambda caller: caller.is_confined(config),
+    )
     public, port = listen(for_clients.handler(identify), host, properties[PORT], tls)
 
     def report() -> None:

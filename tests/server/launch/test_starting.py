@@ -100,7 +100,7 @@ def test_one_file_holds_the_settings_and_flags_override_it(tmp_path):
     assert (properties["spark.master"], properties["spark.app.name"]) == ("local[1]", "C:\\é\n")
     config = Config.from_spark(properties)
     assert config.is_admin("bob") and not config.is_admin("")
-    quotas = [config.quota(tenant) for tenant in ("ada", "cy@corp.example")]
+    quotas = [config.for_tenant(tenant) for tenant in ("ada", "cy@corp.example")]
     assert [(quota.max_workers, quota.max_running_jobs) for quota in quotas] == [(4, 2), (16, 2)]
 
 

@@ -68,7 +68,7 @@ class Api:
     def _reply(self, caller: Caller, envelope: Message, kind: str, size: int) -> Reply | bytes:
         if isinstance(envelope, Command):
             return self._once(caller, envelope.id, lambda: self._carry_out(caller, envelope, kind, size))
-        self._check(envelope, size)
+        self._check(caller, envelope, size)
         if kind == "outcome":
             return self._outcome(caller, getattr(envelope, kind).id)
         if kind == "progress":
@@ -79,14 +79,14 @@ class Api:
     def _request(self, caller: Caller, command_id: str = "") -> Request:
         return Request(caller, Access(self._config, self._namespaces, caller.user), command_id)
 
-    def _check(self, envelope: Message, size: int) -> None:
+    def _check(self, caller: Caller, envelope: Message, size: int) -> None:
         limits.check_envelope(self._config, envelope, size)
-        policy.check_code(self._config, envelope)
+        policy.check_code(self._config.for_tenant(caller.user), envelope)
 
     def _carry_out(self, caller: Caller, command: Command, kind: str, size: int) -> Reply | None:
         request, outcome = self._request(caller, command.id), "ok"
         try:
-            self._check(command, size)
+            self._check(caller, command, size)
             return self._routes[kind](request, getattr(command, kind))
         except Exception as error:
             outcome = type(error).__name__

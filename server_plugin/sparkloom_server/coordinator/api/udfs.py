@@ -67,7 +67,7 @@ class Udfs:
         return Signature({} if options.template else needed, returns)
 
     def on_executor(self, tenant: str, record: ModelRecord, precision: str) -> ModelOnExecutor:
-        policy.check_model_spec(self._config, record.model_spec)
+        policy.check_model_spec(self._config.for_tenant(tenant), record.model_spec)
         return ModelOnExecutor(
             self._environment, record.id, record.model_spec, precision, tenant, record.is_from_hub
         )

@@ -83,7 +83,8 @@ class Conversions:
         if name in record.exports:
             return record.exports[name]
         # Hooks shape training alone, and are not opened.
-        policy.check_model_spec(self._config, spec := replace(record.model_spec, hooks=Hooks()))
+        spec = replace(record.model_spec, hooks=Hooks())
+        policy.check_model_spec(self._config.for_tenant(namespace.owner), spec)
         with namespace.writing(), doing(activity) as progress:
 
             def show(stage: Stage) -> None:

@@ -22,6 +22,7 @@ from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.namespace import FILES, Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.models.arithmetic import HALVES
 from sparkloom_server.models.model_folder import MERGING_FILE, TOKENIZERS_MODEL_CONFIG
 from sparkloom_server.store import codec
@@ -82,7 +83,7 @@ class Sources:
 
     def import_model(self, access: Access, request: models_pb2.ImportModel) -> ModelRecord:
         namespace, base = access.namespace, self._open(access, request.source, weights=True)
-        model_spec = as_it_is(self._config, namespace.store, base, request.task)
+        model_spec = as_it_is(self._config.for_tenant(access.tenant), namespace.store, base, request.task)
         # The same files and task get the same id, so that workers' caches serve every script that asks.
         model_id = hashlib.sha256(codec.encode(model_spec)).hexdigest()[:32]
         known = namespace.models.get(model_id)
@@ -102,7 +103,7 @@ class Sources:
                 home, record = access.model(source.stored)
                 model_spec = record.model_spec
                 if model_spec.trust_remote_code:
-                    policy.require_remote_code(self._config)
+                    policy.require_remote_code(self._config.for_tenant(access.tenant))
                 name, files = record.title, self.conversions.weights(home, record)
                 if home is not namespace:
                     files, name = self._copy_files(namespace, files), f"{home.owner}/{name}"
@@ -128,8 +129,8 @@ class Sources:
     def _list_folder(
         self, access: Access, given_uri: str, weights: bool, code: bool
     ) -> tuple[dict[str, int], _Chunks]:
-        quota = self._config.quota(access.tenant)
-        folder = Store(uri := policy.allowed_uri(quota, given_uri))
+        roots = Roots(self._config.for_tenant(access.tenant))
+        folder = Store(uri := roots.readable_uri(given_uri))
         entries = folder.list("", recursive=True)
         if not entries:
             raise NotFoundError(f"The driver finds no files in {uri}.")
@@ -137,7 +138,7 @@ class Sources:
         def chunks(name: str) -> Iterator[bytes]:
             if folder.is_local:
                 # A link may lead out of the allowed root.
-                policy.allowed_uri(quota, f"{uri}/{name}")
+                roots.readable_uri(f"{uri}/{name}")
             return folder.chunks(name)
 
         names = select_model_files(entries, lambda name: b"".join(chunks(name)), weights=weights, code=code)

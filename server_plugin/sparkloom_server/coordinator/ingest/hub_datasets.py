@@ -22,9 +22,8 @@ from sparkloom_protos.columns import find_column
 from sparkloom_protos.dataset_tables import class_names, dataset_tables
 from sparkloom_protos.errors import DataError, NotAllowedError, PlanError, SparkloomError
 from sparkloom_protos.v1.training_pb2 import HubDataset
-from sparkloom_server.config import Quota
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.tenancy import policy
+from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.store.tables import put_block, put_table
 from sparkloom_server.training.data.snapshot import ReadBlocks
@@ -36,7 +35,7 @@ _loading_guard = threading.Lock()
 
 
 def load(
-    quota: Quota,
+    roots: Roots,
     environment: Environment,
     session: SparkSession,
     source: HubDataset,
@@ -45,13 +44,13 @@ def load(
     optional: Collection[str] = (),
 ) -> tuple[DataFrame, dict[str, list[str]]]:
     """The rows, and the names of each class column's integers. The `optional` columns may be absent."""
-    location, blocks = _location(quota, source.name), []
+    location, blocks = _location(roots, source.name), []
     with (
         tempfile.TemporaryDirectory(prefix="sparkloom-dataset-") as cache,
         leaving_nothing_private(location, source.token),
         _explained(source),
     ):
-        check_path = partial(require_own_file, quota, location, cache)
+        check_path = partial(require_own_file, roots, location, cache)
         dataset = _select(_load_dataset(location, source, cache, check_path), list(columns), optional)
         if len(dataset) == 0:
             raise DataError(f"The split {source.split!r} of {source.name} has no rows.")
@@ -62,9 +61,9 @@ def load(
     return plans.map_in_arrow(numbers, ["id"], read, table.schema), class_names(dataset)
 
 
-def _location(quota: Quota, name: str) -> str:
+def _location(roots: Roots, name: str) -> str:
     if "://" in name:
-        uri = urlsplit(policy.allowed_uri(quota, name))
+        uri = urlsplit(roots.readable_uri(name))
         if uri.scheme == "file":
             return unquote(uri.path)
     # `datasets` would read any other name as a path on the driver, or as one of its own loaders.
@@ -73,7 +72,7 @@ def _location(quota: Quota, name: str) -> str:
     raise PlanError(f"A data set is a hub id such as 'stanfordnlp/imdb', or a file:// folder, not {name!r}.")
 
 
-def require_own_file(quota: Quota, location: str, cache: str, path: str) -> None:
+def require_own_file(roots: Roots, location: str, cache: str, path: str) -> None:
     """A data set's card and its image columns may name any file or URL, which the driver would read."""
     *archives, file = path.split("::")
     if all(_ARCHIVE.match(archive) for archive in archives):
@@ -85,7 +84,7 @@ def require_own_file(quota: Quota, location: str, cache: str, path: str) -> None
             return
         if in_folder and plain.is_relative_to(location):
             # A link may lead out of the allowed root.
-            policy.allowed_uri(quota, Path(file).as_uri())
+            roots.readable_uri(Path(file).as_uri())
             return
     raise NotAllowedError(
         f"The data set names {path[:200]!r}, which is not one of its own files. Load it on the client."

@@ -174,7 +174,7 @@ class Admission:
 
     def _obstacle(self, ticket: _Ticket) -> str:
         """What, besides slots, holds back this first of a tenant's waiting jobs."""
-        quota = self._config.quota(ticket.tenant)
+        quota = self._config.for_tenant(ticket.tenant)
         theirs = [each.job.record for each in self._running() if each.tenant == ticket.tenant]
         workers = sum(record.slots for record in (*theirs, ticket.job.record))
         if self.draining:

@@ -15,7 +15,7 @@ from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.coordinator.jobs.admission import Admission
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.tenancy import limits, policy
+from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.records import (
@@ -26,6 +26,7 @@ from sparkloom_server.coordinator.tenancy.records import (
     SUCCEEDED,
     JobRecord,
 )
+from sparkloom_server.coordinator.tenancy.roots import Location
 
 log = logging.getLogger(__name__)
 
@@ -176,13 +177,17 @@ class Jobs:
 
     def _require_own_output(self, record: JobRecord) -> None:
         for other in (job.record for job in self.every() if not job.record.finished):
-            if record.scoring and other.scoring and policy.overlap(record.scoring.uri, other.scoring.uri):
+            if (
+                record.scoring
+                and other.scoring
+                and Location.of(record.scoring.uri).overlaps(Location.of(other.scoring.uri))
+            ):
                 raise PlanError(
                     f"Another job is writing to {record.scoring.to}. Let it end, or choose another folder."
                 )
 
     def require_room(self, owner: str, workers: int, shards: int = 0) -> None:
-        quota = self._config.quota(owner)
+        quota = self._config.for_tenant(owner)
         if self.admission.draining:
             raise UnreachableError("The server is stopping, and takes no new job. Try again once it is back.")
         if 0 < quota.max_workers < (slots := workers * (shards or 1)):
@@ -200,7 +205,7 @@ class Jobs:
     def _workers(self, record: JobRecord) -> int:
         """A number that the server chose is brought within the quota, and still divides the batch."""
         options = record.options
-        most = self._config.quota(record.owner).max_workers // (options.shards or 1)
+        most = self._config.for_tenant(record.owner).max_workers // (options.shards or 1)
         if not 0 < most < record.workers:
             return record.workers
         per_pass = options.global_batch_size // (options.gradient_accumulation_steps or 1)

@@ -73,7 +73,7 @@ class Runner(ABC):
                     self._discard_uncommitted()
                     job.update(status=RUNNING)
                     # The operator may have withdrawn permission since the job was submitted.
-                    policy.check_model_spec(self._config, job.record.model_spec)
+                    policy.check_model_spec(self._config.for_tenant(job.record.owner), job.record.model_spec)
                     self._advance(
                         self._launcher.stages(job.record.owner, job.folder, job.cancelled, job.account)
                     )

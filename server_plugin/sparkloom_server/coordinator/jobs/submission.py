@@ -65,7 +65,7 @@ class Submitter:
         forecast.require_room(room)
         base, model_spec = self._model(access, plan)
         task = trainable(model_spec.plan(namespace.store))
-        policy.check_model_config(self._config, task.folder.config)
+        policy.check_model_config(self._config.for_tenant(access.tenant), task.folder.config)
         if plan.model_options.HasField("teacher"):
             _check_student(task)
         record = JobRecord(

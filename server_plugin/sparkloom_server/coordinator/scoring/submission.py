@@ -26,7 +26,9 @@ from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
+from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.tenancy.records import QUEUED, SUBMITTING, JobRecord, Scoring, Snapshot
+from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.arguments import check_no_pair, could_take_pair
 from sparkloom_server.inference.prediction import check_argument_count, predictor_for
@@ -39,8 +41,9 @@ _FEWEST_DYNAMIC_WORKERS = 8
 
 class ScoreSubmitter:
     def __init__(
-        self, config: Config, cluster: Cluster, sessions: Sessions, environment: Environment
+        self, config: Config, cluster: Cluster, sessions: Sessions, environment: Environment, outputs: Outputs
     ) -> None:
+        self._outputs = outputs
         self._config = config
         self._cluster = cluster
         self._sessions = sessions
@@ -75,7 +78,7 @@ class ScoreSubmitter:
 
     def _record(self, access: Access, job_id: str, plan: Score) -> tuple[JobRecord, Output]:
         model = access.usable_model(plan.model)
-        policy.check_model_spec(self._config, model.model_spec)
+        policy.check_model_spec(self._config.for_tenant(access.tenant), model.model_spec)
         task = model.model_spec.plan(self._environment.store)
         plan.options.details = True
         limits.cap_generation(self._config, task, plan.options)
@@ -110,10 +113,7 @@ class ScoreSubmitter:
             raise PlanError(
                 f"to must be a folder on the cluster, such as s3a://corp/scored, not {plan.to!r}."
             )
-        try:
-            uri = policy.allowed_uri(self._config.quota(tenant), plan.to)
-        except NotAllowedError as error:
-            raise NotAllowedError(error.problem) from None
+        uri = Roots(self._config.for_tenant(tenant)).writable_uri(plan.to)
         store = normalise_uri(self._config.store)
         if Folder(uri).holds(store) or Folder(store).holds(uri):
             raise NotAllowedError(f"{plan.to} is in the server's store, or holds it. Choose another folder.")

@@ -15,8 +15,9 @@ _SPELL_SECONDS = 1
 
 
 class Cluster:
-    def __init__(self, properties: dict[str, str]) -> None:
+    def __init__(self, properties: dict[str, str], *, has_plugin: bool = True) -> None:
         self.properties = properties
+        self.has_plugin = has_plugin
         self.port = 0
         self.slots = 0
         self.busy_slots = 0

@@ -11,15 +11,27 @@ from sparkloom_protos.errors import NotAllowedError, SetupError
 from sparkloom_protos.rules import TENANT
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.store.store import Store
-from sparkloom_server.tokens import Tokens, is_tenant_name
+from sparkloom_server.tokens import WRITER, Tokens, is_tenant_name
 
 _SHORTEST_SECRET = 32
 
 
 @dataclass(frozen=True)
 class Caller:
+    # The tenant.
     user: str
     session: str
+    # Empty without authentication.
+    person: str = ""
+    role: str = WRITER
+
+    @property
+    def is_reader(self) -> bool:
+        return self.role != WRITER
+
+    def is_confined(self, config: Config) -> bool:
+        """A reader is so even in a trusted team, since code can change anything."""
+        return self.is_reader or config.for_tenant(self.user).confines
 
 
 # From an envelope's name, its caller and its bytes to what Spark is given in its place.
@@ -28,15 +40,17 @@ Answer = Callable[[str, Caller, bytes], bytes]
 
 class Authenticator:
     def __init__(self, config: Config, store: Store) -> None:
-        self._config = config
+        self.config = config
         self._tokens = Tokens(store)
         if config.trusts("proxy"):
             self._proxy_secrets()
 
-    def tenant_of(self, headers: Mapping[str, str]) -> str:
-        if self._config.trusts("proxy") and headers["x-sparkloom-proxy-secret"]:
-            return self._named_by_proxy(headers["x-sparkloom-tenant"], headers["x-sparkloom-proxy-secret"])
-        if not self._config.trusts("tokens"):
+    def caller_with(self, headers: Mapping[str, str]) -> Caller:
+        """Without a session."""
+        if self.config.trusts("proxy") and headers["x-sparkloom-proxy-secret"]:
+            tenant = self._named_by_proxy(headers["x-sparkloom-tenant"], headers["x-sparkloom-proxy-secret"])
+            return Caller(tenant, "", tenant)
+        if not self.config.trusts("tokens"):
             raise NotAllowedError("This server takes calls only through its proxy. Connect to that.")
         scheme, _, token = headers["authorization"].partition(" ")
         if scheme.lower() != "bearer":
@@ -47,7 +61,7 @@ class Authenticator:
         tenant = self._tokens.tenant_of(token)
         if tenant is None:
             raise NotAllowedError("The token is unknown or revoked. Ask the server's operator for a new one.")
-        return tenant
+        return Caller(tenant, "", tenant)
 
     def _named_by_proxy(self, tenant: str, proof: str) -> str:
         if not any(hmac.compare_digest(proof.encode(), secret) for secret in self._proxy_secrets()):
@@ -61,7 +75,7 @@ class Authenticator:
     def _proxy_secrets(self) -> list[bytes]:
         """One a line, and read each time, so that a secret can be changed with no call refused."""
         try:
-            secrets = Path(self._config.proxy_secret_file).read_bytes().split()
+            secrets = Path(self.config.proxy_secret_file).read_bytes().split()
         except OSError as error:
             raise SetupError(f"The server cannot read {PREFIX}proxySecretFile: {error.strerror}.") from None
         if not secrets or min(map(len, secrets)) < _SHORTEST_SECRET:

@@ -57,7 +57,7 @@ def check_model(config: Config, size: int) -> None:
 
 def check_room(config: Config, namespace: Namespace, more: int = 0) -> None:
     """Refuses new work of a tenant whose quota is used up, or would be with `more` bytes."""
-    quota = config.quota(namespace.owner).max_stored_gb * GB
+    quota = config.for_tenant(namespace.owner).max_stored_gb * GB
     if quota and (stored := namespace.stored_bytes()) + more > quota:
         adding = f", and this would add {amount(more)}" if more else ""
         raise NotAllowedError(

@@ -1,13 +1,10 @@
-"""What a plan may do only if the operator allows it."""
+"""What code a plan may carry or name. Each check takes one tenant's config."""
 
 from __future__ import annotations
 
 import json
-import posixpath
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from google.protobuf.message import Message
 
@@ -16,9 +13,8 @@ from sparkloom_protos.rules import walk
 from sparkloom_protos.v1.models_pb2 import ModelSource
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_protos.v1.user_code_pb2 import Code
-from sparkloom_server.config import PREFIX, Config, Quota
+from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.executor.environment import PYTHON_VERSION
-from sparkloom_server.store.store import normalise_uri
 from sparkloom_server.tasks.model_spec import ModelSpec
 
 # Arguments of from_pretrained that choose what is loaded, rather than how text is split.
@@ -32,6 +28,7 @@ _LOADER_ARGUMENTS = {
     "merges",
     "revision",
 }
+_TRUST = f"Its operator can set {PREFIX}allowUserCode=true, or {PREFIX}tenant.<name>.allowUserCode=true."
 
 
 def check_code(config: Config, message: Message) -> None:
@@ -41,9 +38,7 @@ def check_code(config: Config, message: Message) -> None:
         if not isinstance(part, Code):
             continue
         if not config.allow_user_code:
-            raise NotAllowedError(
-                f"This server does not run users' code. Its operator can set {PREFIX}allowUserCode=true."
-            )
+            raise NotAllowedError(f"This server does not run your code. {_TRUST}")
         if part.HasField("pickled") and part.python_version != PYTHON_VERSION:
             raise PlanError(
                 f"The function was pickled by Python {part.python_version}, and the cluster runs Python "
@@ -64,6 +59,9 @@ def require_remote_code(config: Config) -> None:
             "This server does not run code from model repositories. Its operator can set "
             f"{PREFIX}allowRemoteCode=true."
         )
+    # Anyone can publish a repository.
+    if config.confines:
+        raise NotAllowedError(f"This server does not run code from model repositories for you. {_TRUST}")
 
 
 def check_model_options(options: ModelOptions) -> None:
@@ -82,40 +80,6 @@ def check_model_config(config: Config, values: Mapping[str, Any]) -> None:
             require_remote_code(config)
         if isinstance(value, Mapping):
             check_model_config(config, value)
-
-
-def allowed_uri(quota: Quota, uri: str) -> str:
-    """The URI with links and dots resolved, if it lies under an allowed root."""
-    place, path, query = _resolve(uri)
-    for root in filter(None, map(str.strip, quota.allowed_roots.split(","))):
-        root_place, root_path, root_query = _resolve(root)
-        if place == root_place and Path(path).is_relative_to(root_path) and query in ("", root_query):
-            return (
-                Path(path).as_uri()
-                if place == "file://"
-                else f"{place}{path}{root_query and '?'}{root_query}"
-            )
-    raise NotAllowedError(
-        f"{uri} is not under a root in {PREFIX}allowedRoots. Ask the operator to add it.",
-        remedy="upload_model",
-    )
-
-
-def overlap(first: str, second: str) -> bool:
-    """Whether one of two folders is, or lies in, the other."""
-    (place, path, _), (other_place, other_path, _) = _resolve(first), _resolve(second)
-    return place == other_place and (
-        Path(path).is_relative_to(other_path) or Path(other_path).is_relative_to(path)
-    )
-
-
-def _resolve(uri: str) -> tuple[str, str, str]:
-    parts = urlsplit(normalise_uri(uri))
-    if parts.scheme == "file":
-        return "file://", str(Path(unquote(parts.path)).resolve()), ""
-    if ".." in unquote(parts.path).split("/"):
-        raise NotAllowedError(f"{uri} may not hold '..'.")
-    return f"{parts.scheme}://{parts.netloc}", posixpath.normpath(parts.path or "/"), parts.query
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:

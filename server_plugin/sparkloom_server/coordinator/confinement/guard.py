@@ -1,0 +1,47 @@
+"""Checks each request of a confined caller before Spark sees it, for the shim and for a gateway alike."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator.confinement import sql
+from sparkloom_server.coordinator.confinement.installed import Installed
+from sparkloom_server.coordinator.confinement.paths import Paths
+from sparkloom_server.coordinator.confinement.requests import RequestCheck
+from sparkloom_server.coordinator.confinement.rules import Confinement
+from sparkloom_server.coordinator.spark.cluster import Cluster
+from sparkloom_server.coordinator.spark.sessions import Sessions
+from sparkloom_server.coordinator.tenancy.identity import Caller
+from sparkloom_server.coordinator.tenancy.outputs import Outputs
+from sparkloom_server.coordinator.tenancy.roots import Roots
+
+
+class Guard:
+    def __init__(self, config: Config, cluster: Cluster, sessions: Sessions, outputs: Outputs) -> None:
+        self._config = config
+        self._cluster = cluster
+        self._sessions = sessions
+        self._outputs = outputs
+        self._installed = Installed(sessions, "")
+
+    def confinement(self, caller: Caller) -> Confinement:
+        # A gateway's upstream may be upgraded under it.
+        if self._installed.version != self._cluster.spark_version:
+            self._installed = Installed(self._sessions, self._cluster.spark_version)
+        roots = Roots(self._config.for_tenant(caller.user))
+        paths = Paths(roots, self._installed, partial(self._outputs.claim, caller.user))
+        return Confinement(caller, self._installed, paths)
+
+    def check_request(self, caller: Caller, payload: bytes) -> bytes:
+        """The payload is a line with the method and an id of the call, and then the request.
+
+        The answer is not empty if any request of that method would pass.
+        """
+        head, _, request = payload.partition(b"\n")
+        method, _ = head.decode().split()
+        confinement = self.confinement(caller)
+        # With the plugin, the shim checks SQL and tables as Spark parses and resolves them.
+        more = {} if self._cluster.has_plugin else sql.checks(confinement, self._sessions)
+        RequestCheck(confinement, more).run(method, request)
+        return b""

@@ -1,0 +1,119 @@
+"""Paths as Hadoop reads them, against a tenant's roots."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from sparkloom_protos.errors import NotAllowedError
+from sparkloom_server.coordinator.confinement.installed import Installed
+from sparkloom_server.coordinator.tenancy.roots import LOCAL, Location, Roots
+
+# To Hadoop, '?', '#' and '%' are part of the path.
+_PATH = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/]*))?(/.*)?", re.DOTALL)
+_FROM_FIRST_PATTERN = re.compile(r"[^/]*[*?\[{].*", re.DOTALL)
+_LONGEST_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Paths:
+    roots: Roots
+    installed: Installed
+    claim: Callable[[Location], None]
+
+    def read(self, path: str) -> None:
+        for location in self._allowed(path, writing=False):
+            self._follow_links(location, writing=False)
+
+    def write(self, path: str) -> None:
+        locations = self._allowed(path, writing=True)
+        for location in locations:
+            self._follow_links(location, writing=True)
+        self.claim(locations[0])
+
+    def allows(self, path: str, *, writing: bool) -> bool:
+        """By its name alone. Nothing is listed, and nothing claimed."""
+        try:
+            return bool(self._allowed(path, writing=writing))
+        except NotAllowedError:
+            return False
+
+    @cached_property
+    def home(self) -> str | None:
+        """The tenant's first root that it may write, as Spark names it."""
+        if not self.roots.writable:
+            return None
+        given = self.roots.writable[0]
+        root = Location.of(given)
+        return f"file:{root.path}" if root.file_system == LOCAL else given.partition("?")[0].rstrip("/")
+
+    def _allowed(self, path: str, *, writing: bool) -> list[Location]:
+        allowed = []
+        for wanted in dict.fromkeys(self._meanings(path, writing=writing)):
+            if (found := self.roots.find(wanted, writing=writing)) is None:
+                raise NotAllowedError(self.roots.why_not(path[:300], wanted, writing=writing))
+            allowed.append(found)
+        return allowed
+
+    def _meanings(self, text: str, *, writing: bool) -> Iterator[Location]:
+        """Spark decodes some paths before it uses them, so each must pass both ways."""
+        parts = _PATH.fullmatch(text)
+        if len(text) > _LONGEST_PATH or "\0" in unquote(text) or not parts or not (parts[2] or parts[3]):
+            raise NotAllowedError(
+                f"{text[:300]!r} is not a full path. Name one under a root in spark.sparkloom.allowedRoots."
+            )
+        file_system = self._file_system((parts[1] or "").lower(), parts[2] or "")
+        for path in (parts[3] or "/", unquote(parts[3] or "/")):
+            # Hadoop expands braces with a slash in them into new paths, and removes backslashes.
+            if ".." in path.split("/") or "\\" in path or not _braces_stay_in_a_name(path):
+                raise NotAllowedError(
+                    f"{text[:300]} may not hold '..', a backslash, or a '/' in braces. Name a plain path "
+                    "under a root in spark.sparkloom.allowedRoots."
+                )
+            folder = path if writing else _FROM_FIRST_PATTERN.sub("", path)
+            resolve = os.path.realpath if file_system == LOCAL else posixpath.normpath
+            yield Location(file_system, resolve("/" + folder.lstrip("/")))
+
+    def _file_system(self, scheme: str, authority: str) -> str:
+        if scheme != "file" and not (scheme and authority):
+            usual_scheme, _, usual_authority = self.installed.default_file_system.partition("://")
+            if scheme in ("", usual_scheme):
+                scheme, authority = usual_scheme, authority or usual_authority.strip("/")
+        return f"{'s3' if scheme == 's3a' else scheme}://{authority}"
+
+    def _follow_links(self, start: Location, *, writing: bool) -> None:
+        """Spark follows the links that it finds in a local folder."""
+        waiting, seen = [start.path] if start.file_system == LOCAL else [], set()
+        while waiting:
+            if (folder := waiting.pop()) in seen or not Path(folder).is_dir():
+                continue
+            seen.add(folder)
+            for entry in _entries(folder):
+                if entry.is_symlink():
+                    target = Location(LOCAL, os.path.realpath(entry.path))
+                    if not self.roots.find(target, writing=writing):
+                        raise NotAllowedError(
+                            self.roots.why_not(f"What {entry.path} links to", target, writing=writing)
+                        )
+                    waiting.append(target.path)
+                elif entry.is_dir():
+                    waiting.append(entry.path)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except FileNotFoundError:  # A write that runs has removed it.
+        return []
+    except OSError as error:
+        raise NotAllowedError(f"{folder} cannot be checked for links: {error.strerror}.") from None
+
+
+def _braces_stay_in_a_name(path: str) -> bool:
+    return all(re.fullmatch(r"[^{}]*(?:\{[^{}]*\}[^{}]*)*", name) for name in path.split("/"))
