@@ -15,7 +15,7 @@ from sparkloom_server.store.store import Store
 
 # The user_id of the sessions that jobs run in. No client may take it.
 OWN_USER = "sparkloom-coordinator"
-READER, WRITER = "reader", "writer"
+ROLES = READER, WRITER = "reader", "writer"
 _FOLDER = "tokens"
 _TOKEN = re.compile(rf"(?:{TOKEN_PREFIX})?([0-9a-f]{{12}})(?:_[0-9a-f]{{64}})?")
 
@@ -28,6 +28,9 @@ class TokenRecord:
     sha256: str
     created_at: float
     revoked_at: float | None = None
+    # Empty in records of earlier releases, whose person is the tenant.
+    person: str = ""
+    role: str = WRITER
 
 
 def is_tenant_name(name: str) -> bool:
@@ -39,14 +42,20 @@ class Tokens:
         self._store = store
         self._last_seen: dict[str, TokenRecord] = {}
 
-    def create(self, tenant: str) -> tuple[str, TokenRecord]:
+    def create(self, tenant: str, person: str | None = None, role: str = WRITER) -> tuple[str, TokenRecord]:
         if not is_tenant_name(tenant):
             raise PlanError(
                 f"{tenant!r} cannot name a tenant. A name is {TENANT.wanted}, and not {OWN_USER}."
             )
+        if person is not None and not TENANT.holds(person):
+            raise PlanError(f"{person!r} cannot name a person. A name is {TENANT.wanted}.")
+        if role not in ROLES:
+            raise PlanError(f"A role is {READER} or {WRITER}, not {role!r}.")
         token_id = secrets.token_hex(6)
         token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        record = TokenRecord(token_id, tenant, _digest(token), time.time())
+        record = TokenRecord(
+            token_id, tenant, _digest(token, role), time.time(), None, person or tenant, role
+        )
         self._save(record)
         return token, record
 
@@ -65,13 +74,13 @@ class Tokens:
         self._save(record)
         return record
 
-    def tenant_of(self, token: str) -> str | None:
+    def find(self, token: str) -> TokenRecord | None:
         """None for a token that is unknown or revoked."""
         parts = _TOKEN.fullmatch(token)
         record = self._read_or_recall(parts[1]) if parts else None
-        if record and not record.revoked_at and hmac.compare_digest(record.sha256, _digest(token)):
-            return record.tenant
-        return None
+        if record is None or record.revoked_at:
+            return None
+        return record if hmac.compare_digest(record.sha256, _digest(token, record.role)) else None
 
     def _read_or_recall(self, token_id: str) -> TokenRecord | None:
         """While the store is down, tenants can still ask after their jobs."""
@@ -90,11 +99,13 @@ class Tokens:
         return record
 
     def _read(self, token_id: str) -> TokenRecord | None:
-        return self._store.read_json(f"{_FOLDER}/{token_id}.json", TokenRecord)
+        record = self._store.read_json(f"{_FOLDER}/{token_id}.json", TokenRecord)
+        return record and replace(record, person=record.person or record.tenant)
 
     def _save(self, record: TokenRecord) -> None:
         self._store.write_json(f"{_FOLDER}/{record.id}.json", record, durable=True)
 
 
-def _digest(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
+def _digest(token: str, role: str) -> str:
+    """It covers the role, so that a release that knows no roles refuses a reader's token."""
+    return hashlib.sha256((token if role == WRITER else f"{role}:{token}").encode()).hexdigest()

@@ -11,7 +11,7 @@ from sparkloom_protos.errors import NotAllowedError, SetupError
 from sparkloom_protos.rules import TENANT
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.store.store import Store
-from sparkloom_server.tokens import WRITER, Tokens, is_tenant_name
+from sparkloom_server.tokens import READER, ROLES, WRITER, Tokens, is_tenant_name
 
 _SHORTEST_SECRET = 32
 
@@ -48,8 +48,7 @@ class Authenticator:
     def caller_with(self, headers: Mapping[str, str]) -> Caller:
         """Without a session."""
         if self.config.trusts("proxy") and headers["x-sparkloom-proxy-secret"]:
-            tenant = self._named_by_proxy(headers["x-sparkloom-tenant"], headers["x-sparkloom-proxy-secret"])
-            return Caller(tenant, "", tenant)
+            return self._named_by_proxy(headers)
         if not self.config.trusts("tokens"):
             raise NotAllowedError("This server takes calls only through its proxy. Connect to that.")
         scheme, _, token = headers["authorization"].partition(" ")
@@ -58,19 +57,25 @@ class Authenticator:
                 'This server needs a token, as in "sc://host:15002/;token=...". Its operator makes one with '
                 "`sparkloom tokens create`."
             )
-        tenant = self._tokens.tenant_of(token)
-        if tenant is None:
+        record = self._tokens.find(token)
+        if record is None:
             raise NotAllowedError("The token is unknown or revoked. Ask the server's operator for a new one.")
-        return Caller(tenant, "", tenant)
+        return Caller(record.tenant, "", record.person, record.role)
 
-    def _named_by_proxy(self, tenant: str, proof: str) -> str:
+    def _named_by_proxy(self, headers: Mapping[str, str]) -> Caller:
+        tenant, proof = headers["x-sparkloom-tenant"], headers["x-sparkloom-proxy-secret"]
+        person, role = headers["x-sparkloom-person"] or tenant, headers["x-sparkloom-role"] or WRITER
         if not any(hmac.compare_digest(proof.encode(), secret) for secret in self._proxy_secrets()):
             raise NotAllowedError(
                 "The call did not come from this server's proxy, or the proxy's secret is old."
             )
         if not is_tenant_name(tenant):
             raise NotAllowedError(f"The proxy must name one tenant, in {TENANT.wanted}.")
-        return tenant
+        if not TENANT.holds(person):
+            raise NotAllowedError(f"The proxy must name one person or none, in {TENANT.wanted}.")
+        if role not in ROLES:
+            raise NotAllowedError(f"The proxy must name the role {READER} or {WRITER}, or none.")
+        return Caller(tenant, "", person, role)
 
     def _proxy_secrets(self) -> list[bytes]:
         """One a line, and read each time, so that a secret can be changed with no call refused."""
