@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -31,7 +30,7 @@ from sparkloom.transport.spark import PEER, Column, DataFrame, SparkSession
 from sparkloom_protos.columns import find_field, quoted
 from sparkloom_protos.errors import PlanError, SetupError
 from sparkloom_protos.v1 import inference_pb2, models_pb2
-from sparkloom_protos.v1.production_pb2 import SetAlias
+from sparkloom_protos.v1.production_pb2 import RegisterModel, SetAlias
 from sparkloom_protos.v1.service_pb2 import Query, Reply
 
 
@@ -148,21 +147,8 @@ class Model:
 
     def register(self, name: str, **options: Any) -> None:
         """Makes the model a SQL function of `loom.spark`, as in SELECT topic(body).label FROM news."""
-        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
-            raise PlanError(f"A SQL function's name may have only letters, digits and '_', not {name!r}.")
-        if name.lower() in self._link.in_session(spark.builtin_functions):
-            raise PlanError(
-                f"Spark has a built-in function called {name!r}, and would call that instead of the model. "
-                f"Choose another name, such as 'my_{name}'."
-            )
-        # A server of an earlier release has none.
-        with suppress(SetupError):
-            if any(each.name == name.lower() for each in self._link.query(functions={}).functions.functions):
-                raise PlanError(
-                    f"You have a lasting function called {name!r}. Choose another name, or drop it."
-                )
-        function = self._link.query(function=self._call("predict", options)).function
-        self._link.in_session(lambda session: spark.register_function(session, name, function))
+        values = {"name": name, "model": self._reference, "options": self._options("predict", options)}
+        self._link.change_session(register_model=build(RegisterModel, values, owner="register"))
 
     def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
         """A prediction for each input, in order, and None for None. Several inputs a row go in a tuple."""

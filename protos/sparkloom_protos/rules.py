@@ -75,6 +75,10 @@ RULES: dict[str, Rule] = {
             "up to 100 ASCII letters, digits and '_', not starting with a digit",
         ),
     ),
+    "RegisterModel.name": Rule(
+        lambda value: re.fullmatch(r"[^\W\d]\w*", value) is not None,
+        "letters, digits and '_', not starting with a digit",
+    ),
     **dict.fromkeys(("Command.id", "upload_id", "FinishUpload.model_id"), CLIENT_MADE_ID),
     "ShareModel.tenant": Rule(
         lambda value: value == EVERY_TENANT or TENANT.holds(value), f"'{EVERY_TENANT}', or {TENANT.wanted}"

@@ -141,7 +141,7 @@ def test_the_released_clients_main_job(upgraded, released_client, tmp_path):
     seen = released_client(upgraded, program.main_job, base, topic_rows(120), texts, folder)
 
     assert seen["accuracy"] > 0.9
-    assert seen["labels"] == {way: list(LABELS) for way in ("list", "frame", "column", "sql")}
+    assert seen["labels"] == {way: list(LABELS) for way in ("list", "frame", "column")}
     downloaded = transformers.pipeline("text-classification", str(folder))
     assert [each["label"] for each in downloaded(texts)] == list(LABELS)
 

@@ -50,17 +50,14 @@ def main_job(loom, base, rows, texts, folder):
         strategy=sl.FedAvg(sync_every=4),
     )
     model = job.wait(timeout=300)
-    model.register("topic")
     model.download(folder)
     unseen = loom.spark.createDataFrame([(text,) for text in texts], "text string")
-    unseen.createOrReplaceTempView("unseen")
     return {
         "accuracy": model.evaluate(table)["accuracy"],
         "labels": {
             "list": [each["label"] for each in model.predict(texts)],
             "frame": [row.prediction.label for row in model.transform(unseen).collect()],
             "column": [row[0].label for row in unseen.select(model(unseen.text)).collect()],
-            "sql": [row[0] for row in loom.spark.sql("SELECT topic(text).label FROM unseen").collect()],
         },
     }
 

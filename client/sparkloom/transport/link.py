@@ -54,7 +54,7 @@ class Link:
             with suppress(SparkloomError):
                 # Our calls and pyspark's each remember which server they last saw.
                 self.query(server={})
-                self.in_session(lambda session: session.conf.get("spark.sql.session.timeZone"))
+                self.in_session(_touch)
         return self.session
 
     def query(self, seconds: float = _READ_SECONDS, **kind: Any) -> Reply:
@@ -86,6 +86,16 @@ class Link:
             lambda: self.query_once(_READ_SECONDS, progress={"id": command.id}).progress, shown=shown
         ):
             return self._resending(send)
+
+    def change_session(self, **kind: Any) -> None:
+        """A command whose effect is in the session, which is first replaced if it is lost."""
+
+        def send(session: SparkSession) -> None:
+            _touch(session)
+            self.command(None, session, **kind)
+
+        self.query(server={})
+        self.in_session(send)
 
     def in_session(self, action: Callable[[SparkSession], T], bound: SparkSession | None = None) -> T:
         """Runs `action`. If our session is lost, retries in a new one, unless it is `bound` to the old."""
@@ -186,6 +196,10 @@ class Link:
             spark.close_session(self._session, release=False)
             self._session = spark.open_session(self._url)
             self._session_id = self._session.session_id
+
+
+def _touch(session: SparkSession) -> None:
+    session.conf.get("spark.sql.session.timeZone")
 
 
 class _RetryableError(UnreachableError):

@@ -242,16 +242,6 @@ def parse_ddl(session: SparkSession, text: str) -> Any:
         raise PlanError(f'schema is not DDL such as "city string, people int": {reason}') from None
 
 
-def builtin_functions(session: SparkSession) -> set[str]:
-    return {name.lower() for name in collect(session.sql("SHOW SYSTEM FUNCTIONS"))[0].to_pylist()}
-
-
-def register_function(session: SparkSession, name: str, function: bytes) -> None:
-    udf = proto.CommonInlineUserDefinedFunction.FromString(function)
-    udf.function_name = name
-    session.client.execute_command(proto.Command(register_function=udf))
-
-
 def _packed(envelope: Message) -> any_pb2.Any:
     packed = any_pb2.Any()
     packed.Pack(envelope)

@@ -60,6 +60,16 @@ class CreateFunction(_message.Message):
     replace: bool
     def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., replace: bool = ...) -> None: ...
 
+class RegisterModel(_message.Message):
+    __slots__ = ("name", "model", "options")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: _models_pb2.ModelRef
+    options: _inference_pb2.InferenceOptions
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ...) -> None: ...
+
 class FunctionRef(_message.Message):
     __slots__ = ("name",)
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -141,8 +141,8 @@ def _open(name: str, payload: bytes) -> Message:
         if len(unknown := UnknownFieldSet(part)):
             raise SetupError(
                 f"The server (Sparkloom {ours}) does not know field {unknown[0].field_number} of "
-                f"{part.DESCRIPTOR.name}, which the client (Sparkloom {client.release}) sent. Upgrade the "
-                "server, or leave the option out."
+                f"{part.DESCRIPTOR.name}, which the client (Sparkloom {client.release}) sent. Install the "
+                "same release on both, or leave the option out."
             )
     rules.check(envelope)
     return envelope

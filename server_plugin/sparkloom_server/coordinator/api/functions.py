@@ -23,6 +23,7 @@ from pyspark.sql.connect.session import SparkSession
 
 from sparkloom_protos.errors import NotFoundError, PlanError, SparkloomError, suggest
 from sparkloom_protos.v1 import production_pb2
+from sparkloom_protos.v1.inference_pb2 import ModelCall
 from sparkloom_protos.v1.models_pb2 import ModelName
 from sparkloom_protos.v1.service_pb2 import Nothing, Reply
 from sparkloom_server.coordinator.api.request import Request
@@ -69,19 +70,25 @@ class FunctionHandlers:
         records = sorted(request.access.namespace.aliases.every(), key=lambda record: record.title)
         return Reply(aliases={"aliases": list(map(describe_alias, records))})
 
+    def register_model(self, request: Request, wanted: production_pb2.RegisterModel) -> None:
+        request.subject, access = {"function": wanted.name, "model": wanted.model.id}, request.access
+        model = access.usable_model(wanted.model)
+        if access.namespace.functions.get(wanted.name.lower()):
+            raise PlanError(
+                f"You have a lasting function called {wanted.name!r}. Choose another name, or drop it."
+            )
+        udf = self._udfs.for_call(access.tenant, model, ModelCall(options=wanted.options))
+        udf.function_name = wanted.name
+        with self._sessions.of_caller(request.caller) as session:
+            _check_name(session, wanted.name)
+            session.client.execute_command(proto.Command(register_function=udf))
+
     def create_function(self, request: Request, wanted: production_pb2.CreateFunction) -> None:
         namespace, name = request.access.namespace, wanted.name.lower()
         request.subject = {"function": name, "model": wanted.model.id, "alias": wanted.alias}
-        if not name:
-            raise PlanError("Name the function.")
         model = request.access.own_model(wanted.model)
         with self._sessions.of_caller(request.caller) as session:
-            if name in (
-                row["function"].lower() for row in plans.collect(session.sql("SHOW SYSTEM FUNCTIONS"))
-            ):
-                raise PlanError(
-                    f"Spark has a built-in function called {name!r}. Choose another, such as 'my_{name}'."
-                )
+            _check_name(session, name)
         follows = alias_id(model.name, wanted.alias) if wanted.alias else ""
         record = FunctionRecord(name, "" if follows else model.id, follows, wanted.options, time.time())
         with namespace.lock:
@@ -165,6 +172,18 @@ class SessionFunctions:
             return None
         udf.function_name = function.id
         return udf
+
+
+def _check_name(session: SparkSession, name: str) -> None:
+    if not name:
+        raise PlanError("Name the function.")
+    if name.lower() in (
+        row["function"].lower() for row in plans.collect(session.sql("SHOW SYSTEM FUNCTIONS"))
+    ):
+        raise PlanError(
+            f"Spark has a built-in function called {name!r}, and would call that instead of the model. "
+            f"Choose another name, such as 'my_{name}'."
+        )
 
 
 def _listed_in(session: SparkSession) -> set[str]:

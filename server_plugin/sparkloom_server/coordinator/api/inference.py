@@ -41,10 +41,6 @@ class InferenceHandlers:
         self._snapshots = snapshots
         self._udfs = udfs
 
-    def function(self, request: Request, call: ModelCall) -> Reply:
-        udf = self._udfs.for_call(request.access.tenant, request.access.usable_model(call.model), call)
-        return Reply(function=udf.SerializeToString())
-
     def call(self, request: Request, call: ModelCall) -> bytes:
         record = request.access.usable_model(call.model)
         if not call.arguments:

@@ -32,15 +32,13 @@ REST = {
     "Command.check_cluster": {},
     **{f"Query.{kind}": {} for kind in ("server", "outcome", "job", "history", "model", "read_file")},
     **{f"Query.{kind}": {"all_tenants": True} for kind in ("jobs", "models")},
-    **{
-        f"Query.{kind}": {}
-        for kind in ("evaluate", "function", "watch_job", "examples", "progress", "upload")
-    },
+    **{f"Query.{kind}": {} for kind in ("evaluate", "watch_job", "examples", "progress", "upload")},
     "Call.call": {"arguments": [COLUMN]},
     "Command.evaluate_dataset": {},
     "Command.score": {},
     "Command.set_alias": {"alias": "live"},
     "Command.create_function": {"name": "mine"},
+    "Command.register_model": {"name": "in_session"},
     "Query.log": {},
     "Query.spread": {},
     **{f"Query.{kind}": {} for kind in ("aliases", "functions", "usage")},
