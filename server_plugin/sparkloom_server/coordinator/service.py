@@ -16,6 +16,7 @@ import prometheus_client
 from sparkloom_protos.errors import NotAllowedError, SetupError, SparkloomError, StoreError, UnreachableError
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.envelopes import Api
+from sparkloom_server.coordinator.confinement.data_types import open_no_foreign_classes
 from sparkloom_server.coordinator.failures import unexpected
 from sparkloom_server.coordinator.ops import logs, metrics
 from sparkloom_server.coordinator.spark.cluster import Cluster
@@ -43,6 +44,7 @@ class Service:
 
         The ledger of sessions must last as long as Spark does. By default it is kept in the store.
         """
+        open_no_foreign_classes()
         self._cluster = cluster
         self._on_start = on_start
         self._ledger = ledger

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import Descriptor
 from pyspark.sql.connect import proto
 
 from sparkloom_protos.errors import PlanError
+from sparkloom_server.coordinator.spark.plan_limits import MOST_BYTES_OPENED, TOO_DEEP, decompressed
 from sparkloom_server.gateway.wire import last, merged, opened
 
 _MARK = "/sparkloom.v1."
@@ -19,11 +20,8 @@ _ENVELOPES_IN = {
     "spark.connect.Relation": ("Query", "StockRelation", "LabelledRelation"),
     "spark.connect.Expression": ("Call",),
 }
-# Spark's own default limits.
+# Spark's own default limit.
 DEEPEST_PLAN = 1024
-_LARGEST_PLAN = 512 << 20
-# Each level on the way to an envelope holds a copy of all that is below it.
-_MOST_BYTES_OPENED = 4 * _LARGEST_PLAN
 
 
 class Rewriter:
@@ -51,8 +49,8 @@ class Rewriter:
         if _MARK.encode() not in data and not _may_be_compressed(descriptor):
             return data
         self._bytes_opened += len(data)
-        if depth > DEEPEST_PLAN or self._bytes_opened > _MOST_BYTES_OPENED:
-            raise PlanError("The plan is too deeply nested. Save a part of it with localCheckpoint().")
+        if depth > DEEPEST_PLAN or self._bytes_opened > MOST_BYTES_OPENED:
+            raise PlanError(TOO_DEEP)
         message, stock = opened(descriptor, data), b""
         name, payload = _envelope(descriptor, message)
         if name and name != "Command":
@@ -77,11 +75,9 @@ class Rewriter:
     def _rewrite_compressed(self, data: bytes, depth: int) -> bytes:
         compressed = proto.Plan.CompressedOperation.FromString(data)
         try:
-            plain = pa.CompressedInputStream(pa.BufferReader(compressed.data), "zstd").read(_LARGEST_PLAN + 1)
+            plain = decompressed(compressed.data)
         except OSError:
             return data  # The upstream says what is wrong with it.
-        if len(plain) > _LARGEST_PLAN:
-            raise PlanError(f"The plan has over {_LARGEST_PLAN >> 20} MiB once it is decompressed.")
         if _MARK.encode() not in plain:
             return data
         kind = proto.Command if compressed.op_type == compressed.OP_TYPE_COMMAND else proto.Relation

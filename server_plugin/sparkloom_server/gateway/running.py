@@ -49,7 +49,7 @@ def run(
     probe.first_look()
     started: SimpleQueue[SparkloomError | None] = SimpleQueue()
     service = Service(cluster, started.put)
-    sessions = CallerSessions(upstream, forces_pool=config.authenticates)
+    sessions = CallerSessions(upstream, config)
     proxy = Proxy(upstream, service.answer, sessions, workload)
     # The coordinator's calls have threads of their own, since clients' calls wait for them.
     private, own_port = listen(proxy.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")

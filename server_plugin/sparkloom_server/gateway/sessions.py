@@ -11,10 +11,17 @@ import grpc
 from cachetools import LRUCache
 from pyspark.sql.connect import proto
 
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator.confinement.data_types import OWN_CLASSES
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.gateway.upstream import Upstream
 
 _POOL = "spark.scheduler.pool"
+# Or else Spark makes an object of any user-defined type that a file's footer names.
+_NO_CLASSES = {
+    "spark.sql.udt.allowCreatingUDTFromString": "false",
+    "spark.sql.udt.allowedDynamicUDTClasses": ",".join(sorted(OWN_CLASSES)),
+}
 _TOUCH_SECONDS = 2
 _TIMEOUT_SECONDS = 10
 
@@ -22,9 +29,9 @@ _TIMEOUT_SECONDS = 10
 class CallerSessions:
     """Polls never reach the upstream, which would otherwise take the session of a waiting client for idle."""
 
-    def __init__(self, upstream: Upstream, *, forces_pool: bool) -> None:
+    def __init__(self, upstream: Upstream, config: Config) -> None:
         self._upstream = upstream
-        self._forces_pool = forces_pool
+        self._config = config
         self._known: LRUCache[Caller, tuple[str, float]] = LRUCache(10_000)
         self._lock = threading.Lock()
 
@@ -39,9 +46,11 @@ class CallerSessions:
             found = self._configure(caller, get_option={"keys": [_POOL]})
             server_id = found.server_side_session_id
             pool, wanted = "".join(pair.value for pair in found.pairs), f"sparkloom-{caller.user}"
-            if pool != wanted and (self._forces_pool or not pool):
+            if pool != wanted and (self._config.authenticates or not pool):
+                settings = {_POOL: wanted} | (_NO_CLASSES if caller.is_confined(self._config) else {})
+                pairs = [{"key": key, "value": value} for key, value in settings.items()]
                 with suppress(grpc.RpcError):  # Managed services forbid most settings.
-                    self._configure(caller, set={"pairs": [{"key": _POOL, "value": wanted}]})
+                    self._configure(caller, set={"pairs": pairs})
         except grpc.RpcError as error:
             # Jobs can be listed and cancelled while the upstream is down.
             if "INVALID_HANDLE" in error.details():

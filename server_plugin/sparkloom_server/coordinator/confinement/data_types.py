@@ -5,9 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
-# Spark ML's vectors and matrices, by their JVM class and their Python class.
-_OWN = {
-    (f"org.apache.spark.{package}.linalg.{name}", f"pyspark.{package}.linalg.{name}")
+from pyspark.sql.types import DataType, UserDefinedType
+
+from sparkloom_protos.errors import PlanError
+
+# Spark ML's vectors and matrices, from their JVM class to their Python class.
+OWN_CLASSES = {
+    f"org.apache.spark.{package}.linalg.{name}": f"pyspark.{package}.linalg.{name}"
     for package in ("ml", "mllib")
     for name in ("VectorUDT", "MatrixUDT")
 }
@@ -15,7 +19,7 @@ _OWN = {
 
 def foreign_class(jvm_class: str, python_class: str, pickled: str) -> str:
     """Its name, unless it is one of Spark's own."""
-    if not pickled and any(jvm_class == jvm and python_class in ("", python) for jvm, python in _OWN):
+    if not pickled and jvm_class in OWN_CLASSES and python_class in ("", OWN_CLASSES[jvm_class]):
         return ""
     return jvm_class or python_class or "without a name"
 
@@ -36,3 +40,20 @@ def class_in(text: str) -> str:
         # Spark's parser takes some JSON that Python's does not.
         return "that this malformed JSON may name" if "{" in text.lstrip()[:2] else ""
     return next(filter(None, found), "")
+
+
+class _Unopened(UserDefinedType):
+    @classmethod
+    def sqlType(cls) -> DataType:
+        raise PlanError("A model cannot read a column of a user-defined type. Select plain values from it.")
+
+
+def open_no_foreign_classes() -> None:
+    """pyspark imports or unpickles the class that a schema names, and a file's footer can name any."""
+    open_class = UserDefinedType.fromJson
+
+    def from_json(described: dict[str, Any]) -> UserDefinedType:
+        is_own = described.get("pyClass") in OWN_CLASSES.values()
+        return open_class({"pyClass": described["pyClass"]}) if is_own else _Unopened()
+
+    UserDefinedType.fromJson = from_json

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import threading
 from functools import partial
 
+from cachetools import LRUCache
+
+from sparkloom_protos.errors import NotAllowedError
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.confinement import sql
 from sparkloom_server.coordinator.confinement.installed import Installed
 from sparkloom_server.coordinator.confinement.paths import Paths
 from sparkloom_server.coordinator.confinement.requests import RequestCheck
 from sparkloom_server.coordinator.confinement.rules import Confinement
+from sparkloom_server.coordinator.confinement.uploads import Upload
+from sparkloom_server.coordinator.ops import logs
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.tenancy.roots import Roots
+
+# They follow each query, and hold only its ids.
+_HARMLESS = ("ReattachExecute", "ReleaseExecute")
 
 
 class Guard:
@@ -24,13 +33,17 @@ class Guard:
         self._sessions = sessions
         self._outputs = outputs
         self._installed = Installed(sessions, "")
+        self._uploads: LRUCache[str, Upload] = LRUCache(256)
+        self._lock = threading.Lock()
 
     def confinement(self, caller: Caller) -> Confinement:
         # A gateway's upstream may be upgraded under it.
         if self._installed.version != self._cluster.spark_version:
             self._installed = Installed(self._sessions, self._cluster.spark_version)
         roots = Roots(self._config.for_tenant(caller.user))
-        paths = Paths(roots, self._installed, partial(self._outputs.claim, caller.user))
+        paths = Paths(
+            roots, self._installed, partial(self._outputs.claim, caller.user), self._cluster.has_plugin
+        )
         return Confinement(caller, self._installed, paths)
 
     def check_request(self, caller: Caller, payload: bytes) -> bytes:
@@ -39,9 +52,23 @@ class Guard:
         The answer is not empty if any request of that method would pass.
         """
         head, _, request = payload.partition(b"\n")
-        method, _ = head.decode().split()
+        method, call_id = head.decode().split()
         confinement = self.confinement(caller)
         # With the plugin, the shim checks SQL and tables as Spark parses and resolves them.
         more = {} if self._cluster.has_plugin else sql.checks(confinement, self._sessions)
-        RequestCheck(confinement, more).run(method, request)
-        return b""
+        if method == "AddArtifacts":
+            with self._lock:
+                upload = self._uploads.setdefault(call_id, Upload(confinement))
+            more = {"AddArtifactsRequest": upload.check}
+        try:
+            RequestCheck(confinement, more).run(method, request)
+        except NotAllowedError as refusal:
+            logs.audit(
+                "spark_call",
+                tenant=caller.user,
+                person=caller.person,
+                outcome="NotAllowedError",
+                reason=str(refusal),
+            )
+            raise
+        return b"always" if method in _HARMLESS else b""

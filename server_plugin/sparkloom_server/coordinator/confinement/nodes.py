@@ -20,8 +20,8 @@ class Node:
     """Reads as the message would: `node.data_source.paths`. A map is a dict, and a message a Node."""
 
     def __init__(self, descriptor: Descriptor, data: bytes) -> None:
-        self.descriptor = descriptor
-        shallow, self._fields, singular = _layout(descriptor)
+        self.descriptor, self.size = descriptor, len(data)
+        shallow, self._fields, singular, self.is_map_entry = _layout(descriptor)
         self._message = shallow.FromString(data)
         self.present = {field.name: values for field, values in self._message.ListFields()}
         # Parsers merge or replace what is given twice, and a check must see what Spark will.
@@ -57,7 +57,7 @@ def _is_repeated(field: FieldDescriptor) -> bool:
 
 
 @cache
-def _layout(descriptor: Descriptor) -> tuple[Any, dict[str, Any], dict[str, str]]:
+def _layout(descriptor: Descriptor) -> tuple[Any, dict[str, Any], dict[str, str], bool]:
     """A class in which each field is a list, the real fields, and the place of each that has one value."""
     file = descriptor_pb2.FileDescriptorProto(name="node.proto", syntax="proto3")
     message, singular = file.message_type.add(name="Node"), {}
@@ -69,4 +69,4 @@ def _layout(descriptor: Descriptor) -> tuple[Any, dict[str, Any], dict[str, str]
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     shallow = message_factory.GetMessageClass(pool.FindMessageTypeByName("Node"))
-    return shallow, dict(descriptor.fields_by_name), singular
+    return shallow, dict(descriptor.fields_by_name), singular, descriptor.GetOptions().map_entry

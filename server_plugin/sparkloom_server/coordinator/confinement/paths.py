@@ -12,12 +12,14 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from sparkloom_protos.errors import NotAllowedError
+from sparkloom_server.coordinator.confinement import stream_logs
 from sparkloom_server.coordinator.confinement.installed import Installed
 from sparkloom_server.coordinator.tenancy.roots import LOCAL, Location, Roots
 
 # To Hadoop, '?', '#' and '%' are part of the path.
 _PATH = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/]*))?(/.*)?", re.DOTALL)
 _FROM_FIRST_PATTERN = re.compile(r"[^/]*[*?\[{].*", re.DOTALL)
+_PLAIN_NAME = re.compile(r"[^{}\\]*(?:\{[^{}\\]*\}[^{}\\]*)*")
 _LONGEST_PATH = 4096
 
 
@@ -26,10 +28,20 @@ class Paths:
     roots: Roots
     installed: Installed
     claim: Callable[[Location], None]
+    # The shim sees which files a plan reads. A gateway must look at a stream's logs itself.
+    has_plugin: bool = True
 
-    def read(self, path: str) -> None:
+    def read(self, path: str, *, alone: bool = True) -> None:
+        """Spark heeds a stream's log of its output only if the folder is the one path of a read."""
         for location in self._allowed(path, writing=False):
             self._follow_links(location, writing=False)
+            if alone:
+                self._follow_log(location, "_spark_metadata")
+
+    def resume(self, checkpoint: str) -> None:
+        """A stream reads again the files that its checkpoint lists."""
+        for location in self._allowed(checkpoint, writing=True):
+            self._follow_log(location, "sources")
 
     def write(self, path: str) -> None:
         locations = self._allowed(path, writing=True)
@@ -70,11 +82,10 @@ class Paths:
             )
         file_system = self._file_system((parts[1] or "").lower(), parts[2] or "")
         for path in (parts[3] or "/", unquote(parts[3] or "/")):
-            # Hadoop expands braces with a slash in them into new paths, and removes backslashes.
-            if ".." in path.split("/") or "\\" in path or not _braces_stay_in_a_name(path):
+            if not _is_plain(path):
                 raise NotAllowedError(
-                    f"{text[:300]} may not hold '..', a backslash, or a '/' in braces. Name a plain path "
-                    "under a root in spark.sparkloom.allowedRoots."
+                    f"{text[:300]} may not hold '..', '${{', a backslash, or a '/' in braces. Name a plain "
+                    "path under a root in spark.sparkloom.allowedRoots."
                 )
             folder = path if writing else _FROM_FIRST_PATTERN.sub("", path)
             resolve = os.path.realpath if file_system == LOCAL else posixpath.normpath
@@ -86,6 +97,16 @@ class Paths:
             if scheme in ("", usual_scheme):
                 scheme, authority = usual_scheme, authority or usual_authority.strip("/")
         return f"{'s3' if scheme == 's3a' else scheme}://{authority}"
+
+    def _follow_log(self, folder: Location, name: str) -> None:
+        if folder.file_system != LOCAL and self.has_plugin:
+            return
+        for path in stream_logs.folders_named_in(folder, name):
+            if not self.allows(path, writing=False):
+                raise NotAllowedError(
+                    f"The log {folder.path}/{name} names a file that is not under a root in "
+                    "spark.sparkloom.allowedRoots or readableRoots."
+                )
 
     def _follow_links(self, start: Location, *, writing: bool) -> None:
         """Spark follows the links that it finds in a local folder."""
@@ -115,5 +136,8 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         raise NotAllowedError(f"{folder} cannot be checked for links: {error.strerror}.") from None
 
 
-def _braces_stay_in_a_name(path: str) -> bool:
-    return all(re.fullmatch(r"[^{}]*(?:\{[^{}]*\}[^{}]*)*", name) for name in path.split("/"))
+def _is_plain(path: str) -> bool:
+    """Hadoop makes new paths of braces with a slash in them, drops backslashes, and fills in ${option}."""
+    return "${" not in path and all(
+        name.strip() != ".." and _PLAIN_NAME.fullmatch(name) for name in path.split("/")
+    )

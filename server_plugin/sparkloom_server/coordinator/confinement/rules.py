@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from sparkloom_protos.errors import NotAllowedError
 from sparkloom_server.config import PREFIX
-from sparkloom_server.coordinator.confinement import data_types, functions, settings, sources
+from sparkloom_server.coordinator.confinement import data_types, lists, settings
 from sparkloom_server.coordinator.confinement.installed import Installed
 from sparkloom_server.coordinator.confinement.paths import Paths
 from sparkloom_server.coordinator.tenancy.identity import Caller
 
+# A string or a map of strings that is written out, and None for any other expression. A call of a
+# schema_of_ function counts as "", since it gives DDL.
+Argument = str | Mapping[str, str] | None
+
 _LONGEST_SHOWN = 300
+# It sets what input_file_name() gives in one task. `transform` needs it after a shuffle.
+_RESTORES_FILE = ["java_method", "org.apache.spark.rdd.InputFileBlockHolder", "set"]
 
 
 @dataclass(frozen=True)
@@ -48,15 +55,50 @@ class Confinement:
 
     def source(self, name: str, options: Mapping[str, str], writing: bool = False) -> None:
         """A format, which is empty for the default one, and its options, with any paths among them."""
-        sources.check(self, name or self.installed.default_source, options, writing=writing)
+        name = name or self.installed.default_source
+        if name.lower() not in lists.names("sources", "allowed"):
+            way_out = "Use a format of files, or a table of a catalog that the operator added."
+            raise self.refusal(f"The data source {name}", way_out)
+        self.options(options, writing)
 
     def options(self, options: Mapping[str, str], writing: bool = False) -> None:
-        """Those that are given with a table's name."""
-        sources.check_options(self, options, writing=writing)
+        """Spark copies options into Hadoop's settings, so each must be listed."""
+        reach = self.write if writing else self.read
+        paths: list[tuple[Callable[[str], None], str]] = []
+        for name, value in options.items():
+            # Java and Python differ on the case of other letters.
+            match name.lower() if name.isascii() else "":
+                case "path":
+                    paths.append((reach, value))
+                case "paths":
+                    paths += [(reach, each) for each in _strings_in(value)]
+                case "basepath":
+                    paths.append((self.read, value))
+                case "checkpointlocation":
+                    paths += [(self.write, value), (self.paths.resume, value)]
+                # Spark takes any other value for a class.
+                case "compression" | "codec" if value.lower() in lists.names("sources", "codecs"):
+                    pass
+                case key if key not in lists.names("sources", "options"):
+                    raise self.refusal(f"The option {name}")
+        # Last, since a write claims its folder.
+        for use, path in paths:
+            use(path)
 
-    def function(self, name: str, arguments: Sequence[functions.Argument]) -> None:
+    def function(self, name: str, arguments: Sequence[Argument]) -> None:
         """Any call. It passes if `name` is no function of Spark's own."""
-        functions.check(self, name, arguments)
+        name = name.lower()
+        if name in lists.names("functions", "allowed") or [name, *arguments[:2]] == _RESTORES_FILE:
+            return
+        if name in lists.names("functions", "with_schema"):
+            if len(arguments) < 2 or not isinstance(arguments[1], str):
+                raise self.refusal(f"{name} with a schema that is computed", "Write the schema as a string.")
+            self.data_type(arguments[1])
+            self._options_of_call(name, arguments[2:])
+        elif name in lists.names("functions", "with_options"):
+            self._options_of_call(name, arguments[1:])
+        elif name in lists.names("functions", "refused") or name in self.installed.functions:
+            raise self.refusal(f"The function {name}")
 
     def data_type(self, text: str) -> None:
         """A type or a schema, as JSON or DDL."""
@@ -71,3 +113,20 @@ class Confinement:
         """With None, it is unset."""
         if not settings.may_set(key, value):
             raise self.refusal(f"Changing the setting {key}")
+
+    def _options_of_call(self, name: str, arguments: Sequence[Argument]) -> None:
+        for options in arguments:
+            if not isinstance(options, Mapping):
+                raise self.refusal(
+                    f"{name} with options that are computed", "Write them as map('key', 'value')."
+                )
+            self.options(options)
+
+
+def _strings_in(array: str) -> list[str]:
+    """One empty string, which is no path, if it is not a JSON array."""
+    try:
+        values = json.loads(array)
+    except (ValueError, RecursionError):
+        return [""]
+    return list(map(str, values)) if isinstance(values, list) else [""]

@@ -9,7 +9,7 @@ import re
 from fnmatch import translate
 from functools import cache
 
-from sparkloom_server.coordinator.confinement import lists, sources
+from sparkloom_server.coordinator.confinement import lists
 
 
 def may_get(key: str) -> bool:
@@ -21,7 +21,7 @@ def may_set(key: str, value: str | None) -> bool:
     if value is not None and "${" in value:
         return False
     if _listed("codecs", key):
-        return value is None or sources.is_codec(value)
+        return value is None or value.lower() in lists.names("sources", "codecs")
     return _listed("changeable", key)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -66,7 +67,7 @@ class Roots:
 
     def find(self, wanted: Location, *, writing: bool, guarded: bool = True) -> Location | None:
         """`wanted` with its root's options. If `guarded`, no root holds the server's files."""
-        if guarded and self._is_the_servers(wanted):
+        if guarded and any(each.overlaps(wanted) for each in self._servers_own):
             return None
         for root in map(Location.of, self.writable if writing else self.readable):
             if root.holds(wanted) and wanted.query in ("", root.query):
@@ -81,10 +82,11 @@ class Roots:
         settings = f"{PREFIX}allowedRoots" if writing else f"{PREFIX}allowedRoots or readableRoots"
         return f"{shown} is not under a root in {settings}. Ask the operator to add it."
 
-    def _is_the_servers(self, wanted: Location) -> bool:
+    @cached_property
+    def _servers_own(self) -> list[Location]:
         config = self._config
         own = filter(None, (config.store, config.proxy_secret_file, config.audit_log, str(cache_root())))
-        return any(Location.of(each).overlaps(wanted) for each in own)
+        return list(map(Location.of, own))
 
 
 def _listed(roots: str) -> list[str]:

@@ -12,3 +12,9 @@ import tomllib
 @cache
 def load(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def names(name: str, group: str) -> frozenset[str]:
+    """In lower case, for kinds of name whose case Spark ignores."""
+    return frozenset(load(name)[group].lower().split())
