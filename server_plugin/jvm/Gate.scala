@@ -9,9 +9,11 @@ import scala.util.control.NonFatal
 
 import org.apache.spark.connect.proto
 import org.apache.spark.sql.connect.service.{SessionHolder, SparkConnectService}
+import org.sparkproject.connect.google_protos.rpc
 import org.sparkproject.connect.grpc.{Metadata, ServerCall, ServerCallHandler, ServerInterceptor, Status}
 import org.sparkproject.connect.grpc.ForwardingServerCallListener.SimpleForwardingServerCallListener
-import org.sparkproject.connect.protobuf.Message
+import org.sparkproject.connect.grpc.protobuf.StatusProto
+import org.sparkproject.connect.protobuf.{Any => AnyMessage, Message}
 
 /** Every Connect call passes here, Spark's own too, and goes on only as the tenant that it proves to be. */
 class Gate extends ServerInterceptor {
@@ -39,8 +41,13 @@ private object Gate {
 
   def fail(call: ServerCall[_, _], ifRefused: Status, error: Throwable): Unit = {
     val text = String.valueOf(error.getMessage)
-    val status = if (text.startsWith("[sparkloom:NotAllowedError]")) ifRefused else Status.INTERNAL
-    call.close(status.withDescription(text.take(LongestMessage)), new Metadata)
+    val code = (if (text.startsWith("[sparkloom:NotAllowedError]")) ifRefused else Status.INTERNAL).getCode
+    // In the form of Spark's own errors, which a stock client shows as plain text.
+    val info = rpc.ErrorInfo.newBuilder().setReason(error.getClass.getSimpleName).setDomain("sparkloom").build()
+    val message = new String(text.getBytes(UTF_8).take(LongestMessage), UTF_8)
+    val status = rpc.Status.newBuilder().setCode(code.value).setMessage(message).addDetails(AnyMessage.pack(info))
+    val failure = StatusProto.toStatusRuntimeException(status.build())
+    call.close(failure.getStatus, failure.getTrailers)
   }
 }
 
@@ -92,25 +99,21 @@ private class GatedCall[Request, Response](
     request
   }
 
+  /** If the session cannot be had, Spark's own handler says why. */
   private def prepared[Plan <: Message](request: Plan, user: proto.UserContext, sessionId: String): Plan =
-    Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None)).fold(_ => request, { holder =>
-      identity match {
-        case tenant: Tenant => Tenant.mark(holder.session, tenant)
-        // The caller's session has ended, and this one, made in its place, would confine nobody.
-        case OwnCoordinator if Identity.isRequired && user.getUserId != Identity.OwnUser && Tenant.of(holder.session).isEmpty =>
-          throw Coordinator.failure("UnreachableError", "The Spark session has ended. Connect again.")
-        case _ =>
-      }
-      if (identity == OwnCoordinator) request
-      else {
-        Confinement.of(holder.session).foreach(_.install(holder.session))
-        InputFiles.install(holder)
-        Functions.prepare(request, holder)
-      }
-    })
+    Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None)).toOption match {
+      case Some(holder) =>
+        identity.enter(holder)
+        if (identity == OwnCoordinator) request
+        else {
+          Confinement.of(holder.session).foreach(_.install(holder.session))
+          InputFiles.install(holder)
+          Functions.prepare(request, holder)
+        }
+      case None => request
+    }
 
   private def execute(request: proto.ExecutePlanRequest): Unit = {
-    // If the session cannot be had, Spark's own handler says why.
     Try(sessionOf(request)).foreach { session =>
       Workload.choosePool(session, forced = identity.isInstanceOf[Tenant])
       Daemons.watch(session)

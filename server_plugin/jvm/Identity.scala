@@ -15,12 +15,16 @@ import org.json4s.jackson.{JsonMethods, Serialization}
 import org.apache.spark.{SparkConf, SparkEnv}
 import org.apache.spark.connect.proto
 import org.apache.spark.sql.SparkSession
+import org.apache.spark.sql.connect.service.SessionHolder
 import org.sparkproject.connect.grpc.Metadata
 import org.sparkproject.connect.protobuf.Message
 
 /** Who makes a call, and so which user_id its requests may carry. */
 private sealed trait Identity {
   protected def userFor(claimed: String): String
+
+  /** Called before a plan runs in the session. */
+  def enter(holder: SessionHolder): Unit = ()
 
   def bind(request: Message): Message =
     Option(request.getDescriptorForType.findFieldByName("user_context")).fold(request) { field =>
@@ -34,6 +38,12 @@ private sealed trait Identity {
 /** It reads a caller's data in the caller's session, so it may be any user. */
 private object OwnCoordinator extends Identity {
   protected def userFor(claimed: String): String = claimed
+
+  // A session that is made anew, in place of the caller's, would confine nobody.
+  override def enter(holder: SessionHolder): Unit =
+    if (Identity.isRequired && holder.userId != Identity.OwnUser && Tenant.of(holder.session).isEmpty) {
+      throw Coordinator.failure("UnreachableError", "The Spark session has ended. Connect again.")
+    }
 }
 
 private object Unchecked extends Identity {
@@ -45,6 +55,8 @@ private object Unchecked extends Identity {
 private case class Tenant(name: String, person: String, role: String, confined: Boolean) extends Identity {
   def caller(sessionId: String): Map[String, String] =
     Map("user" -> name, "session" -> sessionId, "person" -> person, "role" -> role)
+
+  override def enter(holder: SessionHolder): Unit = Tenant.mark(holder.session, this)
 
   protected def userFor(claimed: String): String =
     if (claimed.isEmpty || claimed == name) name
@@ -68,11 +80,13 @@ private object Tenant {
 
   def of(session: SparkSession): Option[Tenant] = session.conf.getOption(Mark).map(parse)
 
-  def mark(session: SparkSession, tenant: Tenant): Unit = session.synchronized {
+  private def mark(session: SparkSession, tenant: Tenant): Unit = session.synchronized {
     of(session) match {
-      case None => session.conf.set(Mark, Serialization.write(tenant.productElementNames.zip(tenant.productIterator).toMap))
+      case None =>
+        session.conf.set(Mark, Serialization.write(tenant.productElementNames.zip(tenant.productIterator).toMap))
       case Some(opener) if opener == tenant =>
-      case _ => throw Coordinator.failure("NotAllowedError", "The session is another person's or role's. Open a new one.")
+      case _ =>
+        throw Coordinator.failure("NotAllowedError", "The session is another person's or role's. Open a new one.")
     }
   }
 }

@@ -17,8 +17,9 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.gateway.upstream import Upstream
 
 _POOL = "spark.scheduler.pool"
-# Or else Spark makes an object of any user-defined type that a file's footer names.
-_NO_CLASSES = {
+_WHEN_CONFINED = {
+    "spark.sql.connect.serverStacktrace.enabled": "false",
+    # Or else Spark makes an object of any user-defined type that a file's footer names.
     "spark.sql.udt.allowCreatingUDTFromString": "false",
     "spark.sql.udt.allowedDynamicUDTClasses": ",".join(sorted(OWN_CLASSES)),
 }
@@ -47,7 +48,7 @@ class CallerSessions:
             server_id = found.server_side_session_id
             pool, wanted = "".join(pair.value for pair in found.pairs), f"sparkloom-{caller.user}"
             if pool != wanted and (self._config.authenticates or not pool):
-                settings = {_POOL: wanted} | (_NO_CLASSES if caller.is_confined(self._config) else {})
+                settings = {_POOL: wanted} | (_WHEN_CONFINED if caller.is_confined(self._config) else {})
                 pairs = [{"key": key, "value": value} for key, value in settings.items()]
                 with suppress(grpc.RpcError):  # Managed services forbid most settings.
                     self._configure(caller, set={"pairs": pairs})
