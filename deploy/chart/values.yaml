@@ -42,6 +42,13 @@ service:
   type: ClusterIP
   port: 15002
 
+# Leaves only the clients' port open to other pods.
+networkPolicy:
+  enabled: true
+  # Who may also read /metrics, which names the tenants, and Spark's UI if it is on. A list of a policy's peers:
+  #   - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  operators: []
+
 # For a cloud's workload identity, which can stand in for the store's keys.
 serviceAccountAnnotations: {}
 

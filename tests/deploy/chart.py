@@ -87,6 +87,9 @@ def test_a_server_trains_on_its_own_pods_and_its_store_outlives_it(cluster):
         assert labels_for(cluster, url, tiny_encoder()) == list(LABELS)
         first = node.pods("--selector=spark-role=executor")
         assert [pod["spec"]["serviceAccountName"] for pod in first] == ["loom-executor"] * 2
+        policy = cluster.get("networkpolicy", "loom-executor", "--namespace=server")["spec"]
+        guarded = policy["podSelector"]["matchLabels"].items()
+        assert all(guarded <= pod["metadata"]["labels"].items() for pod in first)
         assert not any("projected" in volume for pod in first for volume in pod["spec"]["volumes"])
 
         cluster.run("kubectl", "scale", "deployment/loom", "--replicas=0", "--namespace=server")

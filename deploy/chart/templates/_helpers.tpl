@@ -8,6 +8,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: {{ .Values.mode }}
 {{- end }}
 
+{{/* Not the Deployment's labels, or its Service would send clients to executors. */}}
+{{- define "sparkloom.executorLabels" -}}
+sparkloom-executor-of: {{ .Release.Name | quote }}
+{{- end }}
+
 {{- define "sparkloom.isServer" -}}
 {{- if eq .Values.mode "server" }}true
 {{- else if ne .Values.mode "gateway" }}{{ fail "mode must be server or gateway." }}

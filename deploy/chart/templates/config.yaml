@@ -20,8 +20,10 @@ data:
     spark.executor.memoryOverhead={{ .Values.executors.memoryOverhead }}
     spark.python.daemon.module=sparkloom_server.executor.daemon
     spark.authenticate=true
+    {{- if not (index .Values.conf "spark.ui.filters") }}
     # The UI asks for no token, and other pods could reach it.
     spark.ui.enabled=false
+    {{- end }}
     # With these, Spark needs no right but to pods.
     spark.kubernetes.executor.disableConfigMap=true
     spark.kubernetes.driver.service.deleteOnTermination=false
@@ -35,6 +37,8 @@ data:
   executor.yaml: |
     apiVersion: v1
     kind: Pod
+    metadata:
+      labels: {{- include "sparkloom.executorLabels" . | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}-executor
       {{- include "sparkloom.pod" . | nindent 6 }}

@@ -12,6 +12,7 @@ from sparkloom_protos.errors import SetupError
 from sparkloom_protos.places import is_loopback
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.executor.device import host_gpus
+from sparkloom_server.launch.ports import closed_ports
 from sparkloom_server.launch.shim import shim_jar, spark_home
 from sparkloom_server.store.store import normalise_uri
 
@@ -47,8 +48,7 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         threads = (os.cpu_count() or 1) if cores[1] == "*" else int(cores[1])
         defaults["spark.task.cpus"] = str(max(1, threads // gpus))
     if config.authenticates:
-        # The UI knows nothing of tenants.
-        defaults["spark.ui.killEnabled"] = "false"
+        defaults |= closed_ports(master, {**usual, **given})
     # Spark reads the rest of that file itself, so the secrets in it are not copied.
     kept = {key: value for key, value in usual.items() if key in defaults or key.startswith(PREFIX)}
     properties = {**defaults, **kept, **given, f"{PREFIX}store": normalise_uri(config.store)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import secrets
+import stat
 import subprocess
 import sys
 import threading
@@ -17,12 +18,14 @@ from sparkloom_protos.errors import SetupError, SparkloomError, from_wire, to_wi
 from sparkloom_server.config import Config
 from sparkloom_server.launch import options
 from sparkloom_server.launch.clients import Clients
+from sparkloom_server.launch.ports import SECRET
 from sparkloom_server.launch.properties import (
     ADDRESS,
     PORT,
     STOCK_TOKEN_VARIABLE,
     as_file,
     compose,
+    spark_defaults,
 )
 from sparkloom_server.launch.scratch import scratch_folder
 from sparkloom_server.launch.shim import spark_home
@@ -47,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def serve(arguments: argparse.Namespace) -> int:
     if arguments.print_conf:
-        print(as_file(compose(_given_properties(arguments))), end="")
+        _print_conf(compose(_given_properties(arguments)))
         return 0
     stop = options.stop_signal(arguments)
     if arguments.clients_socket is None:
@@ -86,7 +89,18 @@ def _run(
 
 def _given_properties(arguments: argparse.Namespace) -> dict[str, str]:
     master = {"spark.master": arguments.master} if arguments.master else {}
-    return options.given_properties(arguments) | master
+    given = options.given_properties(arguments) | master
+    on_command_line = any(entry.startswith(f"{SECRET}=") for entry in arguments.conf)
+    if on_command_line and Config.from_spark(spark_defaults() | given).authenticates:
+        raise SetupError(f"Others can read a command line. Put {SECRET} in the file of --config.")
+    return given
+
+
+def _print_conf(properties: Mapping[str, str]) -> None:
+    if SECRET in properties and stat.S_ISREG(mode := os.fstat(sys.stdout.fileno()).st_mode):
+        # The shell has made the file, as a rule for all to read.
+        os.fchmod(sys.stdout.fileno(), stat.S_IMODE(mode) & ~stat.S_IRWXO)
+    print(as_file(properties), end="")
 
 
 def _start_spark(
