@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 
 from sparkloom_protos.errors import DataError, PlanError, StoreError
+from sparkloom_server.coordinator.tenancy.outputs import file_ending
 from sparkloom_server.store.pieces import Piece, Range, joined
 from sparkloom_server.store.store import Store
 
@@ -17,7 +18,7 @@ class Output:
         self.store = Store(uri)
         self.drafts = f"{_DRAFTS}{job_id}"
         self.shown_as = shown_as
-        self._ending = f"-{job_id[:12]}.parquet"
+        self._ending = file_ending(job_id)
 
     def require_empty(self) -> None:
         if self.store.is_file(""):

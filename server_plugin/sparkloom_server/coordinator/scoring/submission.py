@@ -59,7 +59,8 @@ class ScoreSubmitter:
             frame, schema, columns = _columns(rows, plan)
             if plan.overwrite and output.holds_others():
                 refuse_input_in(output, rows)
-            announce(record)
+            with self._outputs.claiming_for_job(access.tenant, output.store.uri):
+                announce(record)
             folder = access.namespace.new_folder(SNAPSHOTS)
             try:
                 table = snapshots.copy_every_row(self._environment, folder, frame, schema)
