@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from torch.nn import functional
 from sparkloom_protos.errors import NoRouteError, SparkloomError
 from sparkloom_server.executor.channel import PATIENCE_SECONDS, Channel
 from sparkloom_server.store import codec
+from sparkloom_server.training import gathering
 from sparkloom_server.training.state.compression import Packed, unpack
 
 T = TypeVar("T")
@@ -43,10 +45,7 @@ class ProcessGroup:
         return ProcessGroup(self.rank // shards, self.size // shards, across), within
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.handle)
-        return values
+        return gathering.all_gather(value, self.handle) if self.size > 1 else [value]
 
     def mean(self, change: torch.Tensor, weights: list[float]) -> torch.Tensor:
         """The weighted mean, computed in `change`."""
@@ -129,9 +128,12 @@ def _rendezvous(channel: Channel, size: int, family: socket.AddressFamily, addre
         server = dist.TCPStore(
             address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        channel.store.write_json(path, (address, port))
+        # Only those who can read the store get the key.
+        gathering.sign_with((key := secrets.token_hex(32)).encode())
+        channel.store.write_json(path, (address, port, key))
         return server
-    host, port = codec.decode(channel.wait_for(path, 0), tuple[str, int])
+    host, port, key = codec.decode(channel.wait_for(path, 0), tuple[str, int, str])
+    gathering.sign_with(key.encode())
     # torch would keep trying a blocked port for the whole timeout.
     socket.create_connection((host, port), _CONNECT_SECONDS).close()
     return dist.TCPStore(host, port, size, False, timeout)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from sparkloom_protos.errors import UnreachableError
 from sparkloom_server.executor.channel import PATIENCE_SECONDS
+from sparkloom_server.training.gathering import all_gather
 
 
 class HostGroup:
@@ -65,18 +66,18 @@ def join_host_group(wanted: bool) -> HostGroup | None:
     """Every worker calls it. None unless all want it, and can reach the first one's local socket."""
     if dist.get_backend() != "gloo":
         return None
-    rank, size, name = dist.get_rank(), dist.get_world_size(), [f"\0sparkloom-{uuid.uuid4().hex}"]
+    rank, size, name = dist.get_rank(), dist.get_world_size(), f"\0sparkloom-{uuid.uuid4().hex}"
     wanted = wanted and sys.platform == "linux" and os.environ.get("SPARKLOOM_SHARED_MEMORY") != "0"
     own = socket.socket(socket.AF_UNIX)
     own.settimeout(PATIENCE_SECONDS)
     if wanted and rank == 0:
-        own.bind(name[0])
+        own.bind(name)
         own.listen(socket.SOMAXCONN)
-    dist.broadcast_object_list(name, 0)
+    name = all_gather(name)[0]
     reached = wanted and rank == 0
     if wanted and rank:
         with suppress(OSError):
-            own.connect(name[0])
+            own.connect(name)
             reached = _is_own_user(own)
     everyone = torch.tensor(int(reached))
     dist.all_reduce(everyone, dist.ReduceOp.MIN)

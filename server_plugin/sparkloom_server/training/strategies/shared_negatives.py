@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sparkloom_server.models.batching import Batch
+from sparkloom_server.training.gathering import all_gather
 from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.objectives.in_batch_negatives import SWAP
 
@@ -27,8 +28,7 @@ def with_swaps(gradients: Gradients, batches: list[Batch], group: dist.ProcessGr
 
     def swap(mine: Any) -> list[Any]:
         began, me = time.perf_counter(), dist.get_rank(group)
-        shares: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(shares, mine, group)
+        shares = all_gather(mine, group)
         gradients.waited_seconds += time.perf_counter() - began
         near = (share for rank, share in enumerate(shares) if rank // circle == me // circle and rank != me)
         return [share for share in near if share is not None]
