@@ -31,7 +31,7 @@ def open_format(store: Store) -> Format:
         store.write_json(_FORMAT_FILE, found, durable=True)
     if found.format_version > FORMAT_VERSION:
         raise SetupError(
-            f"The store {store.uri} has format {found.format_version}, and this release reads up to "
+            f"The store {store.shown} has format {found.format_version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Sparkloom on the server."
         )
     return found
@@ -49,8 +49,8 @@ def require_visible(uri: str, store_id: str) -> None:
         ) from None
     if found is None or found.store_id != store_id:
         raise SetupError(
-            f"An executor cannot see the store {uri}. Set spark.sparkloom.store (sparkloom serve --store) "
-            "to a place that all hosts share, such as s3://bucket/sparkloom."
+            f"An executor cannot see the store {Store(uri).shown}. Set spark.sparkloom.store "
+            "(sparkloom serve --store) to a place that all hosts share, such as s3://bucket/sparkloom."
         )
 
 

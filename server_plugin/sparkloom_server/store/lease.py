@@ -70,7 +70,9 @@ class Lease:
         if holder is not None and holder.token != self._me.token:
             raise self._refusal(holder)
         if holder is None and time.time() - self._renewed_at > _SILENCE_SECONDS:
-            raise SetupError(f"Another Sparkloom server may have used the store {self._store.uri} meanwhile.")
+            raise SetupError(
+                f"Another Sparkloom server may have used the store {self._store.shown} meanwhile."
+            )
 
     def release(self) -> None:
         holder = self._read()
@@ -97,7 +99,7 @@ class Lease:
 
     def _refusal(self, holder: _Holder) -> SetupError:
         return SetupError(
-            f"The store {self._store.uri} is in use by another Sparkloom server (process {holder.pid} on "
+            f"The store {self._store.shown} is in use by another Sparkloom server (process {holder.pid} on "
             f"{holder.host}). Connect to that one, stop it, or choose another store with SPARKLOOM_STORE."
         )
 

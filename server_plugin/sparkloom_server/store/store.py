@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import posixpath
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,8 +57,13 @@ def _open(uri: str) -> tuple[fs.FileSystem, str]:
     try:
         filesystem, root = fs.FileSystem.from_uri(_with_single_puts(uri))
     except (OSError, pa.ArrowException) as error:
-        raise StoreError(f"Cannot open {uri}: {error}") from None
+        raise StoreError(_without_options(f"Cannot open {uri}: {error}")) from None
     return filesystem, root.rstrip("/")
+
+
+def _without_options(text: str) -> str:
+    """A URI's options may hold a credential, such as Azure's signature."""
+    return re.sub(r"\?\S*?(?=[':.]*(\s|$))", "", text)
 
 
 def _with_single_puts(uri: str) -> str:
@@ -72,6 +78,11 @@ class Store:
 
     def __init__(self, uri: str) -> None:
         self.uri = normalise_uri(uri)
+
+    @property
+    def shown(self) -> str:
+        """For messages, which tenants read too."""
+        return _without_options(self.uri)
 
     @property
     def is_local(self) -> bool:
@@ -318,11 +329,11 @@ class Store:
         except FileNotFoundError as error:
             if verb == "read":
                 raise
-            raise StoreError(f"Cannot {verb} {path} in {self.uri}: {error}") from None
+            raise StoreError(f"Cannot {verb} {path} in {self.shown}: {error}") from None
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else str(error)
             raise StoreError(
-                f"Cannot {verb} {path} in {self.uri}: {reason.rstrip('.')}. Check its free space, "
+                f"Cannot {verb} {path} in {self.shown}: {reason.rstrip('.')}. Check its free space, "
                 "its permissions and that it is up."
             ) from None
 

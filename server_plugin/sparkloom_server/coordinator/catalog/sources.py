@@ -17,6 +17,7 @@ from sparkloom_server.config import Config
 from sparkloom_server.coordinator.catalog import hub
 from sparkloom_server.coordinator.catalog.conversions import Conversions
 from sparkloom_server.coordinator.catalog.outline import Outline
+from sparkloom_server.coordinator.catalog.references import check_references
 from sparkloom_server.coordinator.spark.stages import StageLauncher
 from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
@@ -58,9 +59,13 @@ class Sources:
 
     def for_training(self, access: Access, source: models_pb2.ModelSource, options: ModelOptions) -> Base:
         base = self._open(access, source, weights=not options.from_scratch)
-        if not options.HasField("tokenizer"):
-            return base
-        other = self._open(access, options.tokenizer, weights=False).files
+        if options.HasField("tokenizer"):
+            base = self._with_tokenizer(access, base, options.tokenizer)
+        check_references(self._config.for_tenant(access.tenant), access.namespace.store, base.files, options)
+        return base
+
+    def _with_tokenizer(self, access: Access, base: Base, source: models_pb2.ModelSource) -> Base:
+        other = self._open(access, source, weights=False).files
         files = {name: file for name, file in base.files.items() if not _TOKENIZER_FILE.match(name)}
         files |= {name: file for name, file in other.items() if _TOKENIZER_FILE.match(name)}
         if "config.json" in other:
@@ -83,7 +88,7 @@ class Sources:
 
     def import_model(self, access: Access, request: models_pb2.ImportModel) -> ModelRecord:
         namespace, base = access.namespace, self._open(access, request.source, weights=True)
-        model_spec = as_it_is(self._config.for_tenant(access.tenant), namespace.store, base, request.task)
+        model_spec = admitted(self._config.for_tenant(access.tenant), namespace.store, base, request.task)
         # The same files and task get the same id, so that workers' caches serve every script that asks.
         model_id = hashlib.sha256(codec.encode(model_spec)).hexdigest()[:32]
         known = namespace.models.get(model_id)
@@ -133,7 +138,7 @@ class Sources:
         folder = Store(uri := roots.readable_uri(given_uri))
         entries = folder.list("", recursive=True)
         if not entries:
-            raise NotFoundError(f"The driver finds no files in {uri}.")
+            raise NotFoundError(f"The driver finds no files in {folder.shown}.")
 
         def chunks(name: str) -> Iterator[bytes]:
             if folder.is_local:
@@ -157,7 +162,14 @@ def _as_merged(store: Store, model_spec: ModelSpec) -> Outline:
     return replace(outline, sizes=sizes, config=json.dumps({**folder.config, "dtype": "float32"}).encode())
 
 
-def as_it_is(config: Config, store: Store, base: Base, given: tasks_pb2.Task) -> ModelSpec:
+def admitted(config: Config, store: Store, base: Base, given: tasks_pb2.Task) -> ModelSpec:
+    """`as_it_is`, for files that a tenant brings. `config` is that tenant's."""
+    check_references(config, store, base.files)
+    policy.check_model_config(config, ModelSpec(given, base.files).folder(store).config)
+    return as_it_is(store, base, given)
+
+
+def as_it_is(store: Store, base: Base, given: tasks_pb2.Task) -> ModelSpec:
     """The model_spec of a model that is used without training."""
     model_spec = ModelSpec(given, base.files, trust_remote_code=base.trust_remote_code)
     saved = read_saved(folder := model_spec.folder(store))
@@ -166,7 +178,6 @@ def as_it_is(config: Config, store: Store, base: Base, given: tasks_pb2.Task) ->
         message = infer_task(folder.config, folder.names, folder.read_json)
     model_spec = replace(model_spec, task=message)
     task = model_spec.plan(store)
-    policy.check_model_config(config, task.folder.config)
     if not {"config.json", "modules.json"} & base.files.keys() and kind_of(model_spec.task) != "custom_task":
         raise PlanError("The model has no config.json. Save it with save_pretrained.")
     task.settle_pretrained()

@@ -12,7 +12,7 @@ from sparkloom_protos.rules import CHUNK_BYTES, TASK_FILE
 from sparkloom_protos.v1 import models_pb2
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.catalog.sources import Base, Sources, as_it_is
+from sparkloom_server.coordinator.catalog.sources import Base, Sources, admitted, as_it_is
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.namespace import FILES, UPLOADS, Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
@@ -85,7 +85,9 @@ def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.Finis
                     raise DataError(
                         f"{file.name} did not arrive whole, so nothing was stored. Upload it again."
                     )
-        model_spec = as_it_is(config, namespace.store, Base(files, ""), upload.task)
+        model_spec = admitted(
+            config.for_tenant(namespace.owner), namespace.store, Base(files, ""), upload.task
+        )
         record = namespace.publish(ModelRecord(model_id, upload.name, 0, model_spec, "upload", time.time()))
     except (DataError, NotAllowedError, PlanError):
         namespace.store.delete_folder(target)
@@ -110,7 +112,7 @@ def export(
     if wanted.format == "onnx":
         files = conversions.onnx(namespace, record, wanted.precision)
     else:
-        save_again = _files_lack_settings(config, namespace.store, record)
+        save_again = _files_lack_settings(namespace.store, record)
         files = conversions.weights(namespace, record, wanted.precision, save_again=save_again)
     if wanted.format == "mlflow":
         files = conversions.mlflow(namespace, record, files)
@@ -126,7 +128,7 @@ def _listed(files: Files) -> models_pb2.FileList:
     )
 
 
-def _files_lack_settings(config: Config, store: Store, record: ModelRecord) -> bool:
+def _files_lack_settings(store: Store, record: ModelRecord) -> bool:
     """Whether other libraries, given the files as they are stored, would predict otherwise than we do."""
     spec, kind = record.model_spec, kind_of(record.model_spec.task)
     settings, folder = shaping_settings(spec.task), spec.folder(store)
@@ -140,7 +142,7 @@ def _files_lack_settings(config: Config, store: Store, record: ModelRecord) -> b
     if getattr(getattr(spec.task, kind), "chat_template_kwargs", ""):
         return True
     try:
-        plain = as_it_is(config, store, Base(spec.files, ""), Task(**{kind: {}}))
+        plain = as_it_is(store, Base(spec.files, ""), Task(**{kind: {}}))
     except PlanError:
         return bool(settings)
     names = [each.labels and each.labels.names for each in (spec, plain)]

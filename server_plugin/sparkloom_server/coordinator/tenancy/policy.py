@@ -28,7 +28,7 @@ _LOADER_ARGUMENTS = {
     "merges",
     "revision",
 }
-_TRUST = f"Its operator can set {PREFIX}allowUserCode=true, or {PREFIX}tenant.<name>.allowUserCode=true."
+TRUST = f"Its operator can set {PREFIX}allowUserCode=true, or {PREFIX}tenant.<name>.allowUserCode=true."
 
 
 def check_code(config: Config, message: Message) -> None:
@@ -38,7 +38,7 @@ def check_code(config: Config, message: Message) -> None:
         if not isinstance(part, Code):
             continue
         if not config.allow_user_code:
-            raise NotAllowedError(f"This server does not run your code. {_TRUST}")
+            raise NotAllowedError(f"This server does not run your code. {TRUST}")
         if part.HasField("pickled") and part.python_version != PYTHON_VERSION:
             raise PlanError(
                 f"The function was pickled by Python {part.python_version}, and the cluster runs Python "
@@ -61,7 +61,7 @@ def require_remote_code(config: Config) -> None:
         )
     # Anyone can publish a repository.
     if config.confines:
-        raise NotAllowedError(f"This server does not run code from model repositories for you. {_TRUST}")
+        raise NotAllowedError(f"This server does not run code from model repositories for you. {TRUST}")
 
 
 def check_model_options(options: ModelOptions) -> None:
