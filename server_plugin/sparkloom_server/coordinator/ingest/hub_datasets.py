@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -22,6 +23,8 @@ from sparkloom_protos.columns import find_column
 from sparkloom_protos.dataset_tables import class_names, dataset_tables
 from sparkloom_protos.errors import DataError, NotAllowedError, PlanError, SparkloomError
 from sparkloom_protos.v1.training_pb2 import HubDataset
+from sparkloom_server.config import Config
+from sparkloom_server.coordinator.ingest import data_set_cards
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
@@ -30,12 +33,16 @@ from sparkloom_server.training.data.snapshot import ReadBlocks
 
 _MOST_PARTITIONS = 200
 _ARCHIVE = re.compile(r"(zip|tar|gzip|bz2|xz|zstd|lz4)://")
+# The files of other formats, such as HDF5 and Lance, can name further files for their library to open.
+_SELF_CONTAINED = {
+    *("arrow", "parquet", "csv", "json", "text", "xml", "conll", "imagefolder", "audiofolder", "webdataset"),
+}
 _loading = WeakValueDictionary[str, Any]()
 _loading_guard = threading.Lock()
 
 
 def load(
-    roots: Roots,
+    config: Config,
     environment: Environment,
     session: SparkSession,
     source: HubDataset,
@@ -44,14 +51,16 @@ def load(
     optional: Collection[str] = (),
 ) -> tuple[DataFrame, dict[str, list[str]]]:
     """The rows, and the names of each class column's integers. The `optional` columns may be absent."""
-    location, blocks = _location(roots, source.name), []
+    roots, blocks = Roots(config), []
+    location = _location(roots, source.name)
     with (
         tempfile.TemporaryDirectory(prefix="sparkloom-dataset-") as cache,
         leaving_nothing_private(location, source.token),
         _explained(source),
     ):
         check_path = partial(require_own_file, roots, location, cache)
-        dataset = _select(_load_dataset(location, source, cache, check_path), list(columns), optional)
+        loaded = _load_dataset(location, source, cache, check_path, confined=config.confines)
+        dataset = _select(loaded, list(columns), optional)
         if len(dataset) == 0:
             raise DataError(f"The split {source.split!r} of {source.name} has no rows.")
         for table in dataset_tables(dataset, check_path):
@@ -99,6 +108,12 @@ def leaving_nothing_private(location: str, token: str) -> Iterator[None]:
     # One load at a time, so that none reads what another's token fetched, or loses its own files.
     with nullcontext() if Path(location).is_absolute() else turn:
         folder = _downloads(location)
+        mark = folder.with_name(f".private-{folder.name}")
+        if mark.exists():  # The process died during such a load.
+            shutil.rmtree(folder, ignore_errors=True)
+        if token := "" if Path(location).is_absolute() else token:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
         before = set(folder.rglob("*"))
         try:
             yield
@@ -106,23 +121,37 @@ def leaving_nothing_private(location: str, token: str) -> Iterator[None]:
             # Each folder after what it holds.
             for path in sorted(set(folder.rglob("*")) - before, reverse=True) if token else ():
                 (path.rmdir if path.is_dir() else path.unlink)()
+            if mark.exists():
+                mark.unlink()
 
 
 def _downloads(location: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"datasets--{location.replace('/', '--')}"
 
 
-def _load_dataset(location: str, source: HubDataset, cache: str, check_path: Callable[[str], None]) -> Any:
+def _load_dataset(
+    location: str, source: HubDataset, cache: str, check_path: Callable[[str], None], *, confined: bool
+) -> Any:
     import datasets
 
+    revision = source.revision
+    if confined and Path(location).is_absolute():
+        data_set_cards.check_folder(location, check_path)
+    elif confined:
+        revision = data_set_cards.check_on_hub(source)
     datasets.disable_progress_bars()
     builder = datasets.load_dataset_builder(
         location,
         source.config or None,
-        revision=source.revision or None,
+        revision=revision or None,
         token=source.token or None,
         cache_dir=cache,
     )
+    if confined and builder.name not in _SELF_CONTAINED:
+        raise NotAllowedError(
+            f"The data set is in the {builder.name} format, which this server does not open for you. Load it "
+            "on the client."
+        )
     for files in builder.config.data_files.values():
         for file in files:
             check_path(file)

@@ -23,7 +23,6 @@ from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.records import Snapshot
-from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
@@ -121,7 +120,7 @@ class Snapshots:
         optional = {task.training_columns()[role] for role in task.optional_roles()}
         if table.HasField("hub_dataset"):
             frame, class_names = hub_datasets.load(
-                Roots(self._config.for_tenant(caller.user)),
+                self._config.for_tenant(caller.user),
                 self._environment,
                 session,
                 table.hub_dataset,

@@ -1,9 +1,12 @@
+import os
+
 import pytest
 from huggingface_hub import constants
 
 import sparkloom as sl
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.ingest.hub_datasets import leaving_nothing_private, require_own_file
+from sparkloom_server.coordinator.tenancy.roots import Roots
 
 DOWNLOADS = f"{constants.HF_HUB_CACHE}/datasets--acme--"
 
@@ -24,10 +27,10 @@ DOWNLOADS = f"{constants.HF_HUB_CACHE}/datasets--acme--"
 )
 def test_a_hub_data_set_reads_only_its_own_files(path, own):
     if own:
-        assert require_own_file(Config(), "acme/pets", "/cache", path) is None
+        assert require_own_file(Roots(Config()), "acme/pets", "/cache", path) is None
     else:
         with pytest.raises(sl.NotAllowedError):
-            require_own_file(Config(), "acme/pets", "/cache", path)
+            require_own_file(Roots(Config()), "acme/pets", "/cache", path)
 
 
 def test_a_link_may_not_lead_out_of_the_allowed_root(tmp_path):
@@ -36,7 +39,7 @@ def test_a_link_may_not_lead_out_of_the_allowed_root(tmp_path):
     (folder / "train.csv").symlink_to(tmp_path / "private.csv")
     config = Config(allowed_roots=str(folder.parent))
     with pytest.raises(sl.NotAllowedError, match="allowedRoots"):
-        require_own_file(config, str(folder), "/cache", str(folder / "train.csv"))
+        require_own_file(Roots(config), str(folder), "/cache", str(folder / "train.csv"))
 
 
 @pytest.mark.parametrize("token", ["", "hf_secret"])
@@ -53,3 +56,18 @@ def test_what_a_token_fetched_does_not_stay_in_the_shared_cache(tmp_path, monkey
         raise sl.DataError("The load fails after its download.")
     assert len(set(folder.rglob("*")) - before) == (0 if token else 4)
     assert before <= set(folder.rglob("*"))
+
+
+def test_what_a_killed_load_left_is_gone_before_the_next_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    rows = tmp_path / "datasets--acme--payroll" / "rows"
+    if not (child := os.fork()):
+        with leaving_nothing_private("acme/payroll", "hf_secret"):
+            rows.parent.mkdir()
+            rows.write_text("ada,100")
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert rows.exists()
+    with leaving_nothing_private("acme/payroll", ""):
+        assert not rows.exists()
+    assert not list(tmp_path.iterdir())
