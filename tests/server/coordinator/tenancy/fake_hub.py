@@ -1,4 +1,4 @@
-"""A hub on loopback with one gated model, which opens to any of the given tokens."""
+"""A hub on loopback with one gated model and one gated data set, which open to any of the given tokens."""
 
 import hashlib
 import json
@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 GATED, HUGE = "corp/gated", "corp/huge"
 _COMMIT = "c" * 40
+PAYROLL = b"text,label\n" + b"ada likes paris,people\nthe cat sat,animals\n" * 12
+_DATA_SET = {"train.csv": PAYROLL}
 
 
 @contextmanager
@@ -23,6 +25,11 @@ def fake_hub(folder, tokens, breaks_at=()):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
+        def do_POST(self):
+            """It is asked only which of some paths exist."""
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(self.answer(200, b"[]"))
+
         def do_HEAD(self):
             path = self.path.partition("?")[0]
             requests.append(path)
@@ -36,13 +43,22 @@ def fake_hub(folder, tokens, breaks_at=()):
                 return self.answer(
                     200, json.dumps({"id": name, "sha": _COMMIT, "siblings": siblings}).encode()
                 )
+            if path.startswith("/api/datasets/"):
+                tree = [
+                    {"type": "file", "path": each, "size": len(data), "oid": "0"}
+                    for each, data in _DATA_SET.items()
+                ]
+                about = {"id": GATED, "sha": _COMMIT}
+                if "/tree/" in path and not path.endswith(_COMMIT):
+                    return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+                return self.answer(200, json.dumps(tree if "/tree/" in path else about).encode())
             if token not in tokens:
                 # As a careless mirror might, it repeats what it was sent.
                 said = {"X-Error-Code": "GatedRepo", "X-Error-Message": f"{token} is not allowed"}
                 return self.answer(403, f"{token} is not allowed".encode(), said)
-            data = files.get(path.rpartition("/")[2])
+            data = (_DATA_SET if path.startswith("/datasets/") else files).get(path.rpartition("/")[2])
             if data is None:
-                return self.answer(404, b"")
+                return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
             about = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": _COMMIT}
             if start := int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0]):
                 requests.append(f"{path} from {start}")

@@ -23,6 +23,7 @@ class Office:
 
     def __init__(self, folder, hub_url, hub_requests, hub_outage):
         self.folder, self.hub_requests, self.hub_outage = folder, hub_requests, hub_outage
+        self.hub_url = hub_url
         self.audit_log, self.proxy_secret = folder / "audit.log", secrets.token_hex(32)
         self.metrics_port, self.ui_port = free_port(), free_port()
         (folder / "proxy-secret").write_text(f"{self.proxy_secret}\n")
@@ -47,6 +48,8 @@ class Office:
         conf = {f"spark.sparkloom.{name}": value for name, value in settings.items()}
         conf |= {"spark.ui.enabled": "true", "spark.ui.port": self.ui_port, "spark.log.level": "INFO"}
         hub = {"HF_ENDPOINT": hub_url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": OPERATORS_HUB_TOKEN}
+        # `datasets` would report each load to the real hub.
+        hub |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         self.server = Server(folder, conf=conf, env={**hub, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"})
         self.tokens, self._looms, self.resources = {}, {}, ExitStack()
 
