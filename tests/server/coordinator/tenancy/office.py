@@ -19,7 +19,10 @@ TURN_SECONDS = 2
 
 
 class Office:
-    """`boss` is an admin, `few` has small quotas on jobs and `small` on storage, and `rooted` has a root."""
+    """`boss` is an admin, `few` has small quotas on jobs and `small` on storage, and `rooted` has a root.
+
+    All are confined but `coder`.
+    """
 
     def __init__(self, folder, hub_url, hub_requests, hub_outage):
         self.folder, self.hub_requests, self.hub_outage = folder, hub_requests, hub_outage
@@ -42,6 +45,7 @@ class Office:
             "tenant.few.maxRunningJobs": 1,
             "tenant.few.maxQueuedJobs": 2,
             "tenant.few.maxWorkers": 1,
+            "tenant.coder.allowUserCode": "true",
             "tenant.rooted.allowedRoots": folder / "rooted",
             "tenant.small.maxStoredGb": 1.5 * sum(file.stat().st_size for file in tagger().iterdir()) / 1e9,
         }

@@ -81,7 +81,7 @@ def test_refused_calls_leave_no_trace_of_sparks_in_the_log(office):
 
 
 def test_a_closed_session_leaves_no_python_daemon(office):
-    with sl.connect(office.url("eve")) as loom:
+    with sl.connect(office.url("coder")) as loom:
         daemon = loom.spark.range(1).select(udf(lambda _: os.getppid(), "int")("id")).first()[0]
         assert daemon in [each.pid for each in office.server.descendants("daemon")]
     until(lambda: daemon not in [each.pid for each in office.server.descendants("daemon")], 60)

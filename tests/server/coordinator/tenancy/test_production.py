@@ -87,8 +87,8 @@ def test_a_tenant_scores_into_its_own_roots_and_sees_its_own_usage(office, live)
             refused()
 
 
-def test_the_refusal_of_foreach_batch_names_ways_that_work(office, live, tmp_path):
-    spark = office["ada"].spark
+def test_the_refusal_of_foreach_batch_names_ways_that_work(office, tmp_path):
+    spark, live = office["coder"].spark, upload(office["coder"], "live")
     spark.createDataFrame([("cat",)], "text string").write.json(str(tmp_path / "in"))
     scored = live.transform(spark.readStream.schema("text string").json(str(tmp_path / "in")))
     with pytest.raises(PySparkException, match=r"Use writeStream\.foreach"):
