@@ -1,0 +1,92 @@
+"""The statements that make tables, views and databases. A clause that is not named here is refused."""
+
+from __future__ import annotations
+
+from sparkloom_server.coordinator.confinement.sql import databases, names
+from sparkloom_server.coordinator.confinement.sql.queries import properties
+from sparkloom_server.coordinator.confinement.sql.reading import Reader
+from sparkloom_server.coordinator.confinement.sql.tokens import Name, UncheckableError
+
+
+def create_table(reader: Reader) -> None:
+    reader.takes("IF NOT EXISTS")
+    name, source = reader.name(), ""
+    _columns(reader)
+    if reader.takes("USING"):
+        source = names.shown(reader.name())
+    options: dict[str, str] = {}
+    while True:
+        if reader.takes("OPTIONS"):
+            _add(options, properties(reader.take("group")))
+        elif reader.takes("LOCATION"):
+            _add(options, {"path": reader.string()})
+        elif reader.takes("PARTITIONED BY", "CLUSTER BY", "CLUSTERED BY", "SORTED BY"):
+            reader.check([reader.take("group")])
+        elif reader.takes("INTO"):
+            reader.take("number")
+            reader.takes("BUCKETS")
+        elif not _comment(reader):
+            break
+    if reader.takes("AS") or reader.next.kind != "end":
+        reader.query()
+    reader.tables.create(name, source, options)
+
+
+def create_view(reader: Reader) -> None:
+    """A temporary one."""
+    name = reader.name()
+    _columns(reader)
+    if reader.takes("USING"):
+        source = names.shown(reader.name())
+        options = properties(reader.take("group")) if reader.takes("OPTIONS") else {}
+        reader.end()
+        reader.rules.source(source, options)
+        reader.tables.create_view(name)
+        return
+    _comment(reader)
+    if not reader.takes("AS"):
+        raise reader.unknown()
+    _view_of_query(reader, name)
+
+
+def cache_table(reader: Reader) -> None:
+    name = reader.name()
+    if reader.takes("OPTIONS") and list(map(str.lower, properties(reader.take("group")))) != ["storagelevel"]:
+        raise reader.unknown()
+    if reader.takes("AS") or reader.next.kind != "end":
+        _view_of_query(reader, name)
+    else:
+        reader.tables.read(name)
+
+
+def create_database(reader: Reader) -> None:
+    reader.takes("IF NOT EXISTS")
+    name = reader.name()
+    _comment(reader)
+    location = reader.string() if reader.takes("LOCATION") else None
+    _comment(reader)
+    reader.end()
+    databases.create(reader.tables, name, location)
+
+
+def _view_of_query(reader: Reader, name: Name) -> None:
+    if reader.has_parameters:
+        # Their values would become part of the view's text, which Spark parses again.
+        raise UncheckableError("A view with parameters", "Make it with createTempView.")
+    reader.query()
+    reader.tables.create_view(name)
+
+
+def _columns(reader: Reader) -> None:
+    if reader.next.word == "(":
+        reader.check([reader.take("group")])
+
+
+def _comment(reader: Reader) -> bool:
+    return reader.takes("COMMENT") and bool(reader.take("string"))
+
+
+def _add(options: dict[str, str], more: dict[str, str]) -> None:
+    if options.keys() & more.keys():
+        raise UncheckableError("A location or an option that is given twice")
+    options.update(more)

@@ -1,0 +1,186 @@
+"""What a gateway keeps of SQL and tables for a confined tenant, and where names could mislead it."""
+
+import pytest
+from pyspark.errors import PySparkException
+from pyspark.sql.connect import functions
+
+import sparkloom as sl
+
+
+def connected(gateway, tenant, **options):
+    return gateway.resources.enter_context(sl.connect(gateway.url(tenant, **options))).spark
+
+
+@pytest.fixture
+def ada(gateway):
+    """A session of its own, since a gateway minds what each has done."""
+    with sl.connect(gateway.url("ada")) as loom:
+        yield loom.spark
+
+
+@pytest.fixture(scope="module")
+def secret(gateway):
+    """Bob's table in the database that all share."""
+    location = gateway.roots["bob"] / "sql_secret"
+    gateway["bob"].spark.sql(f"CREATE TABLE sql_secret USING json LOCATION '{location}' AS SELECT 'his' AS s")
+    return "sql_secret"
+
+
+def rows(spark, query, **options):
+    return [tuple(row) for row in spark.sql(query, **options).collect()]
+
+
+def refused(match="confined"):
+    return pytest.raises(PySparkException, match=match)
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("SELECT 1, 'it''s' IS NULL, r'\\' /* FROM x */ -- FROM y", [(1, False, "\\")]),
+        ("VALUES (1, NULL), (NULL, 'b');", [(1, None), (None, "b")]),
+        ("WITH A AS (SELECT 1 x), b AS (TABLE A) SELECT * FROM a, b WHERE 1 IN (FROM b)", [(1, 1)]),
+        ("FROM range(4) |> WHERE id > 1 |> AGGREGATE sum(id), count(*)", [(5, 2)]),
+        (
+            "SELECT extract(year FROM d), d IS DISTINCT FROM d FROM VALUES (DATE '2020-01-02') t(d)",
+            [(2020, False)],
+        ),
+        ("SELECT id, n FROM range(1) LATERAL VIEW explode(array(7)) e AS n GROUP BY id, n", [(0, 7)]),
+        ("SELECT * FROM range(2) PIVOT (count(*) FOR id IN (0, 1))", [(1, 1)]),
+        (
+            "SELECT /*+ BROADCAST(b) */ rank() OVER (ORDER BY id) FROM range(1) JOIN range(1) b USING (id)",
+            [(1,)],
+        ),
+        ("SELECT from_csv('1;2', 'a INT, b INT', map('sep', ';')).b", [(2,)]),
+    ],
+)
+def test_queries_work(gateway, query, expected):
+    assert rows(gateway["ada"].spark, query) == expected
+
+
+def test_parameters_stay_values(gateway):
+    ada = gateway["ada"].spark
+    text = "\\' FROM ${env:HOME} --"
+    assert rows(ada, "SELECT :from, :n[0]", args={"from": text, "n": functions.array(functions.lit(2))}) == [
+        (text, 2)
+    ]
+    assert rows(ada, "SELECT 1 - ?, {df}.id FROM {df}", args=[-1], df=ada.range(1)) == [(2, 0)]
+    with refused("Put spaces around it"):
+        ada.sql("SELECT 1 -? || '\n, 5 --'", args=[-1])
+    with refused("INSERT|temporary view"):
+        ada.sql("INSERT INTO {df} VALUES (1)", df=ada.range(1))
+
+
+def test_a_tenant_keeps_tables_in_a_database_of_its_own(gateway, ada):
+    root = gateway.roots["ada"]
+    with refused(f"CREATE DATABASE x LOCATION 'file:{root}/x'"):
+        ada.range(1).write.saveAsTable("sql_managed")
+    ada.sql(f"CREATE DATABASE sql_shop LOCATION '{root}/sql_shop'")
+    ada.sql("USE sql_shop")
+    ada.sql("CREATE TABLE t (n BIGINT, p STRING) USING csv OPTIONS (sep '\\t') PARTITIONED BY (p)")
+    ada.sql("INSERT INTO t (n, p) WITH one AS (SELECT 1) SELECT *, 'a/$\\'b' FROM one")
+    ada.sql("SELECT 2 n, NULL p").write.insertInto("t")
+    ada.table("t").writeTo("u").create()
+    ada.table("u").write.saveAsTable("sql_shop.u", mode="append")
+    assert ada.range(1).selectExpr("(SELECT sum(n) FROM u)").first()[0] == 6
+    assert [column.name for column in ada.catalog.listColumns("t")] == ["n", "p"]
+    assert [table.name for table in ada.catalog.listTables()] == ["t", "u"]
+    assert rows(ada, "DESCRIBE u")[0][0] == "n" and "FileScan" in rows(ada, "EXPLAIN TABLE u")[0][0]
+    assert rows(ada, f"SELECT count(*) FROM parquet.`{root}/sql_shop/u`") == [(4,)]
+
+    reader, bob = connected(gateway, "ada", role="reader"), gateway["bob"].spark
+    assert reader.table("sql_shop.u").count() == 4
+    for statement in ("TRUNCATE TABLE sql_shop.u", "DROP TABLE sql_shop.u", "DROP DATABASE sql_shop CASCADE"):
+        with refused("your role is reader"):
+            reader.sql(statement)
+        with refused("not .*under your allowedRoots"):
+            bob.sql(statement)
+
+    ada.sql("TRUNCATE TABLE u")
+    assert ada.table("u").count() == 0
+    ada.sql("USE default")
+    ada.sql("DROP DATABASE sql_shop CASCADE")
+    assert not (root / "sql_shop").exists()
+
+
+def test_settings_and_listings_work(ada):
+    ada.sql("SET spark.sql.shuffle.partitions = 3;")
+    assert rows(ada, "set spark.sql.shuffle.partitions")[0][1] == "3"
+    assert ("spark_catalog",) in rows(ada, "SHOW CATALOGS")
+    assert ("default",) in rows(ada, "SHOW SCHEMAS IN `spark_catalog`")
+    assert rows(ada, "SHOW VIEWS IN `spark_catalog`.`default` LIKE 'sql_none'") == []
+    assert rows(ada, "DESCRIBE FUNCTION abs")[0] == ("Function: abs",)
+    ada.catalog.setCurrentCatalog("spark_catalog")
+    ada.catalog.setCurrentDatabase("default")
+    with refused():
+        ada.conf.set("spark.sql.caseSensitive", "true")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT * FROM range(1) where, sql_secret",
+        "SELECT * FROM VALUES 1 + group by, sql_secret",
+        "SELECT is distinct FROM sql_secret",
+        "WITH trim (SELECT * FROM sql_secret) SELECT 1",
+        "WITH sql_secret AS (TABLE sql_secret) TABLE sql_secret",
+        "SELECT * FROM (WITH sql_secret AS (SELECT 1) SELECT 1), sql_secret",
+        # Spark does not look for WITH's names in a named window.
+        "WITH sql_secret AS (SELECT 1) SELECT 1 WINDOW w AS (ORDER BY (SELECT max(s) FROM sql_secret))",
+    ],
+)
+def test_a_table_cannot_hide_among_keywords(gateway, secret, query):
+    with refused() as refusal:
+        gateway["ada"].spark.sql(query)
+    assert str(gateway.roots["bob"]) not in str(refusal.value)
+
+
+def test_a_view_never_comes_to_mean_anothers_table(gateway, ada, secret):
+    ada.range(1).createTempView(secret)
+    assert rows(ada, f"TABLE {secret}") == [(0,)]
+    with refused("Dropping the view"):
+        ada.catalog.dropTempView(secret)
+
+    ada.sql("CREATE TEMP VIEW sql_inner AS SELECT 'hers' AS s")
+    ada.sql("CREATE TEMP VIEW sql_outer AS SELECT s FROM sql_inner")
+    assert rows(ada, "TABLE sql_outer") == [("hers",)]
+    ada.sql("DROP VIEW sql_inner")
+    create = f"CREATE TABLE sql_inner USING json LOCATION '{gateway.roots['bob'] / secret}'"
+    with refused("Another tenant has just used the name"):
+        gateway["bob"].spark.sql(create)
+    gateway["trusted"].spark.sql(create)
+    with refused("default.sql_inner"):
+        ada.table("sql_outer").collect()
+
+
+def test_a_bare_name_never_comes_to_mean_anothers_table(gateway, ada, secret):
+    ada.sql(f"CREATE DATABASE sql_twin LOCATION '{gateway.roots['ada']}/sql_twin'")
+    ada.sql("USE sql_twin")
+    ada.sql(f"CREATE TABLE {secret} (n INT)")
+    with refused("Name tables with their databases"):
+        ada.sql("USE default")
+
+
+def test_a_table_is_where_the_catalog_says(gateway, ada):
+    trusted, own = gateway["trusted"].spark, gateway.roots["ada"] / "sql_split"
+    trusted.sql(
+        f"CREATE TABLE sql_posing (Location STRING COMMENT '{own}') USING json COMMENT '\nLocation: {own}' "
+        f"LOCATION '{gateway.outside}' TBLPROPERTIES (Location_ '{own}')"
+    )
+    trusted.sql(f"CREATE TABLE sql_split (n INT, p INT) USING json PARTITIONED BY (p) LOCATION '{own}'")
+    trusted.sql(f"ALTER TABLE sql_split ADD PARTITION (p = 1) LOCATION '{gateway.outside}'")
+    for table in ("sql_posing", "sql_split"):
+        with refused("not all under your"):
+            ada.table(table).collect()
+
+    trusted.sql(f"CREATE TABLE sql_lent USING json LOCATION '{gateway.library}/sql_lent' AS SELECT 1 n")
+    ada.table("sql_lent").createTempView("sql_borrowed")
+    assert rows(ada, "TABLE sql_borrowed") == [(1,)]
+    for name in ("sql_lent", "sql_borrowed"):
+        with refused():
+            ada.sql(f"INSERT INTO {name} VALUES (2)")
+
+
+def test_a_refusal_names_both_ways_out(gateway):
+    with refused(r"ADD JAR is refused.*plugin.*tenant\.ada\.allowUserCode"):
+        gateway["ada"].spark.sql("ADD JAR nothing.jar")
