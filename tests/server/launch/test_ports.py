@@ -84,6 +84,8 @@ def test_executors_get_a_secret_that_is_on_no_command_line(tmp_path):
         token, _ = Tokens(Store(str(server.store))).create("ada")
         with sl.connect(f"{server.url}/;token={token}") as loom:
             assert loom.spark.range(9).repartition(2).count() == 9
+            with pytest.raises(Exception, match="confined"):
+                loom.spark.conf.get(SECRET)
         [executor] = server.descendants("CoarseGrainedExecutorBackend")
         secret = psutil.Process(executor.pid).environ()["_SPARK_AUTH_SECRET"]
         assert "-Dspark.authenticate=true" in executor.cmdline()
