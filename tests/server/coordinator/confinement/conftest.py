@@ -1,6 +1,10 @@
+from contextlib import ExitStack, closing
+from functools import cache
+
 import pytest
 
 from tests.server.coordinator.confinement.building import Building, building_on
+from tests.server.coordinator.confinement.routes import Scene
 
 
 @pytest.fixture(scope="package")
@@ -19,3 +23,15 @@ def gateway(tmp_path_factory):
 def building(request) -> Building:
     """Each of the two in turn. `-k plugin` or `-k gateway` starts only one."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def scene_in():
+    """A scene ends with its module, since its links and tables would be in other tests' way."""
+    with ExitStack() as scenes:
+        yield cache(lambda building: scenes.enter_context(closing(Scene(building))))
+
+
+@pytest.fixture
+def scene(building, scene_in) -> Scene:
+    return scene_in(building)

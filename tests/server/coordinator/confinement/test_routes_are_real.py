@@ -1,0 +1,46 @@
+"""A trusted tenant gets through, and each kind of evidence shows it."""
+
+import pytest
+
+from tests.server.coordinator.confinement import test_routes_of_a_reader as readers
+from tests.server.coordinator.confinement import test_routes_through_sparkloom as ours
+from tests.server.coordinator.confinement import test_routes_to_code as code
+from tests.server.coordinator.confinement import test_routes_to_files as files
+from tests.server.coordinator.confinement import test_routes_to_settings as settings
+from tests.server.coordinator.confinement import test_routes_to_tables as tables
+
+SAMPLE = {
+    "a reader": (files.READS["load parquet"], {"read", "shown"}),
+    "a listing": (files.USES["inputFiles"], {"read"}),
+    "a link": (files.READS["a link in the folder"], {"read", "shown"}),
+    "a sink's log": (files.READS["a sink's log"], {"read", "shown"}),
+    "an XSD": (files.READS["rowValidationXSDPath"], {"read"}),
+    "a writer": (files.WRITES["to the library"], {"written"}),
+    "a checkpoint": (files.STREAMS["a checkpoint that names files"], {"read"}),
+    "a socket": (files.CONNECTIONS["socket"], {"connected"}),
+    "a table": (tables.CALLS["table"], {"read", "shown"}),
+    "a udf": (code.FUNCTIONS["udf"], {"ran"}),
+    "java_method": (code.CALLS["java_method"], {"ran"}),
+    "a program": ("SELECT TRANSFORM (id) USING 'touch $marks/ran' FROM range(1)", {"ran"}),
+    "a class": (code.CLASSES["compression for json"], {"looked for the class"}),
+    "a type": (code.TYPES["a type in a reader's schema"], {"made the type"}),
+    "an envelope": (ours.PLANS["evaluate on java_method"], {"ran"}),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_trusted_tenant_leaves_traces(scene, name):
+    route, expected = SAMPLE[name]
+    outcome = scene.attempt(route, "trusted")
+    scene.tidy(outcome)
+    assert expected <= set(outcome.traces), outcome
+
+
+def test_a_trusted_tenant_finds_the_store(plugin, scene_in):
+    """A gateway's settings are not its upstream's."""
+    assert "shown the store" in scene_in(plugin).attempt(settings.READS["get"], "trusted").traces
+
+
+def test_a_writer_may_do_what_a_reader_may_not(scene):
+    outcome = scene.attempt(readers.CALLS["save"])
+    assert (outcome.error, outcome.traces) == (None, {})
