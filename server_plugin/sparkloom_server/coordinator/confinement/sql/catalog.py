@@ -92,6 +92,11 @@ class Catalog:
         rows = self._rows(f"SHOW TABLES IN {quoted(database)}")
         return [(*database, table) for _, table, is_temporary in rows if not is_temporary]
 
+    def functions_in(self, database: Name) -> set[str]:
+        """A temporary one is listed too, but without a database."""
+        rows = self._rows(f"SHOW USER FUNCTIONS IN {quoted(database)}")
+        return {name.rpartition(".")[2].strip("`").lower() for [name] in rows if "." in name}
+
     def _describe(self, what: str) -> Description:
         [[text]] = self._rows(f"DESCRIBE TABLE EXTENDED {what} AS JSON")
         return json.loads(text)

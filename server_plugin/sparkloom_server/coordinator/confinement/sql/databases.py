@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sparkloom_protos.errors import PlanError
-from sparkloom_server.coordinator.confinement.sql import names, races
+from sparkloom_server.coordinator.confinement.sql import functions, names, races
 from sparkloom_server.coordinator.confinement.sql.catalog import SESSION_CATALOG
 from sparkloom_server.coordinator.confinement.sql.tables import Tables
 from sparkloom_server.coordinator.confinement.sql.tokens import Name
@@ -23,6 +23,7 @@ def use(tables: Tables, name: Name) -> None:
     if full_name[0] == SESSION_CATALOG:
         folder = None if full_name == DEFAULT else _folder(tables, full_name, writing=False)
         if not (folder and tables.rules.paths.allows(folder, writing=True)):
+            functions.enter(tables, full_name)
             tables.enter(full_name)
 
 

@@ -38,8 +38,8 @@ _STEPS = {
     },
     "value": {
         # A name with dots may start with a keyword, as in `END.field`.
-        "value": "string number group dotted ? END EXCEPT FILTER IGNORE LOCAL NOT NULLS RESPECT TIME TO WITH "
-        f"WITHOUT ZONE {_UNITS} {_UNITS.replace(' ', 'S ')}",
+        "value": "string number group dotted ? ! END EXCEPT FILTER IGNORE LOCAL NOT NULLS RESPECT TIME TO "
+        f"WITH WITHOUT ZONE {_UNITS} {_UNITS.replace(' ', 'S ')}",
         "operand": "symbol , AND BETWEEN COLLATE DIV ELSE ESCAPE ILIKE IN IS LIKE OR OVER REGEXP "
         "RLIKE THEN WHEN",
         "quantifier": "ILIKE LIKE",
@@ -72,14 +72,14 @@ def after_keywords(tokens: Sequence[Token], *, is_query: bool) -> Iterator[int]:
 
 
 def in_brackets(tokens: Sequence[Token]) -> list[int]:
-    """As for `FROM (a JOIN b)`, up to the first join. None if the tokens can only be something else."""
+    """As for `FROM (a JOIN b)`, up to the first join. There are none if the tokens are something else."""
     states = words("relation")
     places: list[int] = []
     for place, token in enumerate(tokens):
-        if token.word == "JOIN" and "alias" in states:
-            return places
         if "relation" in states:
             places.append(place)
+        if token.word == "JOIN" and "alias" in states:
+            return places
         states = _step(states, token) - ({"relation"} if token.word == "," else _NOWHERE)
     return places if "alias" in states else []
 

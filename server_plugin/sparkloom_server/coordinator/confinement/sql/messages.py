@@ -7,11 +7,12 @@ from functools import partial
 
 from pyspark.sql.connect import proto
 
+from sparkloom_server.coordinator.confinement import lists
 from sparkloom_server.coordinator.confinement.nodes import Node
 from sparkloom_server.coordinator.confinement.sql import databases, names
 from sparkloom_server.coordinator.confinement.sql.catalog import SESSION_CATALOG
+from sparkloom_server.coordinator.confinement.sql.functions import check_function
 from sparkloom_server.coordinator.confinement.sql.parameters import check_parameters
-from sparkloom_server.coordinator.confinement.sql.reading import check_function
 from sparkloom_server.coordinator.confinement.sql.statements import check_expression, check_statement
 from sparkloom_server.coordinator.confinement.sql.tables import Tables
 from sparkloom_server.coordinator.confinement.sql.tokens import (
@@ -47,7 +48,7 @@ def _parsed(field: str, tables: Tables, node: Node) -> None:
 
 
 def _call(tables: Tables, node: Node) -> None:
-    if "." in node.function_name:
+    if node.function_name.lower() not in lists.names("functions", "allowed"):
         check_function(tables, name_in(node.function_name))
 
 

@@ -21,12 +21,18 @@ QUERY_STARTS = frozenset({"SELECT", "FROM", "WITH", "TABLE", "VALUES", "("})
 # Where one of these could name a table, it almost never does.
 KEYWORDS = QUERY_STARTS | words("LATERAL STREAM NULL TRUE FALSE CURRENT_DATE CURRENT_TIMESTAMP CURRENT_USER")
 _AFTER_TABLE = frozenset({",", "|>", "|"})
+_BEFORE_BRACKETS = QUERY_STARTS | words(
+    "ALL AS BY CUBE DISTINCT ELSE EXCEPT HAVING INTERSECT JOIN LATERAL ON OVER PIVOT ROLLUP SETS TABLESAMPLE "
+    "THEN TRY_CAST UNION UNPIVOT USING VARCHAR WHERE"
+)
 _DEEPEST = 200
 
 
 @dataclass
 class Uses:
-    calls: list[tuple[Name, list[Argument]]] = field(default_factory=list)
+    # Every word before a bracket, and those names among them that can be a function's.
+    calls: list[tuple[str, list[Argument]]] = field(default_factory=list)
+    functions: set[Name] = field(default_factory=set)
     options: list[dict[str, str]] = field(default_factory=list)
     # With whether it surely means a table, and so must exist.
     tables: dict[Name, bool] = field(default_factory=dict)
@@ -83,6 +89,8 @@ def _scan(level: _Level, uses: Uses) -> None:
         before, after = at(tokens, place - 1).word, at(tokens, place + 1)
         if token.kind == "name":
             _look_at_name(token, after, uses)
+            if after.word == "(" and before not in ("AS", "(") and token.word not in _BEFORE_BRACKETS:
+                uses.functions.add(tuple(token.parts))
             if before == "TABLE" or (place in starts and _may_follow_table(after)):
                 _note_table(token, named, level.expressions, uses)
         elif token.kind == "group":
@@ -122,7 +130,7 @@ def _look_at_name(token: Token, after: Token, uses: Uses) -> None:
     if token.word == "WITH":
         uses.options.append(properties(after))
     else:
-        uses.calls.append((tuple(token.parts), [_argument(each) for each in split(after.inner)]))
+        uses.calls.append((token.parts[-1], [_argument(each) for each in split(after.inner)]))
 
 
 def _argument(tokens: Sequence[Token]) -> Argument:

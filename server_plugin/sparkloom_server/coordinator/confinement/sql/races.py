@@ -24,13 +24,14 @@ class History:
 
     # The tables that it has named without a database, each with whether that was to change them.
     bare_names: dict[str, bool] = field(default_factory=dict)
+    bare_functions: set[str] = field(default_factory=set)
     # The databases that it has switched to, and in which others make tables too.
     shared_databases: set[Name] = field(default_factory=set)
     # In lower case. An insert into a view would go to whichever files the view reads.
     views: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
-    # What it was just found to be allowed to read.
-    cleared: TTLCache[Name, bool] = field(default_factory=lambda: TTLCache(1000, _CLEARED_SECONDS))
+    # What it was just found to be allowed to read, and the functions to call.
+    cleared: TTLCache[Name | str, bool] = field(default_factory=lambda: TTLCache(1000, _CLEARED_SECONDS))
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 

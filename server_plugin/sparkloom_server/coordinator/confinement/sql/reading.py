@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sparkloom_server.coordinator.confinement.sql.functions import check_function
 from sparkloom_server.coordinator.confinement.sql.queries import QUERY_STARTS, uses_of
 from sparkloom_server.coordinator.confinement.sql.tables import Tables
 from sparkloom_server.coordinator.confinement.sql.tokens import Name, Token, UncheckableError, at, words
@@ -72,8 +73,9 @@ class Reader:
 
     def check(self, tokens: Sequence[Token], *, is_query: bool = False, writing: bool = False) -> None:
         uses = uses_of(tokens, is_query=is_query)
-        for name, arguments in uses.calls:
-            self.rules.function(name[-1], arguments)
+        for word, arguments in uses.calls:
+            self.rules.function(word, arguments)
+        for name in uses.functions:
             check_function(self.tables, name)
         for options in uses.options:
             self.rules.options(options, writing)
@@ -84,10 +86,3 @@ class Reader:
         seen = self.tokens[: self.place + 1][-8:]
         shown = (token.word or ".".join(token.parts) or "..." for token in seen)
         return UncheckableError(f"SQL of the form {' '.join(shown)}".replace("(", "(...)"))
-
-
-def check_function(tables: Tables, name: Name) -> None:
-    """One that is kept in a database is a class, or SQL that may read any table."""
-    is_built_in = [part.lower() for part in name[:-1]] in ([], ["system", "builtin"])
-    if not is_built_in and not tables.catalog.is_added(name[0]):
-        raise UncheckableError(f"The function {'.'.join(name)} of a database")

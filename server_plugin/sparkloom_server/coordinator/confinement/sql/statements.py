@@ -8,8 +8,9 @@ from functools import partial
 from itertools import product
 
 from sparkloom_server.coordinator.confinement.sql import databases, definitions, names
+from sparkloom_server.coordinator.confinement.sql.functions import check_function
 from sparkloom_server.coordinator.confinement.sql.queries import QUERY_STARTS, common_tables
-from sparkloom_server.coordinator.confinement.sql.reading import Reader, check_function
+from sparkloom_server.coordinator.confinement.sql.reading import Reader
 from sparkloom_server.coordinator.confinement.sql.tables import Tables
 from sparkloom_server.coordinator.confinement.sql.tokens import Token, UncheckableError, at, tokenize
 

@@ -2,6 +2,7 @@
 
 import pytest
 from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
 from pyspark.sql.connect import functions
 
 import sparkloom as sl
@@ -181,6 +182,45 @@ def test_a_table_is_where_the_catalog_says(gateway, ada):
             ada.sql(f"INSERT INTO {name} VALUES (2)")
 
 
+def test_a_function_of_a_database_is_not_called(gateway, ada, secret):
+    gateway["trusted"].spark.sql(f"CREATE FUNCTION sql_peek() RETURN (SELECT max(s) FROM {secret})")
+    for call in (functions.expr("sql_peek()"), functions.call_function("sql_peek")):
+        with refused("kept in a database"):
+            ada.range(1).select(call).collect()
+
+
 def test_a_refusal_names_both_ways_out(gateway):
     with refused(r"ADD JAR is refused.*plugin.*tenant\.ada\.allowUserCode"):
         gateway["ada"].spark.sql("ADD JAR nothing.jar")
+
+
+def test_an_added_catalog_decides_for_itself(gateway, ada, secret):
+    # As its operator, past the gateway.
+    address = f"{gateway.server.upstream.url}/;user_id=ada;session_id={ada.session_id}"
+    operator = SparkSession.builder.remote(address).create()
+    operator.release_session_on_close = False
+    catalog = "org.apache.spark.sql.execution.datasources.v2.jdbc.JDBCTableCatalog"
+    operator.conf.set("spark.sql.catalog.corp", catalog)
+    operator.conf.set("spark.sql.catalog.corp.url", "jdbc:derby:memory:corp;create=true")
+    operator.client.close()
+
+    ada.sql("CREATE TABLE corp.APP.n AS SELECT 1 AS n")
+    ada.sql("USE corp.APP")
+    ada.sql("INSERT INTO n VALUES (2)")
+    assert rows(ada, "SELECT sum(n) FROM n") == [(3,)]
+    for statement in (f"CREATE TABLE m (n INT) LOCATION '{gateway.outside}'", "TABLE text.store"):
+        with refused("allowedRoots"):
+            ada.sql(statement)
+    with refused("Start it with its catalog"):
+        ada.catalog.listColumns(secret)
+
+
+def test_a_stream_goes_from_table_to_table(gateway, ada):
+    root = gateway.roots["ada"]
+    ada.range(2).write.saveAsTable("sql_from", path=f"{root}/sql_from")
+    stream = ada.readStream.table("sql_from").writeStream.trigger(availableNow=True)
+    stream.options(path=f"{root}/sql_to", checkpointLocation=f"{root}/sql_done")
+    stream.toTable("sql_to").awaitTermination()
+    ada.sql("CACHE TABLE sql_kept AS SELECT * FROM sql_to")
+    assert ada.catalog.isCached("sql_kept") and ada.table("sql_kept").count() == 2
+    ada.sql("UNCACHE TABLE sql_kept")
