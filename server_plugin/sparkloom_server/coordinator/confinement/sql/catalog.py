@@ -44,8 +44,8 @@ class Catalog:
 
     def is_added(self, catalog: str) -> bool:
         if catalog not in self._added:
-            is_own = catalog.lower() == SESSION_CATALOG
-            self._added[catalog] = not is_own and bool(self._setting(f"spark.sql.catalog.{catalog}"))
+            could_be = catalog.lower() != SESSION_CATALOG and "." not in catalog
+            self._added[catalog] = could_be and bool(self._setting(f"spark.sql.catalog.{catalog}"))
         return self._added[catalog]
 
     def fixed_setting(self, key: str) -> str:

@@ -185,7 +185,7 @@ def test_a_table_is_where_the_catalog_says(gateway, ada):
 def test_a_function_of_a_database_is_not_called(gateway, ada, secret):
     gateway["trusted"].spark.sql(f"CREATE FUNCTION sql_peek() RETURN (SELECT max(s) FROM {secret})")
     for call in (functions.expr("sql_peek()"), functions.call_function("sql_peek")):
-        with refused("kept in a database"):
+        with refused("sql_peek.* is refused"):
             ada.range(1).select(call).collect()
 
 
@@ -213,6 +213,22 @@ def test_an_added_catalog_decides_for_itself(gateway, ada, secret):
             ada.sql(statement)
     with refused("Start it with its catalog"):
         ada.catalog.listColumns(secret)
+
+
+def test_a_change_of_rows_is_checked_for_its_source_too(gateway, ada, secret):
+    folder = gateway.roots["ada"] / "sql_rows"
+    ada.sql(f"INSERT OVERWRITE DIRECTORY '{folder}' USING json SELECT 'hers' AS s")
+    ada.sql(f"CREATE TABLE sql_rows USING json LOCATION '{folder}'")
+    for statement in (
+        "MERGE INTO sql_rows a USING {} b ON a.s = b.s WHEN MATCHED THEN UPDATE SET s = b.s",
+        "UPDATE sql_rows SET s = (SELECT max(s) FROM {})",
+        "DELETE FROM sql_rows WHERE s IN (TABLE {})",
+    ):
+        with refused(secret):
+            ada.sql(statement.format(secret))
+        # Only Spark objects, as a table of plain files cannot do this.
+        with refused("UNSUPPORTED|not supported"):
+            ada.sql(statement.format("sql_rows"))
 
 
 def test_a_stream_goes_from_table_to_table(gateway, ada):
