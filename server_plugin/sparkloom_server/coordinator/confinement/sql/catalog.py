@@ -39,7 +39,8 @@ class Catalog:
     @cached_property
     def current(self) -> Name:
         """The catalog, and then the database if that is Spark's own catalog."""
-        [[catalog, database]] = self._rows("SHOW CURRENT NAMESPACE")
+        # Spark 4.0 fails on SHOW CURRENT NAMESPACE once anything is cached. With VALUES it runs no task.
+        [[catalog, database]] = self._rows("SELECT current_catalog(), current_schema() FROM VALUES (1)")
         return (catalog, database.strip("`")) if catalog == SESSION_CATALOG else (catalog,)
 
     def is_added(self, catalog: str) -> bool:

@@ -19,6 +19,14 @@ def ada(gateway):
         yield loom.spark
 
 
+@pytest.fixture(scope="module", autouse=True)
+def filled_cache(gateway):
+    """Spark then plans even the questions to its catalog in another way."""
+    cached = gateway["bob"].spark.range(27).cache()
+    yield
+    cached.unpersist()
+
+
 @pytest.fixture(scope="module")
 def secret(gateway):
     """Bob's table in the database that all share."""
