@@ -56,6 +56,7 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
     lists = {
         "spark.driver.extraClassPath": (os.pathsep, str(shim_jar())),
         "spark.extraListeners": (",", f"{_SHIM}.Lifecycle"),
+        "spark.sql.extensions": (",", f"{_SHIM}.Extensions"),
         "spark.connect.grpc.interceptor.classes": (",", f"{_SHIM}.Gate"),
         "spark.connect.extensions.command.classes": (",", f"{_SHIM}.Commands"),
         "spark.connect.extensions.relation.classes": (",", f"{_SHIM}.Relations"),

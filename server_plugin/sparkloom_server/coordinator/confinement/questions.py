@@ -1,12 +1,82 @@
-"""Answering the shim, which sees what a tenant's SQL asks for."""
+"""Answering the shim, which sees what a tenant's SQL asks for. A question that fails raises its refusal."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Sequence
 
+from sparkloom_server.coordinator.confinement import lists, plan_classes, tables
 from sparkloom_server.coordinator.confinement.rules import Confinement
 
 
 def answer(confinement: Confinement, payload: bytes) -> bytes:
     question, *arguments = json.loads(payload)
-    return json.dumps(getattr(confinement, question)(*arguments)).encode()
+    return json.dumps(_QUESTIONS[question](confinement, *arguments)).encode()
+
+
+def _refuse(confinement: Confinement, what: str) -> None:
+    raise confinement.refusal(what)
+
+
+def _read(confinement: Confinement, paths: Sequence[str]) -> None:
+    for path in paths:
+        confinement.read(path)
+
+
+def _write(confinement: Confinement, paths: Sequence[str]) -> None:
+    for path in paths:
+        confinement.write(path)
+
+
+def _directory(confinement: Confinement, source: str, options: dict[str, str], paths: Sequence[str]) -> None:
+    confinement.source(source, options, writing=True)
+    _write(confinement, paths)
+
+
+def _logged(confinement: Confinement, folders: Sequence[str]) -> None:
+    if not all(confinement.paths.allows(folder, writing=False) for folder in folders):
+        raise confinement.refusal(
+            "A stream's log that names files outside your allowedRoots and readableRoots"
+        )
+
+
+def _setting(confinement: Confinement, key: str, value: str | None, changing: bool) -> None:
+    if key in ("", "-v"):
+        raise confinement.refusal(f"{'RESET' if changing else 'SET'} without a key", "Name one setting.")
+    if changing:
+        confinement.set_setting(key, value)
+    else:
+        confinement.get_setting(key)
+
+
+def _is_plain_function(_: Confinement, name: str) -> bool:
+    """Whether any call of it would pass."""
+    return name.lower() in lists.names("functions", "allowed")
+
+
+_QUESTIONS: dict[str, Callable[..., object]] = {
+    "refuse": _refuse,
+    "change": Confinement.change,
+    "read": _read,
+    "write": _write,
+    "directory": _directory,
+    "logged": _logged,
+    "source": Confinement.source,
+    "options": Confinement.options,
+    "setting": _setting,
+    "is_plain_function": _is_plain_function,
+    "function": Confinement.function,
+    "data_type": Confinement.data_type,
+    "plan": plan_classes.check,
+    "in_added_catalog": plan_classes.check_in_added_catalog,
+    "definition": tables.check_definition,
+    "database_folder": tables.database_folder,
+    "is_open": tables.is_open,
+    "use": tables.use,
+    "own": tables.own,
+    "visible": tables.visible,
+    "read_table": tables.read,
+    "write_table": tables.write,
+    "own_table": tables.own_table,
+    "partitions": tables.check_partitions,
+}
