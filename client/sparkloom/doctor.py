@@ -38,7 +38,6 @@ def diagnose(remote: str | None) -> list[Check]:
 
 def _about(link: Link, server: ServerInfo) -> list[Check]:
     release = server.server.release
-    known_by = "authenticated" if server.authenticates else "as claimed by the client, not authenticated"
     same = release == __version__
     too_new, _, remedy = too_new_for(server.spark_version).partition(". ")
     return [
@@ -52,8 +51,18 @@ def _about(link: Link, server: ServerInfo) -> list[Check]:
             "" if same else f"Install sparkloom=={release} here, or newer options may be refused.",
         ),
         *([Check("pyspark", False, f"{too_new}.", remedy)] if too_new else []),
-        Check("identity", True, f"{server.tenant!r}{', an admin' * server.admin}, {known_by}"),
+        Check("identity", True, _identity(server)),
     ]
+
+
+def _identity(server: ServerInfo) -> str:
+    tenant = f"{server.tenant!r}{', an admin' * server.admin}"
+    if not server.authenticates:
+        return f"{tenant}, as claimed by the client, not authenticated"
+    limits = (
+        "confined: runs no code, and reaches only its roots" if server.confined else "trusted to run code"
+    )
+    return f"{server.person!r}, a {server.role} of {tenant}, authenticated, {limits}"
 
 
 def _failure(error: SparkloomError) -> Check:

@@ -70,6 +70,11 @@ class Job:
         return self._info.owner
 
     @property
+    def person(self) -> str:
+        """Who of the owner's people submitted it."""
+        return self._info.person
+
+    @property
     def created_at(self) -> datetime:
         return datetime.fromtimestamp(self._info.created_at, timezone.utc)
 

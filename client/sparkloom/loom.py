@@ -189,7 +189,7 @@ class Loom:
         return start_scoring(self._link, self._stored(model), data, values, options)
 
     def job(self, id: str) -> Job:
-        """Attaches to a job, from any process."""
+        """Attaches to a job, from any process, by its id or a prefix of that. An admin finds anyone's."""
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
         return attach(self._link, self._link.query(job=reference).job)
 
@@ -238,14 +238,19 @@ class Loom:
         request = build(models_pb2.FinishUpload, values, owner="upload")
         return Model(self._link, transfers.upload(self._link, folder, request, progress=progress))
 
-    def aliases(self) -> list[dict[str, Any]]:
-        """Your aliases, each with its version and its history. A dropped one has the version None."""
-        return list(map(production.alias_row, self._link.query(aliases={}).aliases.aliases))
+    def aliases(self, *, all_tenants: bool = False) -> list[dict[str, Any]]:
+        """Your aliases, each with its version and its history. A dropped one has the version None.
+
+        An admin may ask for those of `all_tenants`, which are named as in "ada/router@production".
+        """
+        found = self._link.query(aliases={"all_tenants": all_tenants}).aliases.aliases
+        return list(map(production.alias_row, found))
 
     def rollback(self, alias: str, *, force: bool = False) -> Model:
         """Points an alias, such as "router@production", at the version before, and returns that.
 
-        Called again, it goes further back. `force` is as in `Model.set_alias`.
+        Called again, it goes further back. `force` is as in `Model.set_alias`. An admin may name another
+        tenant's, as in "ada/router@production".
         """
         request = production.parse_name(alias)
         request.MergeFrom(build(models_pb2.ModelName, {"force": force or None}, owner="rollback"))
@@ -261,7 +266,7 @@ class Loom:
         """Makes a model a SQL function in all your sessions, from any client, until you drop it.
 
         Given "router@production", the function follows that alias. Given a handle, another name or a hub
-        id, it keeps one version.
+        id, it keeps one version. The model may be one that another tenant shares.
         """
         call = self._stored(model)._call("predict", options)
         alias = production.parse_name(str(model)).alias if production.names_alias(model) else None
@@ -277,7 +282,10 @@ class Loom:
         )
 
     def functions(self) -> list[dict[str, Any]]:
-        """Your lasting functions, each with its model, the version that it calls now, and its options."""
+        """Your lasting functions, each with its model, the version that it calls now, and its options.
+
+        One whose model is no longer shared has a "problem" that says so.
+        """
         return list(map(production.function_row, self._link.query(functions={}).functions.functions))
 
     def drop_function(self, name: str) -> None:

@@ -274,11 +274,11 @@ class Model:
         self._share({"tenant": tenant})
 
     def unshare(self, tenant: str) -> None:
-        """Undoes `share(tenant)`. The tenant keeps any models already trained from this one."""
+        """Undoes `share(tenant)`, from the tenant's next query on. It keeps what it has trained."""
         self._share({"tenant": tenant, "withdraw": True})
 
     def delete(self) -> None:
-        """Removes this version, unless an alias or a function uses it. What was made from it still works."""
+        """Removes this version, unless your alias or function uses it. Your own DataFrames still work."""
         self._link.command(delete_model=self._reference)
 
     def __repr__(self) -> str:

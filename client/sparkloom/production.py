@@ -36,20 +36,31 @@ def may_be_hub_id(name: str) -> bool:
 
 def alias_row(alias: production_pb2.AliasInfo) -> dict[str, Any]:
     history = [
-        {"at": summaries.moment(each.at), "action": each.action, "version": each.version or None}
+        {
+            "at": summaries.moment(each.at),
+            "action": each.action,
+            "version": each.version or None,
+            "person": each.person,
+            "tenant": each.tenant,
+        }
         for each in alias.history
     ]
-    return {"name": f"{alias.name}@{alias.alias}", "version": alias.version or None, "history": history}
+    whose = f"{alias.owner}/" if alias.HasField("owner") else ""
+    return {
+        "name": f"{whose}{alias.name}@{alias.alias}",
+        "version": alias.version or None,
+        "history": history,
+    }
 
 
 def function_row(function: production_pb2.FunctionInfo) -> dict[str, Any]:
-    model = function.model
     return {
         "name": function.name,
-        "model": f"{model.name}@{function.alias}" if function.alias else summaries.model_title(model),
-        "version": model.version or None,
+        "model": function.target,
+        "version": function.model.version or None,
         "options": {name: value for name, value in as_dict(function.options).items() if value != []},
         "created_at": summaries.moment(function.created_at),
+        **({"problem": function.problem} if function.problem else {}),
     }
 
 

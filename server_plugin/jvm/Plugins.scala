@@ -28,7 +28,7 @@ private object Envelope {
 
   def send(name: String, payload: Array[Byte], caller: SessionHolder): Array[Byte] =
     try Coordinator.call(name, about(caller), payload)
-    finally if (name == "Command") Functions.forget(caller.userId)
+    finally if (name == "Command") Functions.forget()
 
   def about(caller: SessionHolder): Map[String, String] = {
     val opener = Tenant.of(caller.session).fold(Map.empty[String, String])(_.caller(caller.sessionId))

@@ -11,8 +11,7 @@ from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
 from sparkloom.job import STILL_RUNS, Job
-from sparkloom.loom import Loom
-from sparkloom_protos.errors import NotFoundError, PlanError
+from sparkloom_protos.errors import PlanError
 
 _EXAMPLES = """\
 sparkloom jobs
@@ -86,13 +85,13 @@ def list_jobs(arguments: Arguments) -> None:
 def watch(arguments: Arguments) -> None:
     """Follow a job to its end. Ctrl-C stops watching, not the job."""
     with console.open_loom(arguments) as loom:
-        follow(_find(loom, arguments), arguments)
+        follow(loom.job(arguments.id), arguments)
 
 
 def show(arguments: Arguments) -> None:
     """Print a job's state, settings, notes and history."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments)
+        job = loom.job(arguments.id)
         info, history = job._info, job.history()
     details = {**summaries.job_details(info), "settings": summaries.settings_of(info.settings)}
     parts = (
@@ -107,7 +106,7 @@ def show(arguments: Arguments) -> None:
 def logs(arguments: Arguments) -> None:
     """Print what a job's workers printed, with their warnings and tracebacks."""
     with console.open_loom(arguments) as loom:
-        for line in _find(loom, arguments)._log_lines("follow" in arguments):
+        for line in loom.job(arguments.id)._log_lines("follow" in arguments):
             values = {"at": summaries.moment(line.at), "source": line.source, "text": line.text}
             console.show(arguments, values, summaries.log_line(line), indent=None)
 
@@ -115,14 +114,14 @@ def logs(arguments: Arguments) -> None:
 def examples(arguments: Arguments) -> None:
     """Print a job's first few examples, with the trained tokens marked."""
     with console.open_loom(arguments) as loom:
-        found = _find(loom, arguments).examples(timeout=getattr(arguments, "timeout", None))
+        found = loom.job(arguments.id).examples(timeout=getattr(arguments, "timeout", None))
     console.show(arguments, list(map(asdict, found)), repr(found))
 
 
 def cancel(arguments: Arguments) -> None:
     """Stop a job, and keep its last checkpoint."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments)
+        job = loom.job(arguments.id)
         job.cancel()
         console.show(arguments, summaries.job_details(job._refresh()), "")
 
@@ -131,7 +130,7 @@ def resume(arguments: Arguments) -> None:
     """Continue a failed or cancelled job from its last checkpoint."""
     refuse_detaching_from_local(arguments)
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments).resume()
+        job = loom.job(arguments.id).resume()
         job._refresh()
         follow(job, arguments)
 
@@ -139,18 +138,6 @@ def resume(arguments: Arguments) -> None:
 def delete(arguments: Arguments) -> None:
     """Remove an ended job's record, history and checkpoints. Its model stays."""
     with console.open_loom(arguments) as loom:
-        job = _find(loom, arguments)
+        job = loom.job(arguments.id)
         job.delete()
     console.show(arguments, {"deleted": job.id}, "")
-
-
-def _find(loom: Loom, arguments: Arguments) -> Job:
-    start, everyones = arguments.id, "all_tenants" in arguments
-    if len(start) >= 32 and not everyones:
-        return loom.job(start)
-    matches = [job for job in loom.jobs(all_tenants=everyones) if start and job.id.startswith(start)]
-    if len(matches) > 1:
-        raise PlanError(f"The ids of {len(matches)} jobs start with {start!r}. Give a longer prefix.")
-    if not matches:
-        raise NotFoundError(f"No job's id starts with {start!r}.", remedy="list_jobs")
-    return matches[0]

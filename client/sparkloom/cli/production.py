@@ -56,7 +56,8 @@ def add_commands(root: Parser) -> None:
     inference.add_inference_flags(command)
 
     parser = root.command("aliases", list_aliases, "[COMMAND]", examples=_EXAMPLES["aliases"])
-    parser.command("list", list_aliases)
+    for command in (parser, parser.command("list", list_aliases)):
+        command.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's aliases.")
     command = parser.command("set", set_alias, "NAME:VERSION ALIAS")
     command.add_argument("model", metavar="NAME:VERSION")
     command.add_argument("alias", metavar="ALIAS", help="Such as production.")
@@ -149,10 +150,11 @@ def drop_function(arguments: Arguments) -> None:
 def list_aliases(arguments: Arguments) -> None:
     """List your models' aliases, or change one."""
     with console.open_loom(arguments) as loom:
-        rows = [each for each in loom.aliases() if each["version"]]
+        rows = [each for each in loom.aliases(all_tenants="all_tenants" in arguments) if each["version"]]
     shown = [
-        {"name": each["name"], "version": each["version"], "since": each["history"][-1]["at"]}
+        {"name": each["name"], "version": each["version"], "since": last["at"], "person": last["person"]}
         for each in rows
+        for last in each["history"][-1:]
     ]
     console.show(arguments, rows, text_table(shown))
 
@@ -173,11 +175,12 @@ def rollback(arguments: Arguments) -> None:
 
 def history(arguments: Arguments) -> None:
     """Print every change of an alias."""
-    name, _, alias = arguments.name.partition("@")
+    name, _, alias = arguments.name.rpartition("@")
     with console.open_loom(arguments) as loom:
-        found = [each["history"] for each in loom.aliases() if each["name"] == f"{name}@{alias.lower()}"]
+        aliases = loom.aliases(all_tenants="/" in name)
+    found = [each["history"] for each in aliases if each["name"] == f"{name}@{alias.lower()}"]
     if not found:
-        raise NotFoundError(f"You have no alias {arguments.name}. `sparkloom aliases` lists yours.")
+        raise NotFoundError(f"There is no alias {arguments.name}. `sparkloom aliases` lists yours.")
     console.show(arguments, found[0], text_table(found[0]))
 
 

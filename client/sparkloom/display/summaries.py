@@ -46,6 +46,7 @@ def job_row(job: JobInfo) -> dict[str, Any]:
         "id": job.id,
         "name": job.name,
         "owner": job.owner,
+        "person": job.person,
         "status": job.status,
         "step": job.step,
         "total_steps": job.total_steps,
@@ -99,9 +100,12 @@ def model_details(model: ModelInfo) -> dict[str, Any]:
 
 
 def without_lone_owner(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if len({row["owner"] for row in rows}) > 1:
-        return rows
-    return [{name: value for name, value in row.items() if name != "owner"} for row in rows]
+    """Also without the person, where that only repeats the owner."""
+    needless = {
+        "owner": len({row["owner"] for row in rows}) < 2,
+        "person": all(row.get("person") == row["owner"] for row in rows),
+    }
+    return [{name: value for name, value in row.items() if not needless.get(name)} for row in rows]
 
 
 def round_row(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,26 +19,32 @@ class SetAlias(_message.Message):
     def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class AliasInfo(_message.Message):
-    __slots__ = ("name", "alias", "version", "history")
+    __slots__ = ("name", "alias", "version", "history", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALIAS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     alias: str
     version: int
     history: _containers.RepeatedCompositeFieldContainer[AliasChange]
-    def __init__(self, name: _Optional[str] = ..., alias: _Optional[str] = ..., version: _Optional[int] = ..., history: _Optional[_Iterable[_Union[AliasChange, _Mapping]]] = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., alias: _Optional[str] = ..., version: _Optional[int] = ..., history: _Optional[_Iterable[_Union[AliasChange, _Mapping]]] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class AliasChange(_message.Message):
-    __slots__ = ("action", "version", "at")
+    __slots__ = ("action", "version", "at", "person", "tenant")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
+    PERSON_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     action: str
     version: int
     at: float
-    def __init__(self, action: _Optional[str] = ..., version: _Optional[int] = ..., at: _Optional[float] = ...) -> None: ...
+    person: str
+    tenant: str
+    def __init__(self, action: _Optional[str] = ..., version: _Optional[int] = ..., at: _Optional[float] = ..., person: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class AliasList(_message.Message):
     __slots__ = ("aliases",)
@@ -77,18 +83,20 @@ class FunctionRef(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class FunctionInfo(_message.Message):
-    __slots__ = ("name", "model", "alias", "options", "created_at")
+    __slots__ = ("name", "model", "options", "created_at", "target", "problem")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    ALIAS_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: _models_pb2.ModelInfo
-    alias: str
     options: _inference_pb2.InferenceOptions
     created_at: float
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., alias: _Optional[str] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., created_at: _Optional[float] = ...) -> None: ...
+    target: str
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., created_at: _Optional[float] = ..., target: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class FunctionList(_message.Message):
     __slots__ = ("functions",)

@@ -101,12 +101,12 @@ class Query(_message.Message):
     examples: _jobs_pb2.JobRef
     progress: CommandRef
     upload: _models_pb2.UploadRef
-    aliases: Nothing
+    aliases: Listing
     functions: Nothing
     log: _jobs_pb2.ReadLog
     usage: Listing
     spread: _inference_pb2.SmallInput
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Nothing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ...) -> None: ...
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Listing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -185,7 +185,7 @@ class Progress(_message.Message):
     def __init__(self, activity: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ServerInfo(_message.Message):
-    __slots__ = ("server", "slots", "dynamic_allocation", "spark_version", "java_version", "tenant", "admin", "authenticates")
+    __slots__ = ("server", "slots", "dynamic_allocation", "spark_version", "java_version", "tenant", "admin", "authenticates", "person", "role", "confined")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_ALLOCATION_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +194,9 @@ class ServerInfo(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ADMIN_FIELD_NUMBER: _ClassVar[int]
     AUTHENTICATES_FIELD_NUMBER: _ClassVar[int]
+    PERSON_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    CONFINED_FIELD_NUMBER: _ClassVar[int]
     server: Peer
     slots: int
     dynamic_allocation: bool
@@ -202,7 +205,10 @@ class ServerInfo(_message.Message):
     tenant: str
     admin: bool
     authenticates: bool
-    def __init__(self, server: _Optional[_Union[Peer, _Mapping]] = ..., slots: _Optional[int] = ..., dynamic_allocation: bool = ..., spark_version: _Optional[str] = ..., java_version: _Optional[str] = ..., tenant: _Optional[str] = ..., admin: bool = ..., authenticates: bool = ...) -> None: ...
+    person: str
+    role: str
+    confined: bool
+    def __init__(self, server: _Optional[_Union[Peer, _Mapping]] = ..., slots: _Optional[int] = ..., dynamic_allocation: bool = ..., spark_version: _Optional[str] = ..., java_version: _Optional[str] = ..., tenant: _Optional[str] = ..., admin: bool = ..., authenticates: bool = ..., person: _Optional[str] = ..., role: _Optional[str] = ..., confined: bool = ...) -> None: ...
 
 class Check(_message.Message):
     __slots__ = ("name", "ok", "detail", "fix")

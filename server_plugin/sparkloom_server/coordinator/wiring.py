@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from sparkloom_server.config import Config
+from sparkloom_server.coordinator.api.aliases import AliasHandlers
 from sparkloom_server.coordinator.api.envelopes import Api
-from sparkloom_server.coordinator.api.functions import FunctionHandlers, SessionFunctions
+from sparkloom_server.coordinator.api.functions import FunctionHandlers
 from sparkloom_server.coordinator.api.inference import InferenceHandlers
 from sparkloom_server.coordinator.api.jobs import JobHandlers
 from sparkloom_server.coordinator.api.models import ModelHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
+from sparkloom_server.coordinator.api.session_functions import SessionFunctions
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.catalog.sources import Sources
 from sparkloom_server.coordinator.confinement import questions
@@ -52,17 +54,19 @@ class Coordinator:
         scoring = ScoreSubmitter(config, cluster, sessions, environment, outputs)
         udfs = Udfs(config, cluster, environment)
         handlers = [
-            JobHandlers(self.jobs, self._namespaces, training, scoring),
+            JobHandlers(self.jobs, training, scoring),
             ModelHandlers(config, sources),
             InferenceHandlers(config, cluster, sessions, snapshots, udfs),
+            AliasHandlers(udfs),
             FunctionHandlers(sessions, udfs),
             ServerHandlers(config, cluster, launcher),
         ]
-        in_sessions = SessionFunctions(self._namespaces, sessions, udfs)
+        in_sessions = SessionFunctions(config, self._namespaces, sessions, udfs)
         guard = Guard(config, cluster, sessions, outputs)
         private = {
             "Functions": in_sessions.catalog,
             "RegisterFunctions": in_sessions.register,
+            "DescribeFunction": in_sessions.describe,
             "CheckRequest": guard.check_request,
             "Confine": lambda caller, payload: questions.answer(guard.confinement(caller), payload),
         }

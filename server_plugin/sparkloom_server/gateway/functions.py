@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
 # A request that is larger, or compressed, is taken to name every function.
 _LARGEST_SEARCHED = 1 << 20
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
+# So is one that lists the functions.
+_LISTING = re.compile(rb"show\s+(\w+\s+)?functions")
+_LARGEST_DESCRIBING = 1 << 16
 
 
 @dataclass
@@ -40,7 +44,8 @@ class Functions:
             return request
         hidden = len(request) > _LARGEST_SEARCHED or _ZSTD_FRAME in request
         folded = b"" if hidden or not catalog else request.lower()
-        named = {name: "" for name in catalog if hidden or name.encode() in folded}
+        names_all = hidden or _LISTING.search(folded)
+        named = {name: "" for name in catalog if names_all or name.encode() in folded}
         with self._lock:
             held = self._by_caller.setdefault(caller, _Registered())
         with held.lock:
@@ -50,4 +55,10 @@ class Functions:
             if is_new or not present.items() <= catalog.items():
                 reply = self._answer("RegisterFunctions", caller, json.dumps(present).encode())
                 held.server_id, held.fingerprints = server_id, json.loads(reply)
+        if named and method == "ExecutePlan" and _may_describe(folded):
+            return self._answer("DescribeFunction", caller, request)
         return request
+
+
+def _may_describe(folded: bytes) -> bool:
+    return len(folded) < _LARGEST_DESCRIBING and b"desc" in folded and b"function" in folded

@@ -47,6 +47,16 @@ class ModelColumn:
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Stands in for a function whose model cannot be called, so that a query is told why."""
+
+    error: str
+
+    def __call__(self, batches: Iterator[Any]) -> Iterator[pa.Array]:
+        raise RuntimeError(self.error)
+
+
+@dataclass(frozen=True)
 class EvaluationStep:
     """Gives one row. An error is returned, since Spark discards a warm Python worker that raises."""
 

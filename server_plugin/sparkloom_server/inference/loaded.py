@@ -13,6 +13,7 @@ from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION, engine_for, type_to_load
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
+from sparkloom_server.inference.loans import Loan
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.store import codec
 from sparkloom_server.store.cache import cached_folder, cached_version
@@ -36,6 +37,8 @@ class ModelOnExecutor:
     tenant: str = ""
     # If so, tenants that hold the same files share the loaded weights.
     is_public: bool = False
+    # Set if it is another tenant's.
+    loan: Loan | None = None
 
     def task(self) -> InferenceTask[Any]:
         self.environment.check()

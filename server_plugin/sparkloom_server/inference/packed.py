@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from sparkloom_server.inference.loans import Loan
+
 
 @dataclass(frozen=True)
 class PackedWork:
@@ -16,3 +18,4 @@ class PackedWork:
     model: str
     has_user_code: bool
     stall_seconds: float
+    loan: Loan | None

@@ -28,6 +28,7 @@ def pack(work: Work) -> PackedWork:
         model.id,
         has_user_code,
         environment.stall_seconds,
+        model.loan,
     )
 
 

@@ -12,7 +12,7 @@ from sparkloom_protos.errors import SetupError, StoreError
 from sparkloom_server.store.store import Store
 
 FORMAT_VERSION = 1
-OWNERS = "owners"
+OWNERS, MODELS = "owners", "models"
 _FORMAT_FILE = "format.json"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from cachetools import TTLCache
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -18,7 +19,7 @@ from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.ops import logs, metrics
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.tenancy import limits, policy
+from sparkloom_server.coordinator.tenancy import limits, policy, roles
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
@@ -26,6 +27,8 @@ from sparkloom_server.store.progress import Progress, reporting_to
 
 _ENVELOPES: dict[str, Any] = {"Command": Command, "Query": Query, "Call": Call}
 _OUTCOMES_KEPT = 4096
+# A read that a session repeats, as when it follows a log, is audited this often.
+_AUDIT_READ_SECONDS = 600
 
 
 class Api:
@@ -52,6 +55,7 @@ class Api:
         }
         self._outcomes: dict[tuple[str, str], Future[Reply]] = {}
         self._progress: dict[tuple[str, str], Progress] = {}
+        self._audited_reads: TTLCache[object, bool] = TTLCache(10_000, _AUDIT_READ_SECONDS)
         self._lock = threading.Lock()
 
     def answer(self, name: str, caller: Caller, payload: bytes) -> bytes:
@@ -74,13 +78,25 @@ class Api:
         if kind == "progress":
             progress = self._progress.get((caller.user, getattr(envelope, kind).id), Progress())
             return Reply(progress=vars(progress))
-        return self._routes[kind](self._request(caller), getattr(envelope, kind))
+        request = self._request(caller)
+        reply = self._routes[kind](request, getattr(envelope, kind))
+        if request.access.as_admin and self._is_new_read((caller, kind, *request.access.as_admin.values())):
+            _audit(kind, request, "ok")
+        return reply
+
+    def _is_new_read(self, read: object) -> bool:
+        with self._lock:
+            if read in self._audited_reads:
+                return False
+            self._audited_reads[read] = True
+            return True
 
     def _request(self, caller: Caller, command_id: str = "") -> Request:
-        return Request(caller, Access(self._config, self._namespaces, caller.user), command_id)
+        return Request(caller, Access(self._config, self._namespaces, caller), command_id)
 
     def _check(self, caller: Caller, envelope: Message, size: int) -> None:
         limits.check_envelope(self._config, envelope, size)
+        roles.check(caller, envelope)
         policy.check_code(self._config.for_tenant(caller.user), envelope)
 
     def _carry_out(self, caller: Caller, command: Command, kind: str, size: int) -> Reply | None:
@@ -93,7 +109,7 @@ class Api:
             raise
         finally:
             if kind != "upload_chunk" or outcome != "ok":
-                logs.audit(kind, tenant=caller.user, outcome=outcome, **request.subject)
+                _audit(kind, request, outcome)
 
     def _once(self, caller: Caller, command_id: str, act: Callable[[], Reply | None]) -> Reply:
         """A command that comes again waits for the first one's outcome. One that failed may be tried anew."""
@@ -123,6 +139,12 @@ class Api:
                 "The server does not know that command; it may have restarted. Send it again."
             )
         return outcome.result()
+
+
+def _audit(kind: str, request: Request, outcome: str) -> None:
+    access = request.access
+    who = {"tenant": access.tenant, "person": access.person, "role": request.caller.role}
+    logs.audit(kind, **who, outcome=outcome, **{**access.as_admin, **request.subject})
 
 
 def _open(name: str, payload: bytes) -> Message:

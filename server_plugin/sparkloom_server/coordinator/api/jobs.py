@@ -6,26 +6,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sparkloom_protos.errors import NotAllowedError, PlanError
+from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError
 from sparkloom_protos.v1 import jobs_pb2, production_pb2, training_pb2
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
 from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.jobs.job import Job
-from sparkloom_server.coordinator.jobs.registry import Jobs, no_such_job
+from sparkloom_server.coordinator.jobs.registry import Jobs
 from sparkloom_server.coordinator.jobs.submission import Submitter
 from sparkloom_server.coordinator.ops.usage import usage_of
 from sparkloom_server.coordinator.scoring.submission import ScoreSubmitter
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.records import JobRecord
 
 
 class JobHandlers:
-    def __init__(
-        self, jobs: Jobs, namespaces: Namespaces, training: Submitter, scoring: ScoreSubmitter
-    ) -> None:
+    def __init__(self, jobs: Jobs, training: Submitter, scoring: ScoreSubmitter) -> None:
         self._jobs = jobs
-        self._namespaces = namespaces
         self._training = training
         self._scoring = scoring
 
@@ -60,7 +56,7 @@ class JobHandlers:
         self._jobs.delete(self._to_change(request, reference))
 
     def job(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
-        return Reply(job=self._jobs.describe(self._find(request.access, reference)))
+        return Reply(job=self._jobs.describe(self._find(request.access, reference, by_prefix=True)))
 
     def watch_job(self, request: Request, watch: jobs_pb2.WatchJob) -> Reply:
         job = self._find(request.access, watch.job)
@@ -68,51 +64,53 @@ class JobHandlers:
         return Reply(job=self._jobs.describe(job))
 
     def jobs(self, request: Request, listing: Listing) -> Reply:
-        if listing.all_tenants and not request.access.is_admin:
-            raise NotAllowedError("Only an admin may list all tenants' jobs.")
-        jobs = self._jobs.every() if listing.all_tenants else self._jobs.of(request.caller.user)
+        namespaces = set(request.access.namespaces("jobs", all_tenants=listing.all_tenants))
+        jobs = [job for job in self._jobs.every() if job.namespace in namespaces]
         return Reply(jobs=jobs_pb2.JobList(jobs=map(self._jobs.describe, jobs)))
 
     def history(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
         return Reply(history=jobs_pb2.History(rounds=list(self._find(request.access, reference).rounds)))
 
     def examples(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
-        job = self._with_data(request.access, reference)
+        job = self._find(request.access, reference)
+        if job.namespace is not request.access.namespace:
+            raise NotAllowedError(f"The job belongs to {job.record.owner!r}, who alone may see its data.")
         return Reply(examples=jobs_pb2.ExampleList(examples=job.record.preview))
 
     def log(self, request: Request, wanted: jobs_pb2.ReadLog) -> Reply:
-        job = self._with_data(request.access, wanted.job)
+        job = self._find(request.access, wanted.job)
         ended = job.record.finished
         return Reply(log=jobs_pb2.Log(lines=job.log.after(wanted.after), ended=ended))
 
     def usage(self, request: Request, listing: Listing) -> Reply:
-        if listing.all_tenants and not request.access.is_admin:
-            raise NotAllowedError("Only an admin may see all tenants' usage.")
-        namespaces = self._namespaces.loaded() if listing.all_tenants else [request.access.namespace]
+        namespaces = request.access.namespaces("usage", all_tenants=listing.all_tenants)
         jobs, usage = self._jobs.every(), []
         for namespace in sorted(namespaces, key=lambda namespace: namespace.owner):
             usage += usage_of(namespace, [job for job in jobs if job.namespace is namespace])
         return Reply(usage=production_pb2.UsageList(usage=usage))
 
-    def _with_data(self, access: Access, reference: jobs_pb2.JobRef) -> Job:
-        job = self._find(access, reference)
+    def _find(self, access: Access, reference: jobs_pb2.JobRef, *, by_prefix: bool = False) -> Job:
+        owner, wanted = reference.owner if reference.HasField("owner") else access.tenant, reference.id
+        if owner != access.tenant and not access.is_admin:
+            raise _no_such_job(wanted)
+        of_anyone = access.is_admin and not reference.HasField("owner")
+        job = self._jobs.find(owner, wanted) or self._search(None if of_anyone else owner, wanted, by_prefix)
         if job.namespace is not access.namespace:
-            raise NotAllowedError(f"The job belongs to {job.record.owner!r}, who alone may see its data.")
+            access.as_admin |= {"owner": job.record.owner, "job": job.record.id}
         return job
 
-    def _find(self, access: Access, reference: jobs_pb2.JobRef) -> Job:
-        me = access.tenant
-        if not access.is_admin:
-            if reference.HasField("owner") and reference.owner != me:
-                raise no_such_job(reference.id)
-            return self._jobs.get(me, reference.id)
-        if reference.HasField("owner"):
-            return self._jobs.get(reference.owner, reference.id)
+    def _search(self, owner: str | None, wanted: str, by_prefix: bool) -> Job:
+        ids: Callable[[str, str], bool] = str.startswith if by_prefix and wanted else str.__eq__
+        jobs = self._jobs.every() if owner is None else self._jobs.of(owner)
+        found = [job for job in jobs if ids(job.record.id, wanted)]
+        if not found:
+            raise _no_such_job(wanted)
+        if len({job.record.id for job in found}) > 1:
+            raise PlanError(f"The ids of {len(found)} jobs start with {wanted!r}. Give a longer prefix.")
         # Clients make the ids, so two tenants may have the same one.
-        found = [job for job in self._jobs.every() if job.record.id == reference.id]
-        if len(found) > 1 and all(job.record.owner != me for job in found):
+        if len(found) > 1:
             raise PlanError("Several tenants have a job of that id.", remedy="list_all_jobs")
-        return found[0] if len(found) == 1 else self._jobs.get(me, reference.id)
+        return found[0]
 
     def _to_change(
         self, request: Request, reference: jobs_pb2.JobRef, *, even_of_others: bool = False
@@ -125,3 +123,7 @@ class JobHandlers:
                 f"The job belongs to {job.record.owner!r}. An admin can only view or cancel it."
             )
         return job
+
+
+def _no_such_job(job_id: str) -> NotFoundError:
+    return NotFoundError(f"You have no job {job_id!r}.", remedy="list_jobs")

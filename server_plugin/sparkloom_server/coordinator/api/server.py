@@ -29,6 +29,9 @@ class ServerHandlers:
             tenant=request.caller.user,
             admin=request.access.is_admin,
             authenticates=self._config.authenticates,
+            person=request.access.person,
+            role=request.caller.role,
+            confined=request.caller.is_confined(self._config),
         )
         return Reply(server=info)
 

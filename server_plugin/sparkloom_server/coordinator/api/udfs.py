@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+import pyarrow as pa
+from pyspark.sql.connect import proto
 from pyspark.sql.connect.types import proto_schema_to_pyspark_data_type
 
+from sparkloom_protos.errors import SparkloomError, to_wire
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions, ModelCall
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.aliases import Signature
-from sparkloom_server.coordinator.tenancy.records import FunctionRecord, ModelRecord
+from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.arguments import WithoutPairs, check_no_pair, could_take_pair
-from sparkloom_server.inference.functions import ModelColumn
+from sparkloom_server.inference.functions import ModelColumn, Refusal
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
 from sparkloom_server.inference.work import pack
-from sparkloom_server.spark_versions import ArrowFunction
+from sparkloom_server.spark_versions import ArrowFunction, arrow_type
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 
 
@@ -55,8 +59,12 @@ class Udfs:
         udf.deterministic = is_repeatable(task, method, call.options)
         return udf
 
-    def for_function(self, tenant: str, function: FunctionRecord, record: ModelRecord) -> Any:
-        return self.for_call(tenant, record, ModelCall(options=function.options))
+    def refusal(self, returns: bytes, error: SparkloomError) -> Any:
+        """Of the type that the function had, or else one with any field, so that queries get to run it."""
+        kind = pa.map_(pa.string(), pa.string())
+        if returns:
+            kind = arrow_type(proto_schema_to_pyspark_data_type(proto.DataType.FromString(returns)))
+        return plans.column_function(Refusal(to_wire(error)), kind, self._cluster.spark_version)
 
     def signature(self, tenant: str, record: ModelRecord, options: InferenceOptions) -> Signature:
         """Raises if the model cannot be called with these options."""
@@ -68,6 +76,7 @@ class Udfs:
 
     def on_executor(self, tenant: str, record: ModelRecord, precision: str) -> ModelOnExecutor:
         policy.check_model_spec(self._config.for_tenant(tenant), record.model_spec)
+        loan = loan_of(self._config, self._environment, tenant, record.id, record.title)
         return ModelOnExecutor(
-            self._environment, record.id, record.model_spec, precision, tenant, record.is_from_hub
+            self._environment, record.id, record.model_spec, precision, tenant, record.is_from_hub, loan
         )

@@ -88,7 +88,7 @@ class Sources:
 
     def import_model(self, access: Access, request: models_pb2.ImportModel) -> ModelRecord:
         namespace, base = access.namespace, self._open(access, request.source, weights=True)
-        model_spec = admitted(self._config.for_tenant(access.tenant), namespace.store, base, request.task)
+        model_spec = admitted(access.config, namespace.store, base, request.task)
         # The same files and task get the same id, so that workers' caches serve every script that asks.
         model_id = hashlib.sha256(codec.encode(model_spec)).hexdigest()[:32]
         known = namespace.models.get(model_id)
@@ -134,7 +134,7 @@ class Sources:
     def _list_folder(
         self, access: Access, given_uri: str, weights: bool, code: bool
     ) -> tuple[dict[str, int], _Chunks]:
-        roots = Roots(self._config.for_tenant(access.tenant))
+        roots = Roots(access.config)
         folder = Store(uri := roots.readable_uri(given_uri))
         entries = folder.list("", recursive=True)
         if not entries:

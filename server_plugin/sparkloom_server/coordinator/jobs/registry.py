@@ -87,17 +87,17 @@ class Jobs:
 
     def describe(self, job: Job) -> JobInfo:
         place, info = self.admission.place(job), job.describe()
-        info.owner = job.record.owner
+        info.owner, info.person = job.record.owner, job.record.person or job.record.owner
         if place and not info.HasField("finished_at"):
             info.status, info.activity, info.queue_position = QUEUED, place.words, place.position
         return info
 
-    def get(self, owner: str, job_id: str) -> Job:
+    def find(self, owner: str, job_id: str) -> Job | None:
         if job := self._jobs.get((owner, job_id)):
             return job
         if namespace := self._namespaces.find(owner):
             namespace.jobs.get(job_id)  # Raises if its record is corrupt.
-        raise no_such_job(job_id)
+        return None
 
     def submit(self, access: Access, job_id: str, make: MakeRecord, workers: int, shards: int = 0) -> Job:
         known = self._jobs.get((access.tenant, job_id))
@@ -108,7 +108,7 @@ class Jobs:
         limits.check_room(self._config, namespace)
 
         def announce(record: JobRecord) -> None:
-            job = Job(namespace, record)
+            job = Job(namespace, msgspec.structs.replace(record, person=access.person))
             job.activity = "copying the data"
             with self._lock:
                 # Again, since others may have been submitted meanwhile.
@@ -125,8 +125,8 @@ class Jobs:
                 record = make(announce)
                 [job] = announced
                 with job.lock:
-                    kept = {"cancel_requested": job.record.cancel_requested, "workers": self._workers(record)}
-                    job.update(**{**msgspec.structs.asdict(record), **kept})
+                    kept = {"cancel_requested": job.record.cancel_requested, "person": access.person}
+                    job.update(**{**msgspec.structs.asdict(record), **kept, "workers": self._workers(record)})
                 self.admission.enqueue(job)
         except BaseException:
             # A refused plan leaves no job behind.
@@ -234,10 +234,6 @@ class Jobs:
         work = f"scoring with {record.base_model}" if record.scoring else f"training {record.name}"
         with plans.labelled(f"{_label(record.owner, record.id)}: {work}"):
             self._run_to_end(job)
-
-
-def no_such_job(job_id: str) -> NotFoundError:
-    return NotFoundError(f"You have no job {job_id!r}.", remedy="list_jobs")
 
 
 def _label(owner: str, job_id: str) -> str:

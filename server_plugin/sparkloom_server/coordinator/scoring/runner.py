@@ -23,6 +23,7 @@ from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.records import Scoring, Snapshot
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.prediction import Predict, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows, as_parquet
 from sparkloom_server.inference.work import pack
@@ -71,6 +72,9 @@ class ScoringRunner(Runner):
 
     def _advance(self, stages: Stages) -> None:
         rows = self._snapshot.training.rows
+        # Workers check it too, but only once they have fetched the model's files.
+        if loan := self._predict.model.loan:
+            loan.check()
         if self._has_predictions:
             self._output.show(self._scoring.moving)
             self._output.require_just(self._scoring.done)
@@ -119,13 +123,14 @@ class ScoringRunner(Runner):
 
     @property
     def _predict(self) -> Predict:
-        record, scoring = self._job.record, self._scoring
+        record, scoring, environment = self._job.record, self._scoring, self._launcher.environment
         model = ModelOnExecutor(
-            self._launcher.environment,
+            environment,
             scoring.model_id,
             record.model_spec,
             scoring.options.precision,
             record.owner,
+            loan=loan_of(self._config, environment, record.owner, scoring.model_id, record.base_model),
         )
         return Predict(model, "predict", scoring.options, record.base_model)
 

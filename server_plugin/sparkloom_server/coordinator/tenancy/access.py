@@ -8,16 +8,39 @@ from sparkloom_protos.errors import NotAllowedError, NotFoundError, suggest
 from sparkloom_protos.rules import EVERY_TENANT
 from sparkloom_protos.v1.models_pb2 import ModelInfo, ModelName, ModelRef
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.tenancy.namespace import NO_SUCH_MODEL, Namespace, Namespaces
-from sparkloom_server.coordinator.tenancy.records import ModelRecord, alias_id
+from sparkloom_server.coordinator.tenancy.identity import Caller
+from sparkloom_server.coordinator.tenancy.namespace import Namespace, Namespaces
+from sparkloom_server.coordinator.tenancy.records import AliasRecord, FunctionRecord, ModelRecord, alias_id
+from sparkloom_server.inference.loans import is_shared, not_shared
 
 
 class Access:
-    def __init__(self, config: Config, namespaces: Namespaces, tenant: str) -> None:
+    def __init__(self, config: Config, namespaces: Namespaces, caller: Caller) -> None:
         self._namespaces = namespaces
-        self.tenant = tenant
-        self.is_admin = config.is_admin(tenant)
-        self.namespace = namespaces.of(tenant)
+        self.tenant, self.person = caller.user, caller.person or caller.user
+        self.is_admin = config.is_admin(self.tenant)
+        self.config = caller.own_config(config)
+        self.namespace = namespaces.of(self.tenant)
+        # What the request reached only because an admin made it, for the audit log.
+        self.as_admin: dict[str, str] = {}
+
+    def namespaces(self, what: str, *, all_tenants: bool) -> list[Namespace]:
+        """Those to list `what` of, the caller's first."""
+        if not all_tenants:
+            return [self.namespace]
+        if not self.is_admin:
+            raise NotAllowedError(f"Only an admin may list all tenants' {what}.")
+        return self._every_namespace()
+
+    def namespace_on_call(self, wanted: ModelName) -> Namespace:
+        """Where an alias is rolled back, which an admin may do for anyone."""
+        if (namespace := self._namespace_of(wanted)) is self.namespace:
+            return namespace
+        if not self.is_admin:
+            raise NotAllowedError("Only a model's owner, or an admin, can roll its aliases back.")
+        if namespace is None:
+            raise NotFoundError(f"The tenant {wanted.owner!r} has nothing on this server.")
+        return namespace
 
     def model(self, reference: ModelRef) -> tuple[Namespace, ModelRecord]:
         """To use, download or train further."""
@@ -26,8 +49,10 @@ class Access:
             return namespace, namespace.model(reference.id, even_deleted=True)
         for record in namespace.models.readable() if namespace else ():
             if namespace and record.id == reference.id and self._may_read(record):
+                if not is_shared(record.shared_with, self.tenant):
+                    self.as_admin |= {"owner": namespace.owner, "model": record.id}
                 return namespace, record
-        raise NotFoundError(NO_SUCH_MODEL, remedy="list_models")
+        raise not_shared(reference.owner, "that model")
 
     def usable_model(self, reference: ModelRef) -> ModelRecord:
         """To run. Workers keep models by id, and another tenant's may equal one of the caller's."""
@@ -40,6 +65,16 @@ class Access:
         if namespace is not self.namespace:
             raise NotAllowedError(f"The model belongs to {namespace.owner!r}, and you may only read it.")
         return record
+
+    def target_of(self, function: FunctionRecord) -> tuple[ModelRef, str]:
+        """The model that it stands for now, and its name for that. This checks no right."""
+        owner, slash, key = (function.alias_id or function.model_id).rpartition("/")
+        reference, found = ModelRef(id=key, owner=owner if slash else None), None
+        if namespace := self._namespace_of(reference):
+            found = (namespace.aliases if function.alias_id else namespace.models).get(key)
+        if isinstance(found, AliasRecord):
+            reference.id = found.model_id
+        return reference, f"{owner}{slash}{found.title if found else key}"
 
     def named_model(self, wanted: ModelName) -> ModelInfo:
         namespace, name = self._namespace_of(wanted), wanted.name
@@ -56,23 +91,29 @@ class Access:
             alias = namespace.aliases.get(alias_id(name, wanted.alias))
             for record in versions.values():
                 if alias and record.id == alias.model_id:
-                    return self._describe(namespace, record)
+                    return self.describe(ModelRef(id=record.id, owner=namespace.owner))
             visible = {record.id for record in versions.values()}
             known = (each.alias for each in namespace.aliases.readable() if each.model_id in visible)
             raise NotFoundError(f"{name!r} has no alias {wanted.alias!r}. {suggest(wanted.alias, known)}")
         version = wanted.version if wanted.HasField("version") else max(versions)
         if version not in versions:
             raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(map(str, versions))}.")
-        return self._describe(namespace, versions[version])
+        return self.describe(ModelRef(id=versions[version].id, owner=namespace.owner))
 
     def models(self, *, all_tenants: bool) -> list[ModelInfo]:
-        namespaces = self._namespaces.loaded() if all_tenants else [self.namespace]
-        namespaces.sort(key=lambda namespace: (namespace is not self.namespace, namespace.owner))
         return [
             self._describe(namespace, record)
-            for namespace in namespaces
+            for namespace in (self._every_namespace() if all_tenants else [self.namespace])
             for record in self._named_in(namespace)
         ]
+
+    def describe(self, reference: ModelRef) -> ModelInfo:
+        return self._describe(*self.model(reference))
+
+    def _every_namespace(self) -> list[Namespace]:
+        if self.is_admin:
+            self.as_admin["owner"] = EVERY_TENANT
+        return sorted(self._namespaces.loaded(), key=lambda each: (each is not self.namespace, each.owner))
 
     def _namespace_of(self, reference: ModelRef | ModelName) -> Namespace | None:
         return self._namespaces.find(reference.owner) if reference.HasField("owner") else self.namespace
@@ -86,7 +127,7 @@ class Access:
 
     def _may_read(self, record: ModelRecord) -> bool:
         """A model with no name is a copy from the hub, perhaps gated, and stays with whoever fetched it."""
-        allowed = self.is_admin or self.tenant in record.shared_with or EVERY_TENANT in record.shared_with
+        allowed = self.is_admin or is_shared(record.shared_with, self.tenant)
         return allowed and bool(record.name) and not record.deleted_at
 
     def _describe(self, namespace: Namespace, record: ModelRecord) -> ModelInfo:

@@ -39,8 +39,10 @@ SignatureOf = Callable[[ModelRecord, InferenceOptions], Signature]
 class Aliases:
     """One owner's. A change is one write of one record. Its command's id keeps it from being made twice."""
 
-    def __init__(self, namespace: Namespace, signature_of: SignatureOf) -> None:
+    def __init__(self, namespace: Namespace, signature_of: SignatureOf, tenant: str, person: str) -> None:
+        """The tenant and the person are who makes the changes."""
         self._namespace = namespace
+        self._author = (tenant, person)
         self._signature_of = signature_of
 
     def set(self, model_id: str, alias: str, command_id: str, *, force: bool) -> AliasRecord:
@@ -78,7 +80,7 @@ class Aliases:
         record = self._namespace.aliases.get(alias_id(name, alias))
         if record is None or not record.model_id:
             titles = (each.title for each in self._namespace.aliases.readable() if each.model_id)
-            raise NotFoundError(f"You have no alias {name}@{alias}. {suggest(f'{name}@{alias}', titles)}")
+            raise NotFoundError(f"There is no alias {name}@{alias}. {suggest(f'{name}@{alias}', titles)}")
         return record
 
     def _followers(self, record: AliasRecord) -> list[FunctionRecord]:
@@ -132,14 +134,15 @@ class Aliases:
 
     def _save(self, record: AliasRecord, model_ids: list[str], action: str, command_id: str) -> AliasRecord:
         model = self._namespace.model(model_ids[-1]) if model_ids else None
-        change = AliasChange(action, model.version if model else 0, time.time(), command_id)
+        change = AliasChange(action, model.version if model else 0, time.time(), command_id, *self._author)
         changed = replace(record, model_ids=model_ids, history=[*record.history, change])
         self._namespace.aliases.save(changed)
         return changed
 
 
-def describe_alias(record: AliasRecord) -> AliasInfo:
-    history = [{"action": each.action, "version": each.version, "at": each.at} for each in record.history]
-    return AliasInfo(
-        name=record.name, alias=record.alias, version=record.history[-1].version, history=history
-    )
+def describe_alias(record: AliasRecord, owner: str) -> AliasInfo:
+    info = AliasInfo(name=record.name, alias=record.alias, version=record.history[-1].version)
+    for each in record.history:
+        tenant, person = each.tenant or owner, each.person or owner
+        info.history.add(action=each.action, version=each.version, at=each.at, tenant=tenant, person=person)
+    return info

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sparkloom_protos.errors import NotAllowedError, SetupError
 from sparkloom_protos.rules import TENANT
 from sparkloom_server.config import PREFIX, Config
@@ -29,9 +31,13 @@ class Caller:
     def is_reader(self) -> bool:
         return self.role != WRITER
 
+    def own_config(self, config: Config) -> Config:
+        """Its tenant's. A reader brings no code even in a trusted team, since code can change anything."""
+        tenants = config.for_tenant(self.user)
+        return replace(tenants, allow_user_code=False) if self.is_reader else tenants
+
     def is_confined(self, config: Config) -> bool:
-        """A reader is so even in a trusted team, since code can change anything."""
-        return self.is_reader or config.for_tenant(self.user).confines
+        return self.own_config(config).confines
 
 
 # From an envelope's name, its caller and its bytes to what Spark is given in its place.

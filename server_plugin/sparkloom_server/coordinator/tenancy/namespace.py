@@ -23,12 +23,11 @@ from sparkloom_server.coordinator.tenancy.records import (
     ModelRecord,
     Records,
 )
-from sparkloom_server.store.layout import OWNERS, owner_folder
+from sparkloom_server.store.layout import MODELS, OWNERS, owner_folder
 from sparkloom_server.store.store import Store
 
 FILES, SNAPSHOTS, UPLOADS, WORK = "files", "snapshots", "uploads", "work"
 _USAGE = "usage.json"
-NO_SUCH_MODEL = "There is no such model."
 
 
 class Namespace:
@@ -36,7 +35,7 @@ class Namespace:
         self.store = store
         self.folder = folder
         self.jobs = Records(store, f"{folder}/jobs", JobRecord)
-        self.models = Records(store, f"{folder}/models", ModelRecord)
+        self.models = Records(store, f"{folder}/{MODELS}", ModelRecord)
         self.hub = Records(store, f"{folder}/hub", HubRecord)
         self.aliases = Records(store, f"{folder}/aliases", AliasRecord)
         self.functions = Records(store, f"{folder}/functions", FunctionRecord)
@@ -64,7 +63,7 @@ class Namespace:
     def model(self, model_id: str, *, even_deleted: bool = False) -> ModelRecord:
         record = self.models.get(model_id)
         if record is None:
-            raise NotFoundError(NO_SUCH_MODEL, remedy="list_models")
+            raise NotFoundError("There is no such model.", remedy="list_models")
         # A handle, and a DataFrame built on one, work for as long as the files are kept.
         if record.deleted_at and not (even_deleted and record.model_spec.files):
             raise NotFoundError(f"The model {record.name}:{record.version} has been deleted.")
@@ -102,10 +101,6 @@ class Namespace:
     def change_model(self, model_id: str, change: Callable[[ModelRecord], ModelRecord]) -> None:
         with self.lock:
             self.models.save(change(self.model(model_id, even_deleted=True)))
-
-    def model_of(self, function: FunctionRecord) -> ModelRecord:
-        alias = self.aliases.get(function.alias_id)
-        return self.model(alias.model_id if alias else function.model_id)
 
     def deleted_usage(self) -> DeletedUsage:
         return self.store.read_json(f"{self.folder}/{_USAGE}", DeletedUsage) or DeletedUsage()

@@ -126,6 +126,8 @@ class JobRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     # A copy of the base model's, kept with the snapshot.
     base_seen_rows: StoredFile | None = None
     slot_seconds: float = 0
+    # Who submitted it. Empty in records of earlier releases, whose person is the owner.
+    person: str = ""
 
     @property
     def slots(self) -> int:
@@ -196,6 +198,9 @@ class AliasChange:
     version: int
     at: float
     command_id: str
+    # Empty in records of earlier releases, where both are the owner.
+    tenant: str = ""
+    person: str = ""
 
 
 @dataclass(frozen=True)
@@ -227,11 +232,13 @@ def alias_id(name: str, alias: str) -> str:
 class FunctionRecord:
     # Its name, in small letters.
     id: str
-    # One of these two is empty.
+    # One of these two is empty. Another tenant's id follows its name and a slash.
     model_id: str
     alias_id: str
     options: InferenceOptions
     created_at: float
+    # Its type when it was made, as a serialized spark.connect.DataType. Empty in records of earlier releases.
+    returns: bytes = b""
 
     @property
     def definition(self) -> tuple[str, str, InferenceOptions]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 _ATTEMPTS = 3
 # A GPU's runner also dies for the other tasks that it serves.
 _MOST_OTHERS_DEATHS = 50
+# How often a long task asks whether its model is still shared.
+_LOAN_SECONDS = 10
 
 # From a batch, and what the batch before it gave, to a result.
 Perform = Callable[[pa.Table, bytes], bytes]
@@ -53,12 +56,16 @@ class Performer:
         self._connection: Connection | None = None
         self._reached = _Reached.NOTHING
         self._supervisor: Pulse | None = None
+        self._lent_until = 0.0
         self._around_fatal_rows = AroundFatalRows(
             lambda rows, deaths: read_table(self(rows, deaths=deaths))[0].combine_chunks()
         )
 
     def __call__(self, rows: pa.Table, carried: bytes = b"", *, deaths: int = _ATTEMPTS) -> bytes:
         """Raises RunnerDied once that many runners have died while they computed these rows."""
+        if self._work.loan and time.monotonic() >= self._lent_until:
+            self._work.loan.check()
+            self._lent_until = time.monotonic() + _LOAN_SECONDS
         with ending_with_task(meanwhile=self._watch_supervisor):
             faults = Counter[_Reached]()
             while self._hosted:

@@ -1,9 +1,7 @@
 """Aliases, and the lasting functions that follow them."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from pyspark.errors import AnalysisException, PySparkException
@@ -11,7 +9,7 @@ from pyspark.sql.connect.session import SparkSession
 
 import sparkloom as sl
 from sparkloom.transport.spark import close_session
-from sparkloom_server.launch.shim import spark_home
+from tests.jdbc import HAS_JDBC_DRIVER, beeline
 from tests.server.tasks.jobs import near
 from tests.server.tasks.text.text_models import encoder
 from tests.test_docs import ROOT, samples_of
@@ -49,15 +47,11 @@ def test_the_guide_runs_with_a_stock_client_and_the_jdbc_driver(ada, server, tmp
         exec(sample, names)
     assert names["scored"].count() == 30
     address = f"{server.url}/;user_id=ada"
-    beeline = [spark_home() / "bin" / "beeline", "--silent=true", "--outputformat=csv2", "--showHeader=false"]
-    environment = {**os.environ, "SPARK_CONNECT_BEELINE": "1", "SPARK_HOME": str(spark_home())}
-    options = {"capture_output": True, "text": True, "timeout": 200, "check": False, "env": environment}
+    options = {"capture_output": True, "text": True, "timeout": 200, "check": False}
     stock = subprocess.run([sys.executable, "-c", STOCK_CLIENT, address], **options)
     assert stock.stdout == "router:1 False\n", stock.stderr
-    # The driver came with Spark 4.1.
-    if any(Path(spark_home(), "jars", "connect-repl").glob("spark-connect-client-jdbc*")):
-        query = "SELECT route('Stocks fell').model"
-        jdbc = subprocess.run([*beeline, "-u", f"jdbc:{address}", "-e", query], **options)
+    if HAS_JDBC_DRIVER:
+        jdbc = beeline(address, "SELECT route('Stocks fell').model")
         assert jdbc.stdout.split()[-1:] == ["router:1"], jdbc.stderr
 
 
@@ -130,13 +124,13 @@ def test_a_session_gets_only_the_functions_that_it_names(loom, server):
     [model] = versions(loom, "lazy", 1)
     loom.create_function("zq_lazy", model)
     with sl.connect(server.url) as other:
-        listing = other.spark.sql("SHOW USER FUNCTIONS")
-        assert listing.collect() == []
+        assert other.spark.range(1).count() == 1
+        assert other.spark.conf.get("sparkloom.functions", "") == ""
         assert other.spark.range(1).selectExpr("zq_lazy('cat') AS p").schema["p"].dataType.names == [
             "label",
             "score",
         ]
-        assert [row[0] for row in other.spark.sql("SHOW USER FUNCTIONS").collect()] == ["zq_lazy"]
+        assert other.spark.conf.get("sparkloom.functions") == "zq_lazy"
     loom.drop_function("zq_lazy")
 
 

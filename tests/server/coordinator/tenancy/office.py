@@ -70,6 +70,11 @@ class Office:
             self._looms[tenant] = self.resources.enter_context(sl.connect(self.url(tenant)))
         return self._looms[tenant]
 
+    def member(self, tenant, person, role="writer"):
+        """A new connection, with a new token."""
+        token, _ = Tokens(Store(str(self.server.store))).create(tenant, person, role)
+        return self.resources.enter_context(sl.connect(f"{self.server.url}/;token={token}"))
+
     def audited(self, **fields):
         lines = map(json.loads, self.audit_log.read_text().splitlines())
         return [line for line in lines if fields.items() <= line.items()]

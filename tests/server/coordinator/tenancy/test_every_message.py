@@ -31,7 +31,7 @@ REST = {
     "Command.finish_upload": {"upload_id": "0" * 32, "name": "mine"},
     "Command.check_cluster": {},
     **{f"Query.{kind}": {} for kind in ("server", "outcome", "job", "history", "model", "read_file")},
-    **{f"Query.{kind}": {"all_tenants": True} for kind in ("jobs", "models")},
+    **{f"Query.{kind}": {"all_tenants": True} for kind in ("jobs", "models", "aliases")},
     **{f"Query.{kind}": {} for kind in ("evaluate", "watch_job", "examples", "progress", "upload")},
     "Call.call": {"arguments": [COLUMN]},
     "Command.evaluate_dataset": {},
@@ -41,7 +41,7 @@ REST = {
     "Command.register_model": {"name": "in_session"},
     "Query.log": {},
     "Query.spread": {},
-    **{f"Query.{kind}": {} for kind in ("aliases", "functions", "usage")},
+    **{f"Query.{kind}": {} for kind in ("functions", "usage")},
     "Command.drop_function": {},
     **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},
     # Last, since ada's own use of them leaves nothing to name.
@@ -59,6 +59,14 @@ NAMING = {
     "UploadRef.upload_id": "upload",
     "FinishUpload.upload_id": "model",
     "FinishUpload.model_id": "model",
+}
+READERS_MAY = {
+    "check_cluster",
+    "evaluate_dataset",
+    "export_model",
+    "import_model",
+    "plan_training",
+    "register_model",
 }
 NOT_A_TENANTS = {"HubModel.id", "TrainingOptions.metric_for_best_model"}
 KINDS = {
@@ -197,6 +205,24 @@ def test_another_tenant_is_answered_as_if_it_did_not_exist(office, adas, kind):
                 assert 'id: "model"' not in said
             assert said.replace("'ada'", "'nobody'") == answer(bob, made_up, unknown)
     assert adas_files(office) == before
+
+
+@pytest.fixture(scope="module")
+def readers(office):
+    return {tenant: office.member(tenant, "rita", "reader") for tenant in ("ada", "boss")}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reader_of_the_team_or_of_the_admins_changes_nothing(office, adas, readers, kind):
+    before = adas_files(office)
+    is_refused = kind.startswith("Command.") and kind.removeprefix("Command.") not in READERS_MAY
+    for reader in readers.values():
+        for message in probes(kind, adas, "ada"):
+            assert ("a reader changes nothing" in answer(reader, message, adas)) == is_refused
+    # Opening a model leaves a copy, which no list shows.
+    assert (
+        (before.items() <= adas_files(office).items()) if "import" in kind else adas_files(office) == before
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

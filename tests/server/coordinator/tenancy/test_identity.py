@@ -1,5 +1,7 @@
 """Tokens, the trusted proxy, and what the client will send where."""
 
+import hashlib
+import json
 import socket
 import threading
 import time
@@ -9,6 +11,7 @@ import pytest
 import sparkloom as sl
 from sparkloom.transport import spark
 from sparkloom.transport.link import Link
+from sparkloom_server.store.store import Store
 from tests.server.coordinator.tenancy.office import server_command
 from tests.servers import until
 
@@ -16,6 +19,12 @@ from tests.servers import until
 def tenant_at(url):
     with sl.connect(url) as loom:
         return loom._link.query(server={}).server.tenant
+
+
+def caller_at(url):
+    with sl.connect(url) as loom:
+        server = loom._link.query(server={}).server
+    return server.tenant, server.person, server.role
 
 
 def refusal(url):
@@ -46,11 +55,41 @@ def test_a_token_works_from_its_creation_to_its_revocation(office, tmp_path):
             loom.spark.range(1).collect()
 
 
+def test_a_token_names_a_person_and_a_role(office):
+    where = ("--store", office.server.store)
+    token = server_command(
+        "tokens", "create", "support", "--user", "ada", "--role", "reader", *where
+    ).stdout.strip()
+    assert caller_at(f"{office.server.url}/;token={token}") == ("support", "ada", "reader")
+    listed = server_command("tokens", "list", *where).stdout
+    assert ["reader", "ada", "support"] in [line.split()[-3:] for line in listed.splitlines()]
+    # A release that knows no roles reads only the other fields, and must not take it for a writer's.
+    file = office.server.store / "tokens" / f"{token.split('_')[1]}.json"
+    earlier = {
+        name: value for name, value in json.loads(file.read_text()).items() if name not in ("person", "role")
+    }
+    file.write_text(json.dumps(earlier))
+    until(lambda: "unknown or revoked" in refusal(f"{office.server.url}/;token={token}"), 20)
+
+
+def test_a_token_of_an_earlier_release_is_a_writers(office):
+    token = f"sparkloom_{'1' * 12}_{'2' * 64}"
+    record = {
+        "id": "1" * 12,
+        "tenant": "old",
+        "sha256": hashlib.sha256(token.encode()).hexdigest(),
+        "created_at": 1,
+    }
+    Store(str(office.server.store)).write_json(f"tokens/{record['id']}.json", record)
+    assert caller_at(f"{office.server.url}/;token={token}") == ("old", "old", "writer")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (("create", "../ada"), "name"),
         (("create", "sparkloom-coordinator"), "name"),
+        (("create", "support", "--user", "a b"), "cannot name a person"),
         (("revoke", "../x"), "no such"),
     ],
 )
@@ -99,7 +138,13 @@ def test_a_proxys_header_counts_only_with_its_secret(office):
     assert "needs a token" in refusal(named("ada", ""))
     for tenant in ("", "ada,bob", "sparkloom-coordinator"):
         assert "must name one tenant" in refusal(named(tenant, office.proxy_secret))
-    assert tenant_at(f"{office.url('bob')};x-sparkloom-tenant=ada") == "bob"
+    claims = "x-sparkloom-person=cy;x-sparkloom-role=reader"
+    assert caller_at(f"{office.url('bob')};x-sparkloom-tenant=ada;{claims}") == ("bob", "bob", "writer")
+    proxied = named("support", office.proxy_secret)
+    assert caller_at(proxied) == ("support", "support", "writer")
+    assert caller_at(f"{proxied};{claims}") == ("support", "cy", "reader")
+    assert "must name one person" in refusal(f"{proxied};x-sparkloom-person=cy,dee")
+    assert "must name the role" in refusal(f"{proxied};x-sparkloom-role=Reader")
 
 
 # 0.0.0.0 leads to this machine's own listeners, and yet is not loopback to the client.

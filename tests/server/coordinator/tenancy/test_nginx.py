@@ -35,7 +35,8 @@ for url in sys.argv[2:]:
             try:
                 loom.model("y" * 5000)
             except sl.NotFoundError:
-                print(json.dumps([model.owner, len(rows[0].text)]))
+                person = loom._link.query(server={}).server.person
+                print(json.dumps([model.owner, person, len(rows[0].text)]))
     except sl.SparkloomError as error:
         print(json.dumps(type(error).__name__))
 """
@@ -129,10 +130,11 @@ def dead_port():
 
 def test_tokens_and_passwords_work_through_tls(office):
     with nginx(SITE, office.server.port, office.proxy_secret) as (run, by_token, by_password):
+        claims = "x-sparkloom-tenant=ada;x-sparkloom-person=ada;x-sparkloom-role=reader"
         expected = {
-            f"{by_token};token={office.token('eve')}": ["eve", 3_000_000],
+            f"{by_token};token={office.token('eve')}": ["eve", "eve", 3_000_000],
             f"{by_token};user_id=eve": "NotAllowedError",
-            f"{by_password};user_id=dee;{basic('sesame')};x-sparkloom-tenant=ada": ["dee", 3_000_000],
+            f"{by_password};user_id=dee;{basic('sesame')};{claims}": ["dee", "dee", 3_000_000],
             f"{by_password};user_id=ada;{basic('sesame')};x-sparkloom-tenant=ada": "NotAllowedError",
             f"{by_password};user_id=dee;{basic('wrong')}": "NotAllowedError",
         }

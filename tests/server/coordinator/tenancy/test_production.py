@@ -36,9 +36,8 @@ def test_an_alias_is_opened_by_those_whom_its_version_is_shared_with(office, liv
     bob = office["bob"]
     live.share("bob")
     shared = bob.model("ada/tags@live")
-    for change in (lambda: shared.set_alias("mine"), lambda: bob.create_function("theirs", shared)):
-        with pytest.raises(sl.NotAllowedError, match="only read it"):
-            change()
+    with pytest.raises(sl.NotAllowedError, match="only read it"):
+        shared.set_alias("mine")
     newer = upload(office["ada"], "tags")
     with pytest.raises(sl.PlanError, match=r"tags:1 is shared with 'bob', and tags:2 is not.*force=True"):
         newer.set_alias("live")
@@ -82,9 +81,8 @@ def test_a_tenant_scores_into_its_own_roots_and_sees_its_own_usage(office, live)
     assert job.wait(timeout=300, progress=False).count() == 5
     assert [(each["tenant"], each["rows"]) for each in office["rooted"].usage()] == [("rooted", 5)]
     assert job.id not in str(office["ada"].usage()) and job.id in str(office["boss"].usage(all_tenants=True))
-    for refused in (lambda: office["ada"].usage(all_tenants=True), office["boss"].job(job.id).logs):
-        with pytest.raises(sl.NotAllowedError):
-            refused()
+    with pytest.raises(sl.NotAllowedError):
+        office["ada"].usage(all_tenants=True)
 
 
 def test_the_refusal_of_foreach_batch_names_ways_that_work(office, tmp_path):
