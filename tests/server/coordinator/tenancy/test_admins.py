@@ -10,7 +10,7 @@ from sparkloom.cli import main
 from sparkloom.data.tables import table_message
 from sparkloom.plans import train_message
 from tests.server.coordinator.tenancy.office import upload
-from tests.topics import topic_rows
+from tests.topics import tiny_encoder, topic_rows
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +43,15 @@ def test_an_admin_reads_any_log_by_a_prefix(office, kim, gated_job, cli):
             loom.job(prefix)
 
 
-def test_a_prefix_of_two_tenants_jobs_names_neither(office, kim, gated_job, idle_after):
-    start = uuid.uuid4().hex[:20]
-    for loom, end in ((office["ada"], "a"), (kim, "b")):
-        plan = train_message(loom.model("ada/topics:1"), {"name": "twin", "max_steps": 1, "workers": 1})
+def test_a_prefix_of_two_tenants_jobs_names_neither(office, kim, idle_after):
+    start, options = uuid.uuid4().hex[:20], {"task": sl.TextClassification(), "max_steps": 1, "workers": 1}
+    for end in "ab":
+        loom, plan = office[f"twin-{end}"], train_message(tiny_encoder().as_uri(), options)
         plan.data.CopyFrom(table_message(loom.spark, topic_rows(6), set()))
         loom._link.command(start + end * 12, train=plan)
     with pytest.raises(sl.PlanError, match="2 jobs start with"):
         kim.job(start)
-    assert (kim.job(f"{start}a").owner, office["ada"].job(start).owner) == ("ada", "ada")
+    assert kim.job(f"{start}a").owner == office["twin-a"].job(start).owner == "twin-a"
 
 
 def test_an_admin_lists_and_rolls_back_any_alias(office, kim, cli):

@@ -239,14 +239,14 @@ def test_a_client_without_a_token_is_refused(office, adas, kind):
 @pytest.mark.parametrize("rpc", RPCS, ids=lambda rpc: rpc.name)
 def test_sparks_own_calls_are_bound_to_the_tenant(office, rpc):
     session = office["ada"].spark
-    session.conf.set("note", rpc.name)
+    session.range(1).createTempView(rpc.name)
     as_bob = [("authorization", f"Bearer {office.token('bob')}")]
     for user in ("ada", "sparkloom-coordinator"):
         kind = message_factory.GetMessageClass(rpc.input_type)
         request = kind(session_id=session.session_id, user_context={"user_id": user})
         assert status_of(office, rpc, request, []) == grpc.StatusCode.UNAUTHENTICATED
         assert status_of(office, rpc, request, as_bob) == grpc.StatusCode.PERMISSION_DENIED
-    assert session.conf.get("note") == rpc.name
+    assert session.catalog.dropTempView(rpc.name)
 
 
 def test_the_same_messages_do_reach_things_for_their_owner(office, adas, idle_after):
