@@ -19,6 +19,7 @@ from pyspark.sql.connect import proto
 from sparkloom_protos.errors import NotAllowedError, PlanError, SparkloomError, to_wire
 from sparkloom_server.coordinator.failures import unexpected
 from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
+from sparkloom_server.gateway.footers import Footers
 from sparkloom_server.gateway.functions import Functions
 from sparkloom_server.gateway.identity import CallerFor, Identify
 from sparkloom_server.gateway.rewriting import Rewriter
@@ -41,9 +42,10 @@ class Proxy:
     answer: Answer
     sessions: CallerSessions
     workload: Workload
-    # The rest is not for the coordinator's own calls.
+    footers: Footers
+    is_confined: Callable[[Caller], bool]
+    # None for the coordinator's own calls, whose plans are not checked either.
     functions: Functions | None = None
-    is_confined: Callable[[Caller], bool] = lambda _: False
 
     def handler(self, identify: Identify) -> grpc.GenericRpcHandler:
         # As streams of bytes, so that nothing is parsed, or even read, before the caller is known.
@@ -79,7 +81,12 @@ class Proxy:
         if self.functions and method.name in ("ExecutePlan", "AnalyzePlan"):
             prepared = self.functions.prepare(caller, method.name, request.SerializeToString())
             request = opened(method.input_type, prepared)
-        rewriter = Rewriter(lambda name, payload: self.answer(name, caller, payload))
+        # The coordinator reads a caller's DataFrames too.
+        reads_for_tenant = caller.user != OWN_USER and self.is_confined(caller)
+        rewriter = Rewriter(
+            lambda name, payload: self.answer(name, caller, payload),
+            partial(self.footers.with_schema, caller) if reads_for_tenant else None,
+        )
         if method.name == "ExecutePlan":
             server_id = self.sessions.touch(caller)
             if reply := rewriter.reply_to(merged(request.plan)):
@@ -96,7 +103,7 @@ class Proxy:
         first = request.SerializeToString()
         if method.name in ("ExecutePlan", "AnalyzePlan"):
             first = rewriter.rewrite(method.input_type, first)
-        # Only artifacts come in several requests. A refusal among these cancels the call.
+        # Only artifacts come in several requests.
         rest = (admit(data)[1].SerializeToString() for data in requests)
         responses = self._forward(method, chain([first], rest if method.client_streaming else ()), context)
         if method.output_type.name == "ExecutePlanResponse":
@@ -108,15 +115,24 @@ class Proxy:
         self, method: MethodDescriptor, caller_for: CallerFor, call_id: str, data: bytes
     ) -> tuple[Caller, Any]:
         caller, request = _bind(method, caller_for, data)
-        if self.is_confined(caller):
-            self.answer("CheckRequest", caller, f"{method.name} {call_id}\n".encode() + data)
+        if self.functions and self.is_confined(caller):
+            check_request(self.answer, caller, method.name, data, call_id)
         return caller, request
 
     def _forward(self, method: MethodDescriptor, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        seconds = context.time_remaining()
+        seconds, refusals = context.time_remaining(), list[SparkloomError]()
+
+        def sent() -> Iterator[bytes]:
+            # gRPC cancels the call, and keeps the reason to itself.
+            try:
+                yield from requests
+            except SparkloomError as refusal:
+                refusals.append(refusal)
+                raise
+
         call = self.upstream.call(
             f"/{_SERVICE.full_name}/{method.name}",
-            requests,
+            sent(),
             context.invocation_metadata(),
             seconds if seconds < _LONGEST_DEADLINE else None,
         )
@@ -125,7 +141,10 @@ class Proxy:
         # Without a response before them, a failure's headers are all in its trailer.
         if headers := self.upstream.masked_headers(call.initial_metadata()):
             context.send_initial_metadata(headers)
-        yield from call
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            raise next(iter(refusals), error) from None
         context.set_trailing_metadata(self.upstream.masked_headers(call.trailing_metadata()))
 
     def _pass_on(self, error: grpc.RpcError, context: Any) -> None:
@@ -133,6 +152,10 @@ class Proxy:
             _fail(context, refusal, grpc.StatusCode.INTERNAL)
         context.set_trailing_metadata(self.upstream.masked_headers(error.trailing_metadata()))
         context.abort(error.code(), self.upstream.masked(error.details() or ""))
+
+
+def check_request(answer: Answer, caller: Caller, method: str, request: bytes, call_id: str = "-") -> None:
+    answer("CheckRequest", caller, f"{method} {call_id}\n".encode() + request)
 
 
 def _bind(method: MethodDescriptor, caller_for: CallerFor, data: bytes) -> tuple[Caller, Any]:

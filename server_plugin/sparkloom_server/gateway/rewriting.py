@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
@@ -25,10 +26,13 @@ DEEPEST_PLAN = 1024
 
 
 class Rewriter:
-    """For one request. `answer` is given an envelope's name and bytes."""
+    """For one request. `answer` is given an envelope's name and bytes, and `on_read` each Read relation."""
 
-    def __init__(self, answer: Callable[[str, bytes], bytes]) -> None:
+    def __init__(
+        self, answer: Callable[[str, bytes], bytes], on_read: Callable[[bytes], bytes] | None = None
+    ) -> None:
         self._answer = answer
+        self._on_read = on_read
         self._bytes_opened = 0
 
     def reply_to(self, plan: bytes) -> bytes | None:
@@ -46,12 +50,14 @@ class Rewriter:
         if descriptor.full_name == "spark.connect.Plan.CompressedOperation":
             return self._rewrite_compressed(data, depth)
         # A compressed plan hides its marks. It is a field of a request's plan, three levels down at most.
-        if _MARK.encode() not in data and not _may_be_compressed(descriptor):
+        if not self._may_change(descriptor, data) and not _may_be_compressed(descriptor):
             return data
         self._bytes_opened += len(data)
         if depth > DEEPEST_PLAN or self._bytes_opened > MOST_BYTES_OPENED:
             raise PlanError(TOO_DEEP)
         message, stock = opened(descriptor, data), b""
+        if self._on_read and descriptor is proto.Relation.DESCRIPTOR and message.read:
+            return self._on_read(data)
         name, payload = _envelope(descriptor, message)
         if name and name != "Command":
             message.ClearField("extension")
@@ -63,6 +69,9 @@ class Rewriter:
                     occurrences[index] = self.rewrite(field.message_type, each, depth + 1)
         # What the client set beside the envelope, such as the plan's id, comes last and so stays.
         return stock + message.SerializeToString()
+
+    def _may_change(self, descriptor: Descriptor, data: bytes) -> bool:
+        return _MARK.encode() in data or (self._on_read is not None and _can_hold_a_read(descriptor))
 
     def _stock(self, name: str, payload: bytes) -> bytes:
         if name == "StockRelation":
@@ -78,11 +87,19 @@ class Rewriter:
             plain = decompressed(compressed.data)
         except OSError:
             return data  # The upstream says what is wrong with it.
-        if _MARK.encode() not in plain:
-            return data
         kind = proto.Command if compressed.op_type == compressed.OP_TYPE_COMMAND else proto.Relation
+        if not self._may_change(kind.DESCRIPTOR, plain):
+            return data
         compressed.data = pa.compress(self.rewrite(kind.DESCRIPTOR, plain, depth + 1), "zstd", asbytes=True)
         return compressed.SerializeToString()
+
+
+@cache
+def _can_hold_a_read(descriptor: Descriptor) -> bool:
+    reached = [descriptor]
+    for each in reached:
+        reached += {field.message_type for field in each.fields if field.message_type} - set(reached)
+    return proto.Read.DESCRIPTOR in reached
 
 
 def _may_be_compressed(descriptor: Descriptor) -> bool:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -19,10 +20,11 @@ from sparkloom_server.coordinator.service import Service
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.gateway import identity
+from sparkloom_server.gateway.footers import Footers
 from sparkloom_server.gateway.functions import Functions
 from sparkloom_server.gateway.listeners import listen
 from sparkloom_server.gateway.probe import Probe
-from sparkloom_server.gateway.proxy import Proxy
+from sparkloom_server.gateway.proxy import Proxy, check_request
 from sparkloom_server.gateway.rewriting import DEEPEST_PLAN
 from sparkloom_server.gateway.sessions import CallerSessions
 from sparkloom_server.gateway.upstream import Upstream
@@ -50,16 +52,15 @@ def run(
     started: SimpleQueue[SparkloomError | None] = SimpleQueue()
     service = Service(cluster, started.put)
     sessions = CallerSessions(upstream, config)
-    proxy = Proxy(upstream, service.answer, sessions, workload)
+    footers = Footers(upstream, partial(check_request, service.answer))
+    proxy = Proxy(
+        upstream, service.answer, sessions, workload, footers, lambda each: each.is_confined(config)
+    )
     # The coordinator's calls have threads of their own, since clients' calls wait for them.
     private, own_port = listen(proxy.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")
     identify = identity.tenants(service.answer) if config.authenticates else identity.anyone
     host = in_url(properties[ADDRESS] or "::")
-    for_clients = replace(
-        proxy,
-        functions=Functions(service.answer, sessions.touch),
-        is_confined=lambda caller: caller.is_confined(config),
-    )
+    for_clients = replace(proxy, functions=Functions(service.answer, sessions.touch))
     public, port = listen(for_clients.handler(identify), host, properties[PORT], tls)
 
     def report() -> None:

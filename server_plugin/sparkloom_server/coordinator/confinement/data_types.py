@@ -1,8 +1,11 @@
-"""A user-defined type names a JVM class to make, or holds a Python class as a pickle."""
+"""A schema can hold code. A user-defined type names a JVM class to make, or holds a Python class as a pickle,
+and a column's metadata may give it a default in SQL, which executors compute.
+"""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from pyspark.sql.types import DataType, UserDefinedType
@@ -15,6 +18,13 @@ OWN_CLASSES = {
     for package in ("ml", "mllib")
     for name in ("VectorUDT", "MatrixUDT")
 }
+_HOLD_SQL = ("CURRENT_DEFAULT", "EXISTS_DEFAULT", "GENERATION_EXPRESSION")
+# Words, numbers and strings, perhaps cast. Without other parentheses, it calls no function.
+_WORDS = r"(?:[\w .+]|-(?!-)|'[^'\\$]*')*"
+_PLAIN_VALUE = re.compile(
+    rf"{_WORDS}|CAST\({_WORDS}(?: AS \w+\([\d, ]+\))?\)|current_(?:date|timestamp)\(\)",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def foreign_class(jvm_class: str, python_class: str, pickled: str) -> str:
@@ -24,22 +34,28 @@ def foreign_class(jvm_class: str, python_class: str, pickled: str) -> str:
     return jvm_class or python_class or "without a name"
 
 
-def class_in(text: str) -> str:
-    """The first foreign class in a type's JSON. DDL cannot name one."""
+def code_in(text: str) -> str:
+    """Names the first, in the JSON of a type or of a column's metadata. DDL can hold none."""
     found = []
 
     def look_at(pairs: list[tuple[str, Any]]) -> None:
         if ("type", "udt") in pairs:
             fields = {key: str(value or "") for key, value in pairs}
             names = (fields.get(key, "") for key in ("class", "pyClass", "serializedClass"))
-            found.append(foreign_class(*names) if len(fields) == len(pairs) else "with a key given twice")
+            if named := foreign_class(*names) if len(fields) == len(pairs) else "with a key given twice":
+                found.append(f"The user-defined type {named}")
+        found.extend(
+            f"A column's {key} that is not a plain value"
+            for key, value in pairs
+            if key in _HOLD_SQL and not _PLAIN_VALUE.fullmatch(str(value))
+        )
 
     try:
         json.loads(text, object_pairs_hook=look_at)
     except (ValueError, RecursionError):
         # Spark's parser takes some JSON that Python's does not.
-        return "that this malformed JSON may name" if "{" in text.lstrip()[:2] else ""
-    return next(filter(None, found), "")
+        return "A schema in malformed JSON" if "{" in text.lstrip()[:2] else ""
+    return next(iter(found), "")
 
 
 class _Unopened(UserDefinedType):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from pyspark.errors import AnalysisException, PySparkException
@@ -20,6 +20,7 @@ class Installed:
     def __init__(self, sessions: Sessions, version: str) -> None:
         self._sessions = sessions
         self.version = version
+        self.setting = cache(self._setting)
         self.has_internal_function = lru_cache(maxsize=4096)(self._has_internal_function)
 
     @cached_property
@@ -27,18 +28,18 @@ class Installed:
         """The built-in ones, table functions too."""
         return frozenset(row["function"].lower() for row in self._rows("SHOW SYSTEM FUNCTIONS"))
 
-    @cached_property
+    @property
     def default_source(self) -> str:
-        return self._rows("SET spark.sql.sources.default")[0]["value"]
+        return self.setting("spark.sql.sources.default")
 
     @cached_property
     def default_file_system(self) -> str:
-        """Where a path without a scheme leads. SET alone also reads Hadoop's settings."""
-        return self._rows("SET fs.defaultFS")[0]["value"]
+        """Where a path without a scheme leads."""
+        return self.setting("fs.defaultFS")
 
-    @cached_property
-    def has_default_checkpoints(self) -> bool:
-        return self._rows("SET spark.sql.streaming.checkpointLocation")[0]["value"] != "<undefined>"
+    def _setting(self, key: str) -> str:
+        """As a new session has it, or "". Only SET also reads Hadoop's settings."""
+        return self._rows(f"SET {key}")[0]["value"].replace("<undefined>", "")
 
     def _has_internal_function(self, name: str) -> bool:
         """Spark lists them nowhere, so one is called without arguments, and only analysed."""

@@ -21,6 +21,8 @@ _PATH = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/]*))?(/.*)?", re.DO
 _FROM_FIRST_PATTERN = re.compile(r"[^/]*[*?\[{].*", re.DOTALL)
 _PLAIN_NAME = re.compile(r"[^{}\\]*(?:\{[^{}\\]*\}[^{}\\]*)*")
 _LONGEST_PATH = 4096
+_STATE_STORE = "spark.sql.streaming.stateStore.providerClass"
+_STATE_STORES = "org.apache.spark.sql.execution.streaming.state."
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,20 @@ class Paths:
         """Spark heeds a stream's log of its output only if the folder is the one path of a read."""
         for location in self._allowed(path, writing=False):
             self._follow_links(location, writing=False)
-            if alone:
+            if alone and self._looks_into(location):
                 self._follow_log(location, "_spark_metadata")
 
     def resume(self, checkpoint: str) -> None:
-        """A stream reads again the files that its checkpoint lists."""
-        for location in self._allowed(checkpoint, writing=True):
+        """A stream reads again the files that its checkpoint lists, and loads the classes that it names."""
+        for location in filter(self._looks_into, self._allowed(checkpoint, writing=True)):
             self._follow_log(location, "sources")
+            for name in stream_logs.classes_named_in(location):
+                if not name.startswith(_STATE_STORES) and name != self.installed.setting(_STATE_STORE):
+                    raise NotAllowedError(
+                        f"The checkpoint {location.path} names the class {name[:200]}, which is not the "
+                        f"server's {_STATE_STORE}. Choose a new checkpointLocation under your "
+                        "spark.sparkloom.allowedRoots."
+                    )
 
     def write(self, path: str) -> None:
         locations = self._allowed(path, writing=True)
@@ -98,9 +107,10 @@ class Paths:
                 scheme, authority = usual_scheme, authority or usual_authority.strip("/")
         return f"{'s3' if scheme == 's3a' else scheme}://{authority}"
 
+    def _looks_into(self, folder: Location) -> bool:
+        return folder.file_system == LOCAL or not self.has_plugin
+
     def _follow_log(self, folder: Location, name: str) -> None:
-        if folder.file_system != LOCAL and self.has_plugin:
-            return
         for path in stream_logs.folders_named_in(folder, name):
             if not self.allows(path, writing=False):
                 raise NotAllowedError(

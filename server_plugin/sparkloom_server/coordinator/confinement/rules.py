@@ -101,9 +101,9 @@ class Confinement:
             raise self.refusal(f"The function {name}")
 
     def data_type(self, text: str) -> None:
-        """A type or a schema, as JSON or DDL."""
-        if named := data_types.class_in(text):
-            raise self.refusal(f"The user-defined type {named}")
+        """A type or a schema, as JSON or DDL, or a column's metadata."""
+        if code := data_types.code_in(text):
+            raise self.refusal(code)
 
     def get_setting(self, key: str) -> None:
         if not settings.may_get(key):

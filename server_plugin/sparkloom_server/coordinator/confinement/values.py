@@ -12,6 +12,7 @@ from sparkloom_server.coordinator.confinement.rules import Argument, Confinement
 
 # Spark parses some functions' names as SQL, where comments and IDENTIFIER could hide another.
 _PLAIN_NAME = re.compile(r"(?:(?:\w+|`[\w-]+`)\.)*(?:(\w+)|`(\w+)`)")
+_CHECKPOINTS = "spark.sql.streaming.checkpointLocation"
 _GIVES_DDL = ("schema_of_csv", "schema_of_json", "schema_of_xml")
 
 
@@ -38,7 +39,7 @@ def _write_stream(confinement: Confinement, write: Node) -> None:
         confinement.change("Writing a stream")
     names_checkpoint = "checkpointlocation" in map(str.lower, write.options)
     # Spark would take the name as a path below, or instead of, a folder that all tenants share.
-    if write.query_name and not names_checkpoint and confinement.installed.has_default_checkpoints:
+    if write.query_name and not names_checkpoint and confinement.installed.setting(_CHECKPOINTS):
         way_out = "Give the option checkpointLocation."
         raise confinement.refusal("A named stream in the server's folder of checkpoints", way_out)
     _sink(confinement, write.format, write.options, is_table="table_name" in write.present)
@@ -137,6 +138,8 @@ VALUE_CHECKS: dict[str, Callable[[Confinement, Node], None]] = {
     "UnresolvedTableValuedFunction": _call,
     "DataType.UDT": _user_defined_type,
     "DataType.Unparsed": partial(_type_in, "data_type_string"),
+    "DataType.StructField": partial(_type_in, "metadata"),
+    "Expression.Alias": partial(_type_in, "metadata"),
     "Expression.Cast": partial(_type_in, "type_str"),
     "LocalRelation": partial(_type_in, "schema"),
     "AnalyzePlanRequest.DDLParse": partial(_type_in, "ddl_string"),

@@ -71,13 +71,22 @@ def test_an_unknown_field_is_refused_only_if_spark_may_know_it(ada, tmp_path):
     ],
 )
 def test_a_class_is_found_however_its_json_is_spelled(ada, text):
-    with pytest.raises(NotAllowedError, match="user-defined type"):
+    with pytest.raises(NotAllowedError, match=r"user-defined type|malformed JSON"):
         ada.data_type(text)
 
 
 def test_a_column_may_be_called_udt(ada):
     schema = StructType([StructField("udt", ArrayType(StructType([])), metadata={"class": "x"})])
     assert ada.data_type(schema.json()) is ada.data_type("`type` string, udt int") is None
+
+
+@pytest.mark.parametrize("key", ["CURRENT_DEFAULT", "EXISTS_DEFAULT"])
+def test_a_columns_default_may_only_be_a_plain_value(ada, key):
+    for plain in ("-1.5BD", "'a (b)'", "DATE '2026-01-01'", "CAST(NULL AS DECIMAL(9, 2))", "current_date()"):
+        ada.data_type(json.dumps({key: plain}))
+    for code in ("f('a')", "CAST(f('a') AS int)", "r'\\' || f('a') || '", "--'\nf('a')--'", "'${env:HOME}'"):
+        with pytest.raises(NotAllowedError, match=key):
+            ada.data_type(json.dumps({key: code}))
 
 
 def upload(confinement, data, size):
