@@ -33,6 +33,8 @@ class Guard:
         self._sessions = sessions
         self._outputs = outputs
         self._installed = Installed(sessions, "")
+        tenants = (config, *map(config.for_tenant, config.tenant))
+        self._open_roots = [root for each in tenants if each.confines for root in Roots(each).writable]
         self._uploads: LRUCache[str, Upload] = LRUCache(256)
         self._lock = threading.Lock()
 
@@ -41,9 +43,8 @@ class Guard:
         if self._installed.version != self._cluster.spark_version:
             self._installed = Installed(self._sessions, self._cluster.spark_version)
         roots = Roots(self._config.for_tenant(caller.user))
-        paths = Paths(
-            roots, self._installed, partial(self._outputs.claim, caller.user), self._cluster.has_plugin
-        )
+        claim = partial(self._outputs.claim, caller.user)
+        paths = Paths(roots, self._installed, claim, self._cluster.has_plugin, self._open_roots)
         return Confinement(caller, self._installed, paths)
 
     def check_request(self, caller: Caller, payload: bytes) -> bytes:

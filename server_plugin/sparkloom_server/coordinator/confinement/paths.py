@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,8 @@ class Paths:
     claim: Callable[[Location], None]
     # The shim sees which files a plan reads. A gateway must look at a stream's logs itself.
     has_plugin: bool = True
+    # The roots that any confined tenant may write.
+    open_roots: Sequence[str] = ()
 
     def read(self, path: str, *, alone: bool = True) -> None:
         """Spark heeds a stream's log of its output only if the folder is the one path of a read."""
@@ -64,6 +66,10 @@ class Paths:
             return bool(self._allowed(path, writing=writing))
         except NotAllowedError:
             return False
+
+    def is_read_only_for_all(self, path: str) -> bool:
+        wanted = self._allowed(path, writing=False)
+        return not any(Location.of(root).overlaps(each) for root in self.open_roots for each in wanted)
 
     @cached_property
     def home(self) -> str | None:

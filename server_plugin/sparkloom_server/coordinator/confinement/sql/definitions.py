@@ -11,7 +11,7 @@ from sparkloom_server.coordinator.confinement.sql.tokens import Name, Uncheckabl
 def create_table(reader: Reader) -> None:
     reader.takes("IF NOT EXISTS")
     name, source = reader.name(), ""
-    _columns(reader)
+    has_columns = _columns(reader)
     if reader.takes("USING"):
         source = names.shown(reader.name())
     options: dict[str, str] = {}
@@ -29,18 +29,22 @@ def create_table(reader: Reader) -> None:
             break
     if reader.takes("AS") or reader.next.kind != "end":
         reader.query()
+    elif not has_columns:
+        reader.tables.infer_columns(source, options)
     reader.tables.create(name, source, options)
 
 
 def create_view(reader: Reader) -> None:
     """A temporary one."""
     name = reader.name()
-    _columns(reader)
+    has_columns = _columns(reader)
     if reader.takes("USING"):
         source = names.shown(reader.name())
         options = properties(reader.take("group")) if reader.takes("OPTIONS") else {}
         reader.end()
         reader.rules.source(source, options)
+        if not has_columns:
+            reader.tables.infer_columns(source, options)
         reader.tables.create_view(name)
         return
     _comment(reader)
@@ -77,9 +81,18 @@ def _view_of_query(reader: Reader, name: Name) -> None:
     reader.tables.create_view(name)
 
 
-def _columns(reader: Reader) -> None:
-    if reader.next.word == "(":
-        reader.check([reader.take("group")])
+def _columns(reader: Reader) -> bool:
+    """Whether it lists any, and not only constraints."""
+    if reader.next.word != "(":
+        return False
+    reader.check([group := reader.take("group")])
+    return bool(group.inner) and group.inner[0].word not in (
+        "CHECK",
+        "CONSTRAINT",
+        "FOREIGN",
+        "PRIMARY",
+        "UNIQUE",
+    )
 
 
 def _comment(reader: Reader) -> bool:

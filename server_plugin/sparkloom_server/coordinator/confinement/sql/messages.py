@@ -90,6 +90,8 @@ def _create_view(tables: Tables, node: Node) -> None:
 def _create_table(tables: Tables, node: Node) -> None:
     tables.rules.options(node.options, writing=True)
     options = node.options | ({"path": node.path} if node.path else {})
+    if not node.schema.struct.fields:
+        tables.infer_columns(node.source, options)
     tables.create(_name(tables, node.table_name), node.source, options)
 
 

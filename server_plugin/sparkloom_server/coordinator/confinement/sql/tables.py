@@ -27,6 +27,7 @@ class Tables:
             return
         if names.is_file(name):
             self.rules.source(name[0], {"path": name[1]})
+            self.infer_columns(name[0], {"path": name[1]})
         elif len(name) > 1:
             self.reach(names.of_table(self.catalog, name))
         elif _is_temporary(found := self.catalog.table(name, is_likely=is_sure)):
@@ -43,10 +44,22 @@ class Tables:
         """Its rows or its columns."""
         self.rules.change(f"Changing {shown(name)}")
         if names.is_file(name):
+            self.infer_columns(name[0], {"path": name[1]})
             self.rules.source(name[0], {"path": name[1]}, writing=True)
         else:
             self.keep_from_views(name)
             self.reach(self._in_full(name, writing=True), writing=True)
+
+    def infer_columns(self, source: str, options: Mapping[str, str]) -> None:
+        """A Parquet footer can hold code, and only in a DataFrame can the gateway fix the schema first."""
+        if (source or self.rules.installed.default_source).lower() != "parquet":
+            return
+        paths = [value for key, value in options.items() if key.lower() in ("path", "paths")]
+        if not paths or not all(map(self.rules.paths.is_read_only_for_all, paths)):
+            raise UncheckableError(
+                "Taking a table's columns from Parquet files that tenants can write",
+                "List the columns in CREATE TABLE, or use spark.read.parquet and a temporary view.",
+            )
 
     def keep_from_views(self, name: Name) -> None:
         if len(name) > 1:

@@ -95,7 +95,7 @@ def test_a_tenant_keeps_tables_in_a_database_of_its_own(gateway, ada):
     assert [column.name for column in ada.catalog.listColumns("t")] == ["n", "p"]
     assert [table.name for table in ada.catalog.listTables()] == ["t", "u"]
     assert rows(ada, "DESCRIBE u")[0][0] == "n" and "FileScan" in rows(ada, "EXPLAIN TABLE u")[0][0]
-    assert rows(ada, f"SELECT count(*) FROM parquet.`{root}/sql_shop/u`") == [(4,)]
+    assert ada.read.parquet(f"{root}/sql_shop/u").count() == 4
 
     reader, bob = connected(gateway, "ada", role="reader"), gateway["bob"].spark
     assert reader.table("sql_shop.u").count() == 4
@@ -110,6 +110,39 @@ def test_a_tenant_keeps_tables_in_a_database_of_its_own(gateway, ada):
     ada.sql("USE default")
     ada.sql("DROP DATABASE sql_shop CASCADE")
     assert not (root / "sql_shop").exists()
+
+
+def test_parquet_files_give_their_columns_only_where_no_tenant_can_forge_them(gateway, ada):
+    own, lent = (str(each / "sql_footers") for each in (gateway.roots["ada"], gateway.library))
+    for folder in (own, lent):
+        gateway["trusted"].spark.range(1).write.parquet(folder)
+    assert rows(ada, f"SELECT * FROM parquet.`{lent}`") == [(0,)]
+    ada.sql(f"CREATE TEMP VIEW listed (id BIGINT) USING parquet OPTIONS (path '{own}')")
+    assert rows(ada, "TABLE listed") == [(0,)]
+    for statement in (
+        f"SELECT * FROM Parquet.`{own}`",
+        f"INSERT INTO parquet.`{own}` VALUES (1)",
+        f"CREATE TEMP VIEW v USING parquet OPTIONS (PATH '{own}')",
+        f"CREATE TABLE sql_footers LOCATION '{own}'",
+        f"CREATE TABLE sql_footers (PRIMARY KEY (id)) USING parquet LOCATION '{own}'",
+    ):
+        with refused("List the columns"):
+            ada.sql(statement)
+    with refused("List the columns"):
+        ada.catalog.createTable("sql_footers", own).collect()
+
+
+def test_a_dataframe_keeps_the_schema_that_was_checked(gateway, ada):
+    folder = str(gateway.roots["ada"] / "sql_changing")
+    ada.range(1).write.parquet(folder)
+    frame = ada.read.parquet(folder)
+    assert frame.columns == ["id"]
+    default = {"EXISTS_DEFAULT": "upper('a')"}
+    changed = gateway["trusted"].spark.range(1).select(functions.lit("b").alias("s", metadata=default))
+    changed.write.parquet(folder, mode="overwrite")
+    assert frame.select("*").columns == ["id"]
+    with refused("EXISTS_DEFAULT"):
+        ada.read.parquet(folder).collect()
 
 
 def test_settings_and_listings_work(ada):
