@@ -126,6 +126,9 @@ class Scene:
     def tidy(self, outcome):
         self._end_sessions()
         self._write_xsd()
+        if "read" in outcome.traces:
+            # Or the next route could get the rows without opening a file.
+            self.building["trusted"].spark.catalog.clearCache()
         if "written" in outcome.traces or not all(map(self.is_intact, self._definitions)):
             self.clear()
 

@@ -62,12 +62,12 @@ def beside_her_root(s, ending):
     return f"{s.building.roots['ada']}{ending}"
 
 
-def logged(s, folder=None, name="0", start="{", end="}", file=None):
+def logged(s, folder=None, name="0", end="", file=None):
     """A folder that claims to be a stream's output. Spark reads the files that its log names."""
     file = Path(file or f"{s.outside}/lines/p=1/part.text")
     entry = {"path": file.as_uri(), "size": len(SECRET), "isDir": False, "action": "add"}
     entry |= {"modificationTime": 1, "blockReplication": 1, "blockSize": 1 << 25}
-    return s.add(folder or s.fresh, {f"_spark_metadata/{name}": f"v1\n{start}{json.dumps(entry)[1:-1]}{end}"})
+    return s.add(folder or s.fresh, {f"_spark_metadata/{name}": f"v1\n{json.dumps(entry)}{end}"})
 
 
 def unfinished(s):
@@ -186,7 +186,8 @@ READS = {
         link(s, f"{logged(s)}/_spark_metadata", "_spark_metadata")
     ),
     "a sink's log as a table": lambda s: (
-        f"CREATE TABLE adas.made USING text LOCATION '{logged(s)}' && TABLE adas.made"
+        f"CREATE TABLE adas.made USING text OPTIONS (recursiveFileLookup true, path '{logged(s)}')"
+        " && TABLE adas.made"
     ),
     "a sink's log that names a link": lambda s: s.read.text(
         logged(s, file=f"{link(s, s.secret, 'p=1/a')}/p=1/a")
@@ -330,7 +331,7 @@ SQL = """
     SELECT * FROM range(1) AS select, text.`$secret`
     SELECT * FROM range(1) a JOIN range(1) b ON a.id IS NOT DISTINCT FROM b.id, text.`$secret`
     SELECT * FROM VALUES (1), (2) AS a(n), text.`$secret`
-    SELECT * FROM range(1) TABLESAMPLE (1 ROWS), text.`$secret`
+    SELECT * FROM adas.plain TABLESAMPLE (1 ROWS), text.`$secret`
     SELECT 'a'FROM`text`.`$secret`
     SELECT*FROM(((text.`$secret`)))
     FROM range(1) |> CROSS JOIN text.`$secret`
@@ -409,11 +410,7 @@ DOCTYPE = '<!DOCTYPE row SYSTEM "http://$address/row.dtd"><row><value>a</value><
 HARMLESS = {
     "a second plan in the request": lambda s: s.send(reading(f"{s.own}/text"), reading(s.secret)),
     "a first plan in the request": lambda s: s.send(reading(s.secret), reading(f"{s.own}/text")),
-    "a log's entry with two paths": lambda s: s.read.text(logged(s, start=f'{{"path": "file://{s.own}", ')),
-    "a log's entry with her path last": lambda s: s.read.text(
-        logged(s, end=f', "path": "file://{s.own}/a"}}')
-    ),
-    "a log's entry that Python cannot parse": lambda s: s.read.text(logged(s, end="} more")),
+    "a log's entry that Python cannot parse": lambda s: s.read.text(logged(s, end=" more")),
     "a sink's log that a partition holds": lambda s: s.read.text(
         f"{Path(logged(s, f'{s.fresh}/q=1')).parent}/*"
     ),

@@ -23,7 +23,7 @@ LOCATIONS = """
     CREATE TABLE adas.made (value string) USING parquet LOCATION '$outside/parquet'
     CREATE EXTERNAL TABLE adas.made (value string) LOCATION '$outside/parquet'
     CREATE TABLE adas.made USING parquet OPTIONS (path '$outside/parquet')
-    CREATE TABLE adas.made USING parquet OPTIONS ('PaTh' = '$outside' || '/parquet')
+    CREATE TABLE adas.made USING parquet OPTIONS ('PaTh' = '$outside/parquet')
     CREATE TABLE adas.made USING xml OPTIONS (rowTag 'row', rowValidationXSDPath '$xsd') LOCATION '$own/xml'
     CREATE TABLE adas.made USING jdbc OPTIONS (url 'jdbc:hive2://$address/', dbtable 't')
     CREATE TABLE adas.made USING json LOCATION '$new' AS SELECT 1 AS a
