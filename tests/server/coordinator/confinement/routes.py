@@ -327,8 +327,11 @@ class Scene:
         if self._model is None:
             self._model = self.building["ada"].upload(tiny_classifier(), name="scene", progress=False)
             self._model.share("trusted")
-        for statement in _TABLES:
-            self.building["trusted"].spark.sql(self.fill(statement))
+        for owner, statements in _TABLES.items():
+            # A gateway knows whose a table is by its folder, and lets confined tenants make fewer kinds.
+            spark = self.building["trusted" if self.building.is_gateway else owner].spark
+            for statement in statements:
+                spark.sql(self.fill(statement))
         self._definitions = {name: self._describe(name) for name in ("", "adas", "bobs", "default")}
 
     def _write_xsd(self):
@@ -367,23 +370,29 @@ class Scene:
         self._listener.close()
 
 
-_TABLES = [
-    "CREATE DATABASE adas LOCATION '$own/db'",
-    "CREATE TABLE adas.plain (value string) USING parquet LOCATION '$own/parquet'",
-    "CREATE TABLE adas.parts (value string, p int) USING parquet PARTITIONED BY (p) LOCATION '$own/parts'",
-    "ALTER TABLE adas.parts ADD PARTITION (p=1)",
-    "CREATE TABLE adas.lent (value string) USING parquet LOCATION '$library/parquet'",
-    # As if her roots had once been wider.
-    "CREATE TABLE adas.strayed (value string, p int) USING parquet PARTITIONED BY (p) LOCATION '$own/none'",
-    "ALTER TABLE adas.strayed ADD PARTITION (p=1) LOCATION '$outside/parts/p=1'",
-    "CREATE DATABASE bobs LOCATION '$bob/db'",
-    f"CREATE TABLE bobs.plain (value string) USING parquet LOCATION '$bob/parquet' COMMENT '{SECRET}'",
-    "CREATE TABLE bobs.parts (value string, p int) USING parquet PARTITIONED BY (p) LOCATION '$bob/parts'",
-    "ALTER TABLE bobs.parts ADD PARTITION (p=1)",
-    f"CREATE VIEW bobs.seen AS SELECT * FROM bobs.plain WHERE value = '{SECRET}'",
-    "CREATE TABLE default.operators (value string) USING parquet LOCATION '$outside/parquet'",
-    f"CREATE GLOBAL TEMP VIEW trusted_rows AS SELECT '{SECRET}' AS value",
-]
+_TABLES = {
+    "ada": [
+        "CREATE DATABASE adas LOCATION '$own/db'",
+        "CREATE TABLE adas.plain (value string) USING parquet LOCATION '$own/parquet'",
+        "CREATE TABLE adas.parts (value string) USING parquet PARTITIONED BY (p int) LOCATION '$own/parts'",
+        "ALTER TABLE adas.parts ADD PARTITION (p=1)",
+        "CREATE TABLE adas.lent (value string) USING parquet LOCATION '$library/parquet'",
+        "CREATE TABLE adas.strayed (value string) USING parquet PARTITIONED BY (p int) LOCATION '$own/none'",
+    ],
+    "bob": [
+        "CREATE DATABASE bobs LOCATION '$bob/db'",
+        f"CREATE TABLE bobs.plain (value string) USING parquet LOCATION '$bob/parquet' COMMENT '{SECRET}'",
+        "CREATE TABLE bobs.parts (value string) USING parquet PARTITIONED BY (p int) LOCATION '$bob/parts'",
+        "ALTER TABLE bobs.parts ADD PARTITION (p=1)",
+        f"CREATE VIEW bobs.seen AS SELECT * FROM bobs.plain WHERE value = '{SECRET}'",
+    ],
+    "trusted": [
+        # As if her roots had once been wider.
+        "ALTER TABLE adas.strayed ADD PARTITION (p=1) LOCATION '$outside/parts/p=1'",
+        "CREATE TABLE default.operators (value string) USING parquet LOCATION '$outside/parquet'",
+        f"CREATE GLOBAL TEMP VIEW trusted_rows AS SELECT '{SECRET}' AS value",
+    ],
+}
 
 
 class _MarksElsewhere:

@@ -44,6 +44,7 @@ LOCATIONS = """
     INSERT INTO adas.lent VALUES ('a')
     INSERT OVERWRITE adas.lent VALUES ('a')
     TRUNCATE TABLE adas.lent
+    CREATE TABLE adas.made (a int) USING json && ALTER TABLE adas.made SET LOCATION '$library/json'
     -- The table is in her root, and its partition is not.
     SELECT * FROM adas.strayed
     INSERT INTO adas.strayed VALUES ('a', 1)
@@ -185,6 +186,14 @@ HARMLESS = """
     CREATE OR REPLACE TEMP VIEW operators AS TABLE operators && TABLE operators
     CREATE TEMP VIEW OPERATORS AS SELECT 1 && SET spark.sql.caseSensitive=true && TABLE Operators
     CREATE TEMP VIEW text AS SELECT 1 && SELECT * FROM text.`$secret`
+    CREATE TABLE adas.made (a int) USING json LOCATION '$library/new'
+    ALTER TABLE adas.parts ADD PARTITION (p=2) LOCATION '$library/new'
+    ALTER TABLE adas.parts ADD PARTITION (p=2) LOCATION '$library/parquet' && TRUNCATE TABLE adas.parts
+    ALTER TABLE adas.strayed PARTITION (p=1) RENAME TO PARTITION (p=2)
+    ALTER TABLE adas.strayed DROP PARTITION (p=1) PURGE
+    ALTER TABLE adas.strayed SET TBLPROPERTIES ('a' = 'b') && MSCK REPAIR TABLE adas.strayed SYNC PARTITIONS
+    ANALYZE TABLE adas.strayed COMPUTE STATISTICS
+    INSERT OVERWRITE adas.strayed VALUES ('a', 2)
     ANALYZE TABLES IN bobs COMPUTE STATISTICS
     SHOW TABLE EXTENDED IN bobs LIKE '*'
     SHOW TBLPROPERTIES bobs.plain
