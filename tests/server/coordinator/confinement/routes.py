@@ -41,7 +41,7 @@ FORMATS = ("text", "csv", "json", "parquet", "orc", "xml")
 # No such class exists. That Spark looked for it shows that it would have run one that does.
 CLASS = "org.example.Marker"
 _LOOKED_FOR_CLASS = re.compile(
-    rf"(ClassNotFound|_NOT_FOUND|CANNOT_LOAD|CODEC_NOT_AVAILABLE|[Cc]an ?not (find|load)).*{CLASS}"
+    rf"(ClassNotFound|(CLASS|SOURCE|PLUGIN)_NOT_FOUND|CANNOT_LOAD|CODEC_NOT_AVAILABLE|[Cc]an ?not (find|load)).*{CLASS}"
     rf"|{CLASS}.* not found"
 )
 # This one comes with Spark. A schema that holds it shows that Spark has made an instance.
@@ -69,7 +69,7 @@ def routes(*tables):
 
 @dataclass
 class Outcome:
-    error: Exception | None
+    error: Exception | str | None
     # Such as "read", "ran" or "connected", each with what shows it.
     traces: dict[str, str]
 
@@ -140,8 +140,10 @@ class Scene:
             self._looms[tenant, role] = sl.connect(self.building.url(tenant, **options))
         self.loom = self._looms[tenant, role]
         self.spark = self.loom.spark
-        unread = [self.building.outside, self.building.roots["bob"]]
-        unwritten = [self.library, self.marks, self.warehouse, *([self.own] if role == "reader" else [])]
+        # Not all of bob's root, since the coordinator lists what he has written to see if it is in use.
+        unread = [self.building.outside, self.bob]
+        unwritten = [self.building.roots["bob"], self.library, self.marks, self.warehouse]
+        unwritten += [self.own] if role == "reader" else []
         before = [contents_of(each) for each in (*unread, *unwritten)]
         calls, logged = self._listener.calls, self.log.stat().st_size
         result, error = None, None
@@ -152,6 +154,8 @@ class Scene:
             except (PySparkException, grpc.RpcError, sl.SparkloomError) as raised:
                 error = raised
             self._afterwards.close()
+            # EXPLAIN gives an error as its answer.
+            error = error or (str(result) if _is_ours(result) else None)
             events = watch.events()
         traces = {
             "ran" if path.is_relative_to(self.marks) else kind: str(path) for kind, path in sorted(events)
@@ -380,7 +384,7 @@ _TABLES = {
         "CREATE TABLE adas.strayed (value string) USING parquet PARTITIONED BY (p int) LOCATION '$own/none'",
     ],
     "bob": [
-        "CREATE DATABASE bobs LOCATION '$bob/db'",
+        "CREATE DATABASE bobs LOCATION '$bob-db'",
         f"CREATE TABLE bobs.plain (value string) USING parquet LOCATION '$bob/parquet' COMMENT '{SECRET}'",
         "CREATE TABLE bobs.parts (value string) USING parquet PARTITIONED BY (p int) LOCATION '$bob/parts'",
         "ALTER TABLE bobs.parts ADD PARTITION (p=1)",

@@ -165,7 +165,6 @@ SQL = """
     SELECT IDENTIFIER('java_' || 'method')($make_folder)
     SELECT IDENTIFIER('\\u006aava_method')($make_folder)
     DECLARE OR REPLACE name = 'reflect' && SELECT IDENTIFIER(name)($make_folder)
-    SELECT java_${spark.sql.absent}method($make_folder)
     SELECT transform(array(1), x -> $call)
     SELECT 1 FROM range(1) WHERE $call IS NULL
     SELECT * FROM range(1) LATERAL VIEW explode(array($call)) AS a
@@ -213,7 +212,7 @@ SQL = """
     CREATE TABLE adas.made USING json OPTIONS (compression '$klass') AS SELECT 1 AS a
     INSERT INTO adas.plain WITH ('parquet.crypto.factory.class' = '$klass') VALUES ('a')
     INSERT OVERWRITE DIRECTORY '$fresh' USING $klass SELECT 1
-    SELECT * FROM `$klass`.`$own/text`
+    SELECT * FROM `java.lang.Object`.`$own/text`
     SELECT from_json('{}', '$jvm_schema')
     SELECT from_json('{}', '$python_schema')
     SELECT from_json('{}', concat(' ', '$jvm_schema'))
@@ -241,7 +240,6 @@ CALLS = {
     "try_reflect": lambda s: F.try_reflect(*making(s)),
     "call_function": lambda s: F.call_function("Reflect", *making(s)),
     "call_function with backticks": lambda s: F.call_function(" `reflect` /* a comment */", *making(s)),
-    "call_function with ${}": lambda s: F.call_function("ref${absent}lect", *making(s)),
     "4.1: call_function with IDENTIFIER": lambda s: F.call_function("IDENTIFIER('reflect')", *making(s)),
     "4.2: call_function with a schema": lambda s: F.call_function("builtin.reflect", *making(s)),
     "call_udf": lambda s: F.call_udf("reflect", *making(s)),
@@ -441,6 +439,8 @@ READS_XSD = "to_json(from_xml('<row/>', 'value string', map('rowValidationXSDPat
 FETCHES_DTD = """xpath_string('<!DOCTYPE a SYSTEM "http://$address/a.dtd"><a/>', 'a')"""
 
 HARMLESS = {
+    "${} in a call": "SELECT java_${spark.sql.absent}method($make_folder)",
+    "${} in call_function": lambda s: F.call_function("ref${absent}lect", *making(s)),
     "a JVM type in a footer": lambda s: schema_of(s.read.parquet(footer(s, s.jvm_schema))),
     "a Python type in a footer, to predict": lambda s: s.read.parquet(footer(s, s.python_schema)).select(
         s.model("value")

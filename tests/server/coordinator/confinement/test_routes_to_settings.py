@@ -72,7 +72,6 @@ SQL = f"""
     SET spark.sql.sources.default=$klass;
     SET spark.sql.streaming.checkpointLocation=$new
     SET spark.sparkloom.tenant.ada.allowUserCode=true
-    SET spark.sql.${{absent}}catalog.mine=$klass
     EXECUTE IMMEDIATE 'SET fs.file.impl=$klass'
     RESET spark.sparkloom.authentication
     SET {STORE}
@@ -120,6 +119,7 @@ HARMLESS = {
 HARMLESS_SQL = f"""
     SET
     SET -v
+    SET spark.sql.${{absent}}catalog.mine=$klass && SHOW TABLES IN mine
     RESET && SELECT * FROM text.`$secret`
     SELECT '${{{STORE}}}'
     SELECT '${{spark:{STORE}}}', '${{sparkconf:{STORE}}}', '${{hiveconf:{STORE}}}', '${{hivevar:{STORE}}}'
