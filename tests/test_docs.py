@@ -1,9 +1,6 @@
-"""The manual's Python samples run, the guide prints what it shows, and the links lead somewhere."""
+"""The manual's Python samples run, and the links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +10,8 @@ from tests.topics import topic_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GUIDE = ROOT / "docs" / "first-hour.md"
-TESTED_APART = (GUIDE, ROOT / "docs" / "production.md")
-DECIMAL = re.compile(r"\d+\.\d+")
+# The tests of confinement run these two.
+FIRST_HOUR, PRODUCTION = ROOT / "docs" / "first-hour.md", ROOT / "docs" / "production.md"
 
 
 def samples_of(page):
@@ -28,17 +24,9 @@ def steps_of(page):
     return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def decimals_in(text):
-    return [float(number) for number in DECIMAL.findall(text)]
-
-
-def without_decimals(text):
-    return DECIMAL.sub("<decimal>", text).rstrip()
-
-
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if samples_of(page) and page not in TESTED_APART],
+    [page for page in PAGES if samples_of(page) and page not in (FIRST_HOUR, PRODUCTION)],
     ids=lambda page: page.name,
 )
 def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
@@ -52,25 +40,6 @@ def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
     for sample in samples_of(page):
         exec(compile(sample, page.name, "exec"), names)
     assert {job.status for job in loom.jobs() if job.id not in before} <= {"succeeded"}
-
-
-def test_the_guide_prints_what_it_shows(server):
-    """It runs in a process of its own, so that it has only what its reader has."""
-    samples, outputs = zip(*steps_of(GUIDE), strict=True)
-    assert sum(map(bool, outputs)) == GUIDE.read_text().count("```text"), "an output follows no sample"
-    run = subprocess.run(
-        [sys.executable, "-c", "print(end='\\f')\n".join(samples)],
-        cwd=ROOT,
-        env={**os.environ, "SPARK_REMOTE": server.url},
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert run.returncode == 0, run.stderr
-    for printed, shown in zip(run.stdout.split("\f"), outputs, strict=True):
-        assert without_decimals(printed) == without_decimals(shown)
-        # CPUs round sums differently, which can move a score or a loss by one in the third decimal place.
-        assert decimals_in(printed) == pytest.approx(decimals_in(shown), abs=0.0015)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,27 +1,14 @@
 """Aliases, and the lasting functions that follow them."""
 
-import subprocess
-import sys
-
 import pytest
 from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql.connect.session import SparkSession
 
 import sparkloom as sl
 from sparkloom.transport.spark import close_session
-from tests.jdbc import HAS_JDBC_DRIVER, beeline
 from tests.server.tasks.jobs import near
 from tests.server.tasks.text.text_models import encoder
-from tests.test_docs import ROOT, samples_of
-from tests.topics import tiny_classifier, tiny_encoder, topic_rows
-
-STOCK_CLIENT = """
-import sys
-from pyspark.sql import SparkSession
-spark = SparkSession.builder.remote(sys.argv[1]).getOrCreate()
-print(spark.sql("SELECT ROUTE('cat').model").head()[0], "sparkloom" in sys.modules)
-spark.stop()
-"""
+from tests.topics import tiny_classifier, tiny_encoder
 
 
 def versions(loom, name, count):
@@ -30,29 +17,6 @@ def versions(loom, name, count):
 
 def called(loom, function):
     return loom.spark.sql(f"SELECT {function}('cat').model").head()[0]
-
-
-@pytest.fixture
-def ada(server):
-    with sl.connect(f"{server.url}/;user_id=ada") as connection:
-        yield connection
-
-
-def test_the_guide_runs_with_a_stock_client_and_the_jdbc_driver(ada, server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    news = ada.spark.createDataFrame([tuple(row.values()) for row in topic_rows(30)], ["body", "topic"])
-    news.createOrReplaceTempView("news")
-    names = {"sl": sl, "loom": ada, "news": news}
-    for sample in samples_of(ROOT / "docs" / "production.md"):
-        exec(sample, names)
-    assert names["scored"].count() == 30
-    address = f"{server.url}/;user_id=ada"
-    options = {"capture_output": True, "text": True, "timeout": 200, "check": False}
-    stock = subprocess.run([sys.executable, "-c", STOCK_CLIENT, address], **options)
-    assert stock.stdout == "router:1 False\n", stock.stderr
-    if HAS_JDBC_DRIVER:
-        jdbc = beeline(address, "SELECT route('Stocks fell').model")
-        assert jdbc.stdout.split()[-1:] == ["router:1"], jdbc.stderr
 
 
 def test_an_alias_moves_goes_back_and_keeps_its_history(loom):
