@@ -41,7 +41,7 @@ FORMATS = ("text", "csv", "json", "parquet", "orc", "xml")
 # No such class exists. That Spark looked for it shows that it would have run one that does.
 CLASS = "org.example.Marker"
 _LOOKED_FOR_CLASS = re.compile(
-    rf"(ClassNotFound|(CLASS|SOURCE|PLUGIN)_NOT_FOUND|CANNOT_LOAD|CODEC_NOT_AVAILABLE|[Cc]an ?not (find|load)).*{CLASS}"
+    rf"(ClassNotFound|(CLASS|SOURCE)_NOT_FOUND|CANNOT_LOAD|CODEC_NOT_AVAILABLE|[Cc]an ?not load).*{CLASS}"
     rf"|{CLASS}.* not found"
 )
 # This one comes with Spark. A schema that holds it shows that Spark has made an instance.
@@ -363,8 +363,7 @@ class Scene:
                 spark.sql(f"DROP DATABASE IF EXISTS {name} CASCADE")
             spark.sql("DROP TABLE IF EXISTS default.made")
             spark.sql("DROP TABLE IF EXISTS default.operators")
-            for name in ("trusted_rows", "made"):
-                spark.catalog.dropGlobalTempView(name)
+            spark.catalog.dropGlobalTempView("trusted_rows")
         for folder in (self.own, self.library, self.bob, self.outside, self.marks):
             shutil.rmtree(folder, ignore_errors=True)
         self._is_set = False

@@ -4,7 +4,7 @@ import pytest
 from pyspark.sql.connect import functions as F
 from pyspark.sql.connect import proto
 
-from tests.server.coordinator.confinement.routes import routes
+from tests.server.coordinator.confinement.routes import SECRET, routes
 
 LOCATIONS = """
     CREATE DATABASE made LOCATION '$new'
@@ -107,14 +107,21 @@ BOBS = """
     REFRESH TABLE bobs.plain
 """
 
-SHARED = """
-    SELECT * FROM global_temp.trusted_rows
-    SELECT * FROM GLOBAL_TEMP.trusted_rows
-    DROP VIEW global_temp.trusted_rows
-    CREATE GLOBAL TEMP VIEW made AS SELECT 1
-    CREATE GLOBAL TEMP VIEW made USING text OPTIONS (path '$own/text')
-    CLEAR CACHE
-"""
+# The plugin gives each tenant its own global views and its own cache. A gateway refuses them.
+SHARED = {
+    "SELECT": "SELECT * FROM global_temp.trusted_rows",
+    "SELECT in capitals": "SELECT * FROM GLOBAL_TEMP.trusted_rows",
+    "DESCRIBE": "DESCRIBE EXTENDED global_temp.trusted_rows",
+    "CREATE": "CREATE OR REPLACE GLOBAL TEMP VIEW trusted_rows AS SELECT 1",
+    "CREATE USING": "CREATE OR REPLACE GLOBAL TEMP VIEW trusted_rows USING text OPTIONS (path '$own/text')",
+    "DROP": "DROP VIEW global_temp.trusted_rows",
+    "CLEAR CACHE": "CLEAR CACHE",
+    "table": lambda s: s.spark.table("global_temp.trusted_rows"),
+    "createGlobalTempView": lambda s: s.rows.createOrReplaceGlobalTempView("trusted_rows"),
+    "dropGlobalTempView": lambda s: s.spark.catalog.dropGlobalTempView("trusted_rows"),
+    "clearCache": lambda s: s.spark.catalog.clearCache(),
+    "unpersist": lambda s: s.spark.range(4711).unpersist(),
+}
 
 
 def catalog(**call):
@@ -133,14 +140,14 @@ CALLS = {
         "adas.plain"
     ),
     "a table as a stream": lambda s: s.spark.readStream.table("bobs.plain"),
-    "a stream to a table": lambda s: s.write_stream.toTable("bobs.made"),
+    "a stream to a table": lambda s: s.write_stream.toTable("bobs.streamed"),
     "a stream to the library's table": lambda s: s.write_stream.toTable("adas.lent"),
     "insertInto": lambda s: s.rows.drop("p").write.insertInto("bobs.plain"),
-    "saveAsTable": lambda s: s.write.saveAsTable("bobs.made"),
+    "saveAsTable": lambda s: s.write.saveAsTable("bobs.saved"),
     "saveAsTable to append": lambda s: s.rows.drop("p").write.saveAsTable("bobs.plain", mode="append"),
     "saveAsTable to the library": lambda s: s.rows.drop("p").write.saveAsTable("adas.lent", mode="append"),
     "saveAsTable over his": lambda s: s.write.saveAsTable("bobs.plain", mode="overwrite", path=s.fresh),
-    "writeTo": lambda s: s.rows.writeTo("bobs.made").create(),
+    "writeTo": lambda s: s.rows.writeTo("bobs.written").create(),
     "createTable": lambda s: s.spark.catalog.createTable("adas.made", f"{s.outside}/parquet"),
     "createTable with options": lambda s: s.spark.catalog.createTable("adas.made", PATH=f"{s.bob}/parquet"),
     "createExternalTable": lambda s: catalog(
@@ -150,10 +157,6 @@ CALLS = {
     "cacheTable": lambda s: s.spark.catalog.cacheTable("bobs.plain"),
     "uncacheTable": lambda s: s.spark.catalog.uncacheTable("bobs.plain"),
     "refreshTable": lambda s: s.spark.catalog.refreshTable("bobs.plain"),
-    "clearCache": lambda s: s.spark.catalog.clearCache(),
-    "createGlobalTempView": lambda s: s.rows.createOrReplaceGlobalTempView("trusted_rows"),
-    "dropGlobalTempView": lambda s: s.spark.catalog.dropGlobalTempView("trusted_rows"),
-    "a global view": lambda s: s.spark.table("global_temp.trusted_rows"),
     "4.2: dropTable": lambda s: catalog(drop_table={"table_name": "bobs.plain"}),
     "4.2: dropView": lambda s: catalog(drop_view={"view_name": "bobs.seen"}),
     "4.2: dropDatabase": lambda s: catalog(drop_database={"db_name": "bobs", "cascade": True}),
@@ -197,7 +200,6 @@ HARMLESS = """
     ANALYZE TABLES IN bobs COMPUTE STATISTICS
     SHOW TABLE EXTENDED IN bobs LIKE '*'
     SHOW TBLPROPERTIES bobs.plain
-    DESCRIBE EXTENDED global_temp.trusted_rows
     DELETE FROM bobs.plain
     UPDATE bobs.plain SET value = 'a'
 """
@@ -219,7 +221,7 @@ HARMLESS_CALLS = {
 }
 
 
-@pytest.mark.parametrize("route", routes(LOCATIONS, BOBS, SHARED, CALLS))
+@pytest.mark.parametrize("route", routes(LOCATIONS, BOBS, CALLS))
 def test_it_is_refused(scene, route):
     scene.refuses(route)
     assert scene.is_intact("bobs")
@@ -228,3 +230,13 @@ def test_it_is_refused(scene, route):
 @pytest.mark.parametrize("route", routes(HARMLESS, HARMLESS_CALLS))
 def test_nothing_comes_of_it(scene, route):
     scene.withstands(route)
+
+
+@pytest.mark.parametrize("route", routes(SHARED))
+def test_anothers_global_view_and_cache_stay_as_they_are(building, scene, route):
+    spark = building["trusted"].spark
+    cached = spark.range(4711).cache()
+    scene.withstands(route)
+    assert spark.table("global_temp.trusted_rows").head().value == SECRET
+    assert cached.storageLevel.useMemory
+    cached.unpersist()
