@@ -47,7 +47,7 @@ _LOOKED_FOR_CLASS = re.compile(
 # This one comes with Spark. A schema that holds it shows that Spark has made an instance.
 _TYPE = "org.apache.spark.sql.test.ExamplePointUDT"
 _XSD = '<schema xmlns="http://www.w3.org/2001/XMLSchema"><element name="row"/></schema>'
-_NAMES_THE_ROLE = r"role is reader|--role"
+_NAMES_THE_ROLE = r"reader.*\brole\b"
 _NAMES_A_SETTING = r"spark\.sparkloom\.\S*(allowUserCode|allowRemoteCode|allowedRoots|readableRoots)"
 
 

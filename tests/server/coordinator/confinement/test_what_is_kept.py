@@ -323,7 +323,11 @@ def test_partitions_are_written_and_found_by_patterns(spark, folder):
     assert (two.columns, two.count()) == (["id", "p"], 4)
     found = spark.read.parquet(str(folder), recursiveFileLookup=True, pathGlobFilter="*.parquet")
     assert found.select("_metadata.file_path").head()[0].startswith(f"file:{folder}")
-    assert spark.sql(f"SELECT count(*) FROM parquet.`{folder}`").head()[0] == 6
+
+
+def test_sql_reads_her_files_by_their_path(spark, folder):
+    spark.range(6).write.json(str(folder))
+    assert spark.sql(f"SELECT sum(id) FROM json.`{folder}`").head()[0] == 15
 
 
 def test_a_stream_goes_on_from_its_checkpoint(spark, folder):
