@@ -59,7 +59,8 @@ def test_the_production_guide_runs_with_a_stock_client_and_the_jdbc_driver(build
         for sample in samples_of(PRODUCTION):
             exec(sample, names)
         assert names["scored"].count() == 30
-        assert python(STOCK_CLIENT, address) == "router:1 False\n"
+        # A stock client sends a token without TLS only to this name.
+        assert python(STOCK_CLIENT, address.replace("127.0.0.1", "localhost")) == "router:1 False\n"
         # Once is enough for a JVM's start, since the tests of teams use the driver with both servers.
         if HAS_JDBC_DRIVER and not building.is_gateway:
             jdbc = beeline(address, "SELECT route('Stocks fell').model")

@@ -68,7 +68,7 @@ FUNCTIONS = {
     "applyInPandasWithState": lambda s: s.stream.groupBy("value").applyInPandasWithState(
         of_three(s.code), VALUE, VALUE, "append", "NoTimeout"
     ),
-    "transformWithState": lambda s: stateful(s, transform_with_state_info={"time_mode": "None"}),
+    "4.1: transformWithState": lambda s: stateful(s, transform_with_state_info={"time_mode": "None"}),
     "a Python source": lambda s: proto.Command(register_data_source=source_message(s)),
     "a Python source in a plan": lambda s: proto.Relation(
         common_inline_user_defined_data_source=source_message(s)
