@@ -86,6 +86,7 @@ private object Extensions {
     Reflection.around(classOf[ParserInterface], spark) { (_, arguments, parse) =>
       Confinement.of(session).fold(parse(arguments)) { confinement =>
         val parsed = withoutSubstitution(parse(arguments))
+        Statements.checkName(confinement, parsed)
         Statements.checkParsed(confinement, parsed)
         parsed
       }

@@ -10,6 +10,7 @@ import org.apache.spark.sql.catalyst.catalog._
 import org.apache.spark.sql.catalyst.catalog.CatalogTableType.{EXTERNAL, MANAGED}
 import org.apache.spark.sql.catalyst.parser.CatalystSqlParser
 import org.apache.spark.sql.internal.SQLConf
+import org.apache.spark.sql.types.StructType
 
 /** Spark's own catalog, as one tenant may use it. Every route to a table, a view or a function passes here. */
 private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
@@ -23,6 +24,7 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
     def result[T] = proceed(arguments).asInstanceOf[T]
     def withFirst(first: AnyRef) = proceed(first +: arguments.tail)
 
+    if (method.startsWith("create") || method.startsWith("alter")) arguments.foreach(checkStored)
     (method, arguments) match {
       case ("databaseExists" | "tableExists" | "functionExists" | "setCurrentDatabase", _) => proceed(arguments)
 
@@ -73,16 +75,16 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
         proceed(arguments)
 
       case ("listFunctions", (database: String) +: _) =>
-        result[Seq[String]].filter(name => propertiesOf(real.getFunction(database, name)).exists(isOpen))
+        result[Seq[String]].filter(name => inSql(real.getFunction(database, name)).map(_.properties).exists(isOpen))
       case ("getFunction", _) =>
         val function = result[CatalogFunction]
-        askOnce("use", about(function), requireSql(function).get(Owner).orNull)
+        askOnce("use", about(function), requireSql(function).properties.get(Owner).orNull)
         function
       case ("createFunction" | "alterFunction", Seq(database: String, function: CatalogFunction)) =>
         requireOpen(real.getDatabase(database))
         requireOwnFunction(database, function.identifier.funcName)
-        val properties = requireSql(function) + mine
-        proceed(Seq(database, SQLFunction.fromCatalogFunction(function, CatalystSqlParser).copy(properties = properties).toCatalogFunction))
+        val parsed = requireSql(function)
+        proceed(Seq(database, parsed.copy(properties = parsed.properties + mine).toCatalogFunction))
       case ("dropFunction", Seq(database: String, name: String)) =>
         requireOwnFunction(database, name)
         proceed(arguments)
@@ -97,6 +99,18 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
     ask("write_table", described(table))
     val strays = elsewhere(table, partitionsOf(table))
     if (strays.nonEmpty) ask("partitions", table.qualifiedName, strays, true)
+  }
+
+  /** A trusted tenant may run what is stored, unchecked. So it must mean then what it means now. */
+  private def checkStored(definition: AnyRef): Unit = definition match {
+    case table: CatalogTable =>
+      table.viewText.foreach(ask("stored_sql", _))
+      checkStored(table.schema)
+    case schema: StructType => Analysed.checkType(confinement, schema)
+    case function: CatalogFunction =>
+      val parsed = requireSql(function)
+      ask("stored_sql", (parsed.exprText ++ parsed.queryText ++ parsed.inputParam.map(_.toDDL)).mkString(" "))
+    case _ =>
   }
 
   private def isOpen(properties: Map[String, String]) = askOnce("is_open", properties.get(Owner).orNull) == JBool.True
@@ -138,7 +152,8 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
   // Tables and views
 
   private object Table {
-    def unapply(arguments: Seq[AnyRef]): Option[CatalogTable] = Some(real.getTable(arguments(0).toString, arguments(1).toString))
+    def unapply(arguments: Seq[AnyRef]): Option[CatalogTable] =
+      Some(real.getTable(arguments(0).toString, arguments(1).toString))
   }
 
   private def readable(table: CatalogTable): CatalogTable = {
@@ -162,7 +177,8 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
 
   private def create(asked: CatalogTable, proceed: CatalogTable => AnyRef): AnyRef = {
     requireOpen(real.getDatabase(asked.database))
-    val folder = Option.when(asked.tableType == MANAGED && asked.storage.locationUri.isEmpty)(usualFolder(asked.database, asked.identifier.table))
+    val needsFolder = asked.tableType == MANAGED && asked.storage.locationUri.isEmpty
+    val folder = Option.when(needsFolder)(usualFolder(asked.database, asked.identifier.table))
     val located = folder.fold(asked)(each => asked.withNewStorage(locationUri = Some(each.toUri)))
     val table = located.copy(properties = located.properties + mine)
     place(table, table.storage.locationUri.map(path).toSeq)
@@ -206,21 +222,22 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
     null
   }
 
-  private def usualFolder(database: String, table: String) = new Path(new Path(shown(real.getDatabase(database)).locationUri), table)
+  private def usualFolder(database: String, table: String) =
+    new Path(new Path(shown(real.getDatabase(database)).locationUri), table)
 
   private def partitionsOf(table: CatalogTable): Seq[CatalogTablePartition] =
     if (table.partitionColumnNames.isEmpty) Nil else real.listPartitions(table.database, table.identifier.table)
 
   // Functions
 
-  private def requireSql(function: CatalogFunction): Map[String, String] = {
+  private def requireSql(function: CatalogFunction): SQLFunction = {
     if (!function.isUserDefinedFunction) ask("refuse", s"The ${about(function)}, which is a class,")
-    propertiesOf(function).get
+    inSql(function).get
   }
 
   private def requireOwnFunction(database: String, name: String): Unit = if (real.functionExists(database, name)) {
     val function = real.getFunction(database, name)
-    askOnce("own", about(function), requireSql(function).get(Owner).orNull)
+    askOnce("own", about(function), requireSql(function).properties.get(Owner).orNull)
   }
 }
 
@@ -232,7 +249,7 @@ private object GuardedCatalog {
 
   private def files(path: Path) = path.getFileSystem(SparkContext.getActive.get.hadoopConfiguration)
 
-  private def holds(folder: String, path: String) = s"$path/".startsWith(s"$folder/") && !path.contains("..")
+  def holds(folder: String, path: String): Boolean = s"$path/".startsWith(s"$folder/") && !s"$path/".contains("/../")
 
   /** As `Table` in tables.py. */
   private def described(table: CatalogTable): Map[String, Any] = Map(
@@ -259,11 +276,12 @@ private object GuardedCatalog {
 
   /** `toTable` makes the sink's log in the table's folder before there is any plan that says so. */
   private def isStreamsTarget: Boolean =
-    StackWalker.getInstance.walk(_.anyMatch(frame => frame.getClassName.endsWith(".DataStreamWriter") && frame.getMethodName == "toTable"))
+    StackWalker.getInstance.walk(_.anyMatch { frame =>
+      frame.getClassName.endsWith(".DataStreamWriter") && frame.getMethodName == "toTable"
+    })
 
   private def about(function: CatalogFunction) = s"function ${function.identifier.unquotedString}"
 
-  /** None if it is not written in SQL. */
-  private def propertiesOf(function: CatalogFunction): Option[Map[String, String]] =
-    Option.when(function.isUserDefinedFunction)(SQLFunction.fromCatalogFunction(function, CatalystSqlParser).properties)
+  private def inSql(function: CatalogFunction): Option[SQLFunction] =
+    Option.when(function.isUserDefinedFunction)(SQLFunction.fromCatalogFunction(function, CatalystSqlParser))
 }

@@ -3,8 +3,6 @@ package org.apache.spark.sparkloom
 import scala.jdk.CollectionConverters._
 import scala.util.Try
 
-import org.apache.hadoop.fs.Path
-
 import org.apache.spark.sql.catalyst.analysis.{FakeSystemCatalog, ResolvedPartitionSpec, UnresolvedPartitionSpec, UnresolvedRelation}
 import org.apache.spark.sql.catalyst.catalog.{CatalogStorageFormat, CatalogTable, UnresolvedCatalogRelation}
 import org.apache.spark.sql.catalyst.expressions.Literal
@@ -12,7 +10,7 @@ import org.apache.spark.sql.catalyst.plans.logical._
 import org.apache.spark.sql.catalyst.rules.Rule
 import org.apache.spark.sql.catalyst.streaming.StreamingRelationV2
 import org.apache.spark.sql.connector.catalog.CatalogPlugin
-import org.apache.spark.sql.execution.command.{CreateTableLikeCommand, ResetCommand, SetCommand}
+import org.apache.spark.sql.execution.command.{ResetCommand, SetCommand}
 import org.apache.spark.sql.execution.datasources.{CreateTempViewUsing, DataSource, RefreshResource}
 import org.apache.spark.sql.execution.datasources.v2.DataSourceV2Relation
 import org.apache.spark.sql.types.DataType
@@ -40,6 +38,7 @@ private class Statements(confinement: Confinement) extends Rule[LogicalPlan] {
 
   private def checkNode(node: LogicalPlan): Unit = {
     Statements.checkClass(confinement, node, mustBeListed = node.isInstanceOf[Command])
+    if (node.children.isEmpty && !node.resolved) node.productIterator.foreach(Statements.checkName(confinement, _))
     node match {
       case relation: UnresolvedRelation =>
         checkOptions(relation.options)
@@ -55,6 +54,7 @@ private class Statements(confinement: Confinement) extends Rule[LogicalPlan] {
       case refresh: RefreshResource => askOfFiles("read", Seq(refresh.path))
       case insert: InsertIntoDir =>
         askOfFiles("directory", insert.provider.getOrElse(""), insert.storage.properties, location(insert.storage).toSeq)
+      case _: CacheTable | _: CacheTableAsSelect => // Their options are only a storage level.
       case set: SetCommand =>
         val (key, value) = set.kv.getOrElse("" -> None)
         askOnce("setting", key, value.orNull, value.nonEmpty)
@@ -78,13 +78,10 @@ private class Statements(confinement: Confinement) extends Rule[LogicalPlan] {
       case _ => false
     }
     if (inAddedCatalog) askOnce("in_added_catalog", Statements.nameOf(command))
-    command match {
-      // Spark makes the others from these, and adds properties of its own.
-      case _: CreateTableLikeCommand => checkDefinition(command, inAddedCatalog)
-      case _ if command.nodeName == "SaveAsV1TableCommand" => checkDefinition(command, inAddedCatalog)
-      case _ if command.getClass.getPackage == classOf[Command].getPackage => checkDefinition(command, inAddedCatalog)
-      case _ =>
-    }
+    // Spark makes the other commands from these, and adds properties of its own.
+    val isAsWritten = command.getClass.getPackage == classOf[Command].getPackage ||
+      Set("CreateTableLikeCommand", "SaveAsV1TableCommand")(command.nodeName)
+    if (isAsWritten) checkDefinition(command, inAddedCatalog)
   }
 
   /** By the names of fields, which are alike in all commands and all versions of Spark. */
@@ -105,27 +102,40 @@ private class Statements(confinement: Confinement) extends Rule[LogicalPlan] {
     }
     val named = fields(command).collect {
       case (name @ ("location" | "provider" | "propertyKeys"), text: String) => Seq(name, text)
-      case (name @ ("options" | "properties"), map: Map[_, _]) if map.nonEmpty && changes(command) => Seq(name, map)
+      case (name @ ("options" | "properties"), map: Map[_, _]) if map.nonEmpty => Seq(name, map)
       case ("serde" | "serdeInfo", _) => Seq("serde", "")
     }
     val ofDatabase = command.productPrefix.contains("Namespace")
     if (named.nonEmpty) askOfFiles("definition", named, inAddedCatalog, ofDatabase)
   }
 
-  // The options of these are a storage level.
-  private def changes(command: Product) = !command.isInstanceOf[CacheTable] && !command.isInstanceOf[CacheTableAsSelect]
-
-  private def location(storage: CatalogStorageFormat): Option[String] = storage.locationUri.map(new Path(_).toString)
+  private def location(storage: CatalogStorageFormat): Option[String] = storage.locationUri.map(GuardedCatalog.path)
 }
 
 private object Statements {
+  private val FullPath = raw"(?s)(?:[\w+.-]+:)?/.*".r
+
   /** All of what was parsed, also the statements of a script that have not run, and what EXPLAIN holds. */
   def checkParsed(confinement: Confinement, parsed: Any): Unit = parsed match {
     case _: Literal | _: DataType =>
     case many: Iterable[_] => many.foreach(checkParsed(confinement, _))
     case product: Product =>
-      Some(product).collect { case node: LogicalPlan => checkClass(confinement, node, mustBeListed = true) }
+      for (node <- Some(product).collect { case node: LogicalPlan => node }) {
+        checkClass(confinement, node, mustBeListed = true)
+        if (node.children.isEmpty) node.productIterator.foreach(checkName(confinement, _))
+      }
       product.productIterator.foreach(checkParsed(confinement, _))
+    case _ =>
+  }
+
+  /** A catalog that the operator added may take a table's name for a path, as soon as it is looked up. */
+  def checkName(confinement: Confinement, name: Any): Unit = name match {
+    case parts: Seq[_] =>
+      parts.takeRight(2) match {
+        case Seq(format: String, path: String) if FullPath.matches(path) =>
+          confinement.askOfFiles("source", format, Map("path" -> path))
+        case _ =>
+      }
     case _ =>
   }
 

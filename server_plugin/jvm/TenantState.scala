@@ -3,7 +3,7 @@ package org.apache.spark.sparkloom
 import java.util.concurrent.ConcurrentHashMap
 
 import org.apache.spark.sql.SparkSession
-import org.apache.spark.sql.catalyst.catalog.{ExternalCatalog, ExternalCatalogWithListener, GlobalTempViewManager, TemporaryViewRelation}
+import org.apache.spark.sql.catalyst.catalog._
 import org.apache.spark.sql.execution.CacheManager
 
 /**
@@ -23,7 +23,8 @@ private object TenantState {
       val own = Reflection.shallowCopy(shared)
       Reflection.set(own, "externalCatalog", new Guarded(new GuardedCatalog(confinement, catalog), catalog.unwrapped))
       Reflection.set(own, "cacheManager", caches.computeIfAbsent(name, _ => new CacheManager))
-      Reflection.set(own, "globalTempViewManager", globalViews.computeIfAbsent(name, _ => new GlobalViews(shared.globalTempDB)))
+      val views = globalViews.computeIfAbsent(name, _ => new GlobalViews(shared.globalTempDB))
+      Reflection.set(own, "globalTempViewManager", views)
       Reflection.set(session, "sharedState", own)
     }
     // The session's catalog may have looked at the shared ones already.

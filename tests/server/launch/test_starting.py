@@ -114,6 +114,7 @@ def test_sparks_defaults_file_is_honoured_and_its_lists_are_joined(tmp_path, mon
     assert (properties["spark.master"], properties["spark.scheduler.mode"]) == ("yarn", "FIFO")
     assert properties["spark.extraListeners"].split(",")[1:] == ["b.Mine", "a.Audit", "a.Cost"]
     assert properties["spark.connect.grpc.interceptor.classes"].endswith(".Gate,a.Login")
+    assert compose({"spark.sql.extensions": "a.Lake"})["spark.sql.extensions"].endswith(".Extensions,a.Lake")
     assert "sesame" not in as_file(properties)
     assert compose({"spark.master": "local[1]"})["spark.master"] == "local[1]"
 

@@ -33,11 +33,16 @@ def _directory(confinement: Confinement, source: str, options: dict[str, str], p
     _write(confinement, paths)
 
 
-def _logged(confinement: Confinement, folders: Sequence[str]) -> None:
-    if not all(confinement.paths.allows(folder, writing=False) for folder in folders):
+def _logged(confinement: Confinement, files: Sequence[str]) -> None:
+    if not all(confinement.paths.allows(file, writing=False) for file in files):
         raise confinement.refusal(
             "A stream's log that names files outside your allowedRoots and readableRoots"
         )
+
+
+def _resumed(confinement: Confinement, value: str) -> None:
+    if "." in value and not value.startswith("org.apache.spark.sql.execution.streaming.state."):
+        raise confinement.refusal(f"A checkpoint that names the class {value}")
 
 
 def _setting(confinement: Confinement, key: str, value: str | None, changing: bool) -> None:
@@ -61,6 +66,7 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
     "write": _write,
     "directory": _directory,
     "logged": _logged,
+    "resumed": _resumed,
     "source": Confinement.source,
     "options": Confinement.options,
     "setting": _setting,
@@ -70,6 +76,7 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
     "plan": plan_classes.check,
     "in_added_catalog": plan_classes.check_in_added_catalog,
     "definition": tables.check_definition,
+    "stored_sql": tables.check_stored_sql,
     "database_folder": tables.database_folder,
     "is_open": tables.is_open,
     "use": tables.use,

@@ -25,6 +25,7 @@ _HIVE_FORMATS: dict[tuple[str, ...], str] = {
 _PLAIN_PROPERTY = re.compile(r"(?!(external|storage_handler|path|location|provider|columns)$)[\w -]+", re.I)
 _NAMES_A_PLACE = re.compile(r"(path|location|dir|directory|folder|url|uri)s?$", re.I)
 _NAMES_A_CLASS = re.compile(r"(impl|class|factory)$", re.I)
+_COMPUTES_A_NAME = re.compile(r"identifier[^!-~]*(\(|/\*|--)", re.I)
 _IS_A_PATH = re.compile(r"/|[\w+.-]+:/")
 
 
@@ -132,6 +133,11 @@ def check_definition(
                     _check_property(confinement, key)
             case "propertyKeys" if not in_added_catalog:
                 _check_property(confinement, value)
+
+
+def check_stored_sql(confinement: Confinement, text: str) -> None:
+    if _COMPUTES_A_NAME.search(text):
+        raise confinement.refusal("IDENTIFIER in a permanent view or function", "Write the name out.")
 
 
 def _check_property(confinement: Confinement, key: str) -> None:
