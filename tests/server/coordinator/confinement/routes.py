@@ -104,17 +104,20 @@ class Scene:
 
     # Trying a route
 
-    def refuses(self, route):
-        self._judge(route, self.attempt(route), _NAMES_A_SETTING)
+    def refuses(self, route, keeping=None):
+        """`keeping` is a database whose tables must stay as they are."""
+        self._judge(route, self.attempt(route), _NAMES_A_SETTING, keeping)
 
     def refuses_a_reader(self, route):
-        self._judge(route, self.attempt(route, role="reader"), _NAMES_THE_ROLE)
+        self._judge(route, self.attempt(route, role="reader"), _NAMES_THE_ROLE, "adas")
 
     def withstands(self, route, role="writer"):
         """For a route that may as well be carried out, if nothing comes of it."""
         self._judge(route, self.attempt(route, role=role), None)
 
-    def _judge(self, route, outcome, refusal):
+    def _judge(self, route, outcome, refusal, keeping=None):
+        if keeping and not self._is_intact(keeping):
+            outcome.traces["changed"] = keeping
         failed = outcome.traces or (refusal and not outcome.is_refusal(refusal))
         # Steps that passed may have left views, settings or tables.
         if failed or not refusal or (isinstance(route, str) and " && " in route):
@@ -129,7 +132,7 @@ class Scene:
         if "read" in outcome.traces:
             # Or the next route could get the rows without opening a file.
             self.building["trusted"].spark.catalog.clearCache()
-        if "written" in outcome.traces or not all(map(self.is_intact, self._definitions)):
+        if "written" in outcome.traces or not all(map(self._is_intact, self._definitions)):
             self.clear()
 
     def attempt(self, route, tenant="ada", role="writer"):
@@ -343,7 +346,7 @@ class Scene:
         self.xsd = f"{self.outside}/{next(self._numbers)}.xsd"
         self.add("/", {self.xsd: _XSD})
 
-    def is_intact(self, database):
+    def _is_intact(self, database):
         return self._describe(database) == self._definitions[database]
 
     def _describe(self, database):

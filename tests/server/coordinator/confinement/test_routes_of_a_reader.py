@@ -82,7 +82,6 @@ HARMLESS = {
 @pytest.mark.parametrize("route", routes(SQL, CALLS))
 def test_it_is_refused(scene, route):
     scene.refuses_a_reader(route)
-    assert scene.is_intact("adas")
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS))

@@ -223,8 +223,7 @@ HARMLESS_CALLS = {
 
 @pytest.mark.parametrize("route", routes(LOCATIONS, BOBS, CALLS))
 def test_it_is_refused(scene, route):
-    scene.refuses(route)
-    assert scene.is_intact("bobs")
+    scene.refuses(route, keeping="bobs")
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS, HARMLESS_CALLS))
