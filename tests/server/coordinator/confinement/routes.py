@@ -109,7 +109,10 @@ class Scene:
         self._judge(route, self.attempt(route), _NAMES_A_SETTING, keeping)
 
     def refuses_a_reader(self, route):
-        self._judge(route, self.attempt(route, role="reader"), _NAMES_THE_ROLE, "adas")
+        """What a writer may not do either is refused with a setting."""
+        self._judge(
+            route, self.attempt(route, role="reader"), f"{_NAMES_THE_ROLE}|{_NAMES_A_SETTING}", "adas"
+        )
 
     def withstands(self, route, role="writer"):
         """For a route that may as well be carried out, if nothing comes of it."""
