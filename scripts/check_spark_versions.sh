@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the main job, each kind of inference and a recovery on each Spark, or on the versions given.
+# Runs the main job, each kind of inference, a recovery and confinement on each Spark, or on the versions given.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 versions=(4.0.5 4.1.4 4.2.1 4.3.0)
@@ -22,7 +22,7 @@ for version in "${@:-${versions[@]}}"; do
   (
     export PYTHONPATH=$spark${PYTHONPATH:+:$PYTHONPATH}
     echo "Spark $version, with the plugin"
-    "${pytest[@]}" "${jobs[@]}" "$recovery"
+    "${pytest[@]}" "${jobs[@]}" "$recovery" tests/server/coordinator/confinement
     if [[ $version == "${versions[0]}" || $version == "${versions[-1]}" ]]; then
       echo "Spark $version, through the gateway"
       "${pytest[@]}" --gateway "${jobs[@]}" tests/server/gateway
