@@ -42,7 +42,7 @@ class ModelHandlers:
         request.subject = {"model": export.model.id}
         namespace, record = request.access.model(export.model)
         request.subject |= _subject(namespace, record)
-        return Reply(files=transfers.export(self._config, self._sources, namespace, record, export))
+        return Reply(files=transfers.export(self._sources, namespace, record, export))
 
     def upload_chunk(self, request: Request, chunk: models_pb2.UploadChunk) -> None:
         transfers.receive_chunk(self._config, request.access.namespace, chunk)

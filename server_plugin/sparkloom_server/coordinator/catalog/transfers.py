@@ -98,7 +98,6 @@ def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.Finis
 
 
 def export(
-    config: Config,
     sources: Sources,
     namespace: Namespace,
     record: ModelRecord,

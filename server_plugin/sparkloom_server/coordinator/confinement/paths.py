@@ -118,11 +118,13 @@ class Paths:
 
     def _follow_log(self, folder: Location, name: str) -> None:
         for path in stream_logs.folders_named_in(folder, name):
-            if not self.allows(path, writing=False):
+            try:
+                self.read(path, alone=False)
+            except NotAllowedError:
                 raise NotAllowedError(
                     f"The log {folder.path}/{name} names a file that is not under a root in "
                     "spark.sparkloom.allowedRoots or readableRoots."
-                )
+                ) from None
 
     def _follow_links(self, start: Location, *, writing: bool) -> None:
         """Spark follows the links that it finds in a local folder."""

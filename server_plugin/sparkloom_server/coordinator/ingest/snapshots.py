@@ -120,7 +120,7 @@ class Snapshots:
         optional = {task.training_columns()[role] for role in task.optional_roles()}
         if table.HasField("hub_dataset"):
             frame, class_names = hub_datasets.load(
-                self._config.for_tenant(caller.user),
+                caller.own_config(self._config),
                 self._environment,
                 session,
                 table.hub_dataset,
