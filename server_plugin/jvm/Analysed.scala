@@ -22,6 +22,7 @@ private class Analysed(confinement: Confinement, session: SparkSession) {
         insert.catalogTable.foreach(catalog.requireWritable)
         confinement.ask("write", Seq(insert.outputPath.toString))
       case create: CreateDataSourceTableAsSelectCommand if !session.sessionState.catalog.tableExists(create.table.identifier) =>
+        catalog.requireOpen(create.table.identifier.database.getOrElse(session.sessionState.catalog.getCurrentDatabase))
         val usual = session.sessionState.catalog.defaultTablePath(create.table.identifier)
         confinement.ask("write", Seq(GuardedCatalog.path(create.table.storage.locationUri.getOrElse(usual))))
       case truncate: TruncateTableCommand =>

@@ -81,7 +81,7 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
         askOnce("use", about(function), requireSql(function).properties.get(Owner).orNull)
         function
       case ("createFunction" | "alterFunction", Seq(database: String, function: CatalogFunction)) =>
-        requireOpen(real.getDatabase(database))
+        requireOpen(database)
         requireOwnFunction(database, function.identifier.funcName)
         val parsed = requireSql(function)
         proceed(Seq(database, parsed.copy(properties = parsed.properties + mine).toCatalogFunction))
@@ -134,7 +134,9 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
     database.copy(properties = database.properties + mine)
   }
 
-  private def requireOpen(database: CatalogDatabase): Unit = {
+  /** To what the tenant makes. */
+  def requireOpen(name: String): Unit = {
+    val database = real.getDatabase(name)
     askOnce("change", s"Adding to the database ${database.name}")
     askOnce("use", s"database ${database.name}", database.properties.get(Owner).orNull)
   }
@@ -176,7 +178,7 @@ private class GuardedCatalog(confinement: Confinement, real: ExternalCatalog) {
   }
 
   private def create(asked: CatalogTable, proceed: CatalogTable => AnyRef): AnyRef = {
-    requireOpen(real.getDatabase(asked.database))
+    requireOpen(asked.database)
     val needsFolder = asked.tableType == MANAGED && asked.storage.locationUri.isEmpty
     val folder = Option.when(needsFolder)(usualFolder(asked.database, asked.identifier.table))
     val located = folder.fold(asked)(each => asked.withNewStorage(locationUri = Some(each.toUri)))

@@ -113,13 +113,18 @@ private object Identity {
     if (!conf.get("spark.connect.grpc.interceptor.classes", "").contains(classOf[Gate].getName)) {
       throw new SparkloomException(s"Add ${classOf[Gate].getName} to spark.connect.grpc.interceptor.classes.")
     }
+    if (isRequired(conf) && !conf.get("spark.sql.extensions", "").contains(classOf[Extensions].getName)) {
+      throw new SparkloomException(s"Add ${classOf[Extensions].getName} to spark.sql.extensions.")
+    }
     val address = conf.getOption("spark.connect.grpc.binding.address")
     if (conf.get(Setting, "").isEmpty && !address.exists(InetAddress.getByName(_).isLoopbackAddress)) {
       throw new SparkloomException(s"The server would listen beyond loopback. Set $Setting to tokens, proxy or none.")
     }
   }
 
-  def isRequired: Boolean = !Set("", "none")(SparkEnv.get.conf.get(Setting, ""))
+  def isRequired: Boolean = isRequired(SparkEnv.get.conf)
+
+  private def isRequired(conf: SparkConf): Boolean = !Set("", "none")(conf.get(Setting, ""))
 
   def of(headers: Metadata): Identity = {
     // A header that is sent twice matches nothing.

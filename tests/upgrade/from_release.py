@@ -161,3 +161,5 @@ def test_the_released_client_gets_whole_errors(upgraded, loom, released_client, 
         assert errors[name][0] == kind
         assert all(word in errors[name][1] for word in words), errors[name]
     assert errors == program.mistakes(loom, *arguments)
+    assert "same release on both" in released_client(upgraded, program.registering, model.name)
+    assert program.registering(loom, model.name) is None

@@ -62,6 +62,14 @@ def main_job(loom, base, rows, texts, folder):
     }
 
 
+def registering(loom, model_name):
+    """Only the server may make a model's UDF now, so the released client is told to upgrade."""
+    try:
+        return loom.model(model_name).register("topic")
+    except sl.SetupError as error:
+        return str(error)
+
+
 def mistakes(loom, base, rows, model_name):
     """The class and message of an error from each way in which one reaches a client."""
 
