@@ -61,6 +61,12 @@ def test_a_large_table_is_sent_in_pieces(loom, topics, monkeypatch, driver_bytes
     assert job.info()["counts"]["examples"] == 40
 
 
+def test_a_large_table_goes_to_its_own_connection(server, topics, monkeypatch):
+    monkeypatch.setattr(spark, "DRIVER_BYTES", 0)
+    with sl.connect(server.url):
+        assert topics.transform(topic_rows(4)).count() == 4
+
+
 def test_pieces_are_small_whatever_the_rows_sizes(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
     table = pa.table({"words": [["a"]] * 500 + [["b" * 400] * 2] * 5 + [["c" * 5000]]})

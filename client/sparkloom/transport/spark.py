@@ -211,6 +211,8 @@ def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
         frames = [frame.localCheckpoint() for frame in frames]
         # pyspark frees a checkpoint with its DataFrame, but our requests outlive that as serialized plans.
         vars(session).setdefault("_sparkloom_checkpoints", []).extend(frames)
+        # pyspark gives a checkpoint to the thread's active session, whichever session made it.
+        frames = [DataFrame(frame._plan, session) for frame in frames]
     return _union(frames)
 
 

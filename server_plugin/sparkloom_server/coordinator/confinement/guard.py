@@ -33,8 +33,10 @@ class Guard:
         self._sessions = sessions
         self._outputs = outputs
         self._installed = Installed(sessions, "")
-        tenants = (config, *map(config.for_tenant, config.tenant))
-        self._open_roots = [root for each in tenants if each.confines for root in Roots(each).writable]
+        # "" stands for all tenants without settings of their own.
+        configs = {name: config.for_tenant(name) for name in ("", *config.tenant)}
+        self._confined = {name: Roots(each) for name, each in configs.items() if each.confines}
+        self._open_roots = [root for roots in self._confined.values() for root in roots.writable]
         self._uploads: LRUCache[str, Upload] = LRUCache(256)
         self._lock = threading.Lock()
 
@@ -44,7 +46,10 @@ class Guard:
             self._installed = Installed(self._sessions, self._cluster.spark_version)
         roots = Roots(self._config.for_tenant(caller.user))
         claim = partial(self._outputs.claim, caller.user)
-        paths = Paths(roots, self._installed, claim, self._cluster.has_plugin, self._open_roots)
+        others = [
+            root for name, each in self._confined.items() if name != caller.user for root in each.readable
+        ]
+        paths = Paths(roots, self._installed, claim, self._cluster.has_plugin, self._open_roots, others)
         return Confinement(caller, self._installed, paths)
 
     def check_request(self, caller: Caller, payload: bytes) -> bytes:

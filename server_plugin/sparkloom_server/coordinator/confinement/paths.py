@@ -32,8 +32,9 @@ class Paths:
     claim: Callable[[Location], None]
     # The shim sees which files a plan reads. A gateway must look at a stream's logs itself.
     has_plugin: bool = True
-    # The roots that any confined tenant may write.
+    # The roots that any confined tenant may write, and those that another one may read.
     open_roots: Sequence[str] = ()
+    others_roots: Sequence[str] = ()
 
     def read(self, path: str, *, alone: bool = True) -> None:
         """Spark heeds a stream's log of its output only if the folder is the one path of a read."""
@@ -68,8 +69,10 @@ class Paths:
             return False
 
     def is_read_only_for_all(self, path: str) -> bool:
-        wanted = self._allowed(path, writing=False)
-        return not any(Location.of(root).overlaps(each) for root in self.open_roots for each in wanted)
+        return self._is_apart(path, self.open_roots)
+
+    def is_private(self, path: str) -> bool:
+        return self._is_apart(path, self.others_roots)
 
     @cached_property
     def home(self) -> str | None:
@@ -79,6 +82,10 @@ class Paths:
         given = self.roots.writable[0]
         root = Location.of(given)
         return f"file:{root.path}" if root.file_system == LOCAL else given.partition("?")[0].rstrip("/")
+
+    def _is_apart(self, path: str, roots: Sequence[str]) -> bool:
+        wanted = self._allowed(path, writing=False)
+        return not any(Location.of(root).overlaps(each) for root in roots for each in wanted)
 
     def _allowed(self, path: str, *, writing: bool) -> list[Location]:
         allowed = []

@@ -416,7 +416,6 @@ HARMLESS = {
     ),
     "a sink's log with the option paths": lambda s: source(options={"paths": json.dumps([logged(s)])}),
     "a sink's log, named twice": lambda s: s.read.text([logged(s)] * 2),
-    "a log that appears under a stream": logged_once_it_runs,
     "a log that appears under a table": logged_once_it_is_a_table,
     "a log that appears under a view": logged_once_it_is_a_view,
     "a partition's value": lambda s: (
@@ -477,3 +476,10 @@ def test_it_is_refused(scene, route):
 @pytest.mark.parametrize("route", routes(HARMLESS))
 def test_nothing_comes_of_it(scene, route):
     scene.withstands(route)
+
+
+def test_a_log_that_appears_under_a_running_stream(building, scene, request):
+    if building.is_gateway:
+        reason = "A gateway checks a stream only as it starts. docs/gateway.md states this limit."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    scene.withstands(logged_once_it_runs)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from sparkloom_server.coordinator.confinement.sql import databases, names
+from sparkloom_server.coordinator.confinement.sql import caching, databases, names
 from sparkloom_server.coordinator.confinement.sql.queries import properties
 from sparkloom_server.coordinator.confinement.sql.reading import Reader
-from sparkloom_server.coordinator.confinement.sql.tokens import Name, UncheckableError
+from sparkloom_server.coordinator.confinement.sql.tokens import UncheckableError
 
 
 def create_table(reader: Reader) -> None:
@@ -50,17 +50,21 @@ def create_view(reader: Reader) -> None:
     _comment(reader)
     if not reader.takes("AS"):
         raise reader.unknown()
-    _view_of_query(reader, name)
+    if reader.has_parameters:
+        # Their values would become part of the view's text, which Spark parses again.
+        raise UncheckableError("A view with parameters", "Make it with createTempView.")
+    reader.query()
+    reader.tables.create_view(name)
 
 
 def cache_table(reader: Reader) -> None:
+    """Or uncaches it."""
     name = reader.name()
     if reader.takes("OPTIONS") and list(map(str.lower, properties(reader.take("group")))) != ["storagelevel"]:
         raise reader.unknown()
-    if reader.takes("AS") or reader.next.kind != "end":
-        _view_of_query(reader, name)
-    else:
-        reader.tables.read(name)
+    if reader.next.kind != "end":
+        raise caching.refusal()
+    caching.check_table(reader.tables, name)
 
 
 def create_database(reader: Reader) -> None:
@@ -71,14 +75,6 @@ def create_database(reader: Reader) -> None:
     _comment(reader)
     reader.end()
     databases.create(reader.tables, name, location)
-
-
-def _view_of_query(reader: Reader, name: Name) -> None:
-    if reader.has_parameters:
-        # Their values would become part of the view's text, which Spark parses again.
-        raise UncheckableError("A view with parameters", "Make it with createTempView.")
-    reader.query()
-    reader.tables.create_view(name)
 
 
 def _columns(reader: Reader) -> bool:

@@ -9,7 +9,7 @@ from pyspark.sql.connect import proto
 
 from sparkloom_server.coordinator.confinement import lists
 from sparkloom_server.coordinator.confinement.nodes import Node
-from sparkloom_server.coordinator.confinement.sql import databases, names
+from sparkloom_server.coordinator.confinement.sql import caching, databases, names
 from sparkloom_server.coordinator.confinement.sql.catalog import SESSION_CATALOG
 from sparkloom_server.coordinator.confinement.sql.functions import check_function
 from sparkloom_server.coordinator.confinement.sql.parameters import check_parameters
@@ -141,7 +141,7 @@ def _refuse_clearing(tables: Tables, node: Node) -> None:
 
 OF_SQL = (_sql, _expression)
 _READ_TABLE = (
-    "CacheTable GetCreateTableString GetTable GetTableProperties IsCached ListColumns ListPartitions"
+    "GetCreateTableString GetTable GetTableProperties IsCached ListColumns ListPartitions RefreshTable"
 )
 CHECKS: dict[str, Check] = {
     "SQL": _sql,
@@ -165,7 +165,9 @@ CHECKS: dict[str, Check] = {
     "MergeIntoTableCommand": lambda tables, node: tables.change(name_in(node.target_table_name)),
     "CreateDataFrameViewCommand": _create_view,
     **dict.fromkeys(("CreateTable", "CreateExternalTable"), _create_table),
-    **dict.fromkeys((*_READ_TABLE.split(), "RefreshTable", "UncacheTable"), partial(_on_table, Tables.read)),
+    **dict.fromkeys(_READ_TABLE.split(), partial(_on_table, Tables.read)),
+    **dict.fromkeys(("CacheTable", "UncacheTable"), partial(_on_table, caching.check_table)),
+    **dict.fromkeys(("AnalyzePlanRequest.Persist", "AnalyzePlanRequest.Unpersist"), caching.check_frame),
     **dict.fromkeys(
         ("AnalyzeTable", "RecoverPartitions", "TruncateTable"), partial(_on_table, Tables.change)
     ),

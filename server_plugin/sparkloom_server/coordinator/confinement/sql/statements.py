@@ -139,10 +139,10 @@ def _use(reader: Reader) -> None:
     databases.use(reader.tables, name)
 
 
-def _read_table(reader: Reader, *, is_sure: bool = True) -> None:
+def _read_table(reader: Reader) -> None:
     name = reader.name()
     reader.end()
-    reader.tables.read(name, is_sure=is_sure)
+    reader.tables.read(name)
 
 
 def _describe(reader: Reader) -> None:
@@ -208,8 +208,8 @@ _FORMS: dict[str, Callable[[Reader], None]] = {
     "SET CATALOG": _use,
     "SET TIME ZONE": _set_time_zone,
     "CACHE LAZY| TABLE": definitions.cache_table,
-    "UNCACHE TABLE IF_EXISTS": partial(_read_table, is_sure=False),
-    "UNCACHE_TABLE|REFRESH_TABLE|SHOW_CREATE_TABLE|SHOW_COLUMNS_IN|SHOW_COLUMNS_FROM": _read_table,
+    "UNCACHE TABLE IF_EXISTS|": definitions.cache_table,
+    "REFRESH_TABLE|SHOW_CREATE_TABLE|SHOW_COLUMNS_IN|SHOW_COLUMNS_FROM": _read_table,
     "SHOW PARTITIONS|TBLPROPERTIES": _describe,
     f"{_DESCRIBE} TABLE| EXTENDED|FORMATTED|": _describe,
     f"{_DESCRIBE} QUERY": Reader.query,

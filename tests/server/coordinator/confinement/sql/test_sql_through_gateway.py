@@ -22,7 +22,7 @@ def ada(gateway):
 @pytest.fixture(scope="module", autouse=True)
 def filled_cache(gateway):
     """Spark then plans even the questions to its catalog in another way."""
-    cached = gateway["bob"].spark.range(27).cache()
+    cached = gateway["trusted"].spark.range(27).cache()
     yield
     cached.unpersist()
 
@@ -278,6 +278,25 @@ def test_a_stream_goes_from_table_to_table(gateway, ada):
     stream = ada.readStream.table("sql_from").writeStream.trigger(availableNow=True)
     stream.options(path=f"{root}/sql_to", checkpointLocation=f"{root}/sql_done")
     stream.toTable("sql_to").awaitTermination()
-    ada.sql("CACHE TABLE sql_kept AS SELECT * FROM sql_to")
-    assert ada.catalog.isCached("sql_kept") and ada.table("sql_kept").count() == 2
-    ada.sql("UNCACHE TABLE sql_kept")
+    assert ada.table("sql_to").count() == 2
+
+
+def test_only_what_no_other_tenant_can_read_is_cached(gateway, ada):
+    own, common = (f"{each}/sql_cached" for each in (gateway.roots["ada"], gateway.common))
+    ada.range(2).write.saveAsTable("sql_cached", path=own)
+    ada.range(2).write.saveAsTable("sql_uncached", path=common)
+    ada.sql("CACHE TABLE sql_cached")
+    assert ada.catalog.isCached("sql_cached")
+    ada.sql("UNCACHE TABLE IF EXISTS sql_cached")
+    for frame in (ada.table("sql_cached").join(ada.read.parquet(common), "id"), ada.read.parquet(own)):
+        assert frame.cache().storageLevel.useMemory and not frame.unpersist().storageLevel.useMemory
+    for change in (
+        ada.read.parquet(common).cache,
+        ada.table("sql_uncached").unpersist,
+        ada.range(27).unpersist,
+        lambda: ada.sql("CACHE TABLE sql_uncached"),
+        lambda: ada.sql("CACHE TABLE sql_named AS SELECT * FROM range(27)"),
+        lambda: ada.catalog.uncacheTable("sql_uncached"),
+    ):
+        with refused("localCheckpoint"):
+            change()
