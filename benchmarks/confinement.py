@@ -1,6 +1,7 @@
 """What confinement adds to a query of one row. Run: python -m benchmarks.confinement"""
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
@@ -16,16 +17,20 @@ from tests.topics import tiny_encoder
 
 # Takes the place of the tests' options, which turn off the JVM's optimising compiler.
 SPARK = {"spark.driver.extraJavaOptions": ""}
+TABLE = "shop.single_purchase"
 
 
 def queries(spark: SparkSession, root: str) -> dict[str, Callable]:
+    # A gateway remembers for two seconds what a name stands for, and each spelling is a new name to it.
+    spellings = map("".join, itertools.product(*({each, each.upper()} for each in TABLE)))
     return {
         "`SELECT 1`": lambda: spark.sql("SELECT 1").collect(),
         "A DataFrame with a filter and a column": lambda: (
             spark.range(1).where("id < 5").selectExpr("id + 1").collect()
         ),
         "A Parquet file": lambda: spark.read.parquet(f"{root}/file").collect(),
-        "A table": lambda: spark.sql("SELECT * FROM shop.one").collect(),
+        "A table, read again and again": lambda: spark.sql(f"SELECT * FROM {TABLE}").collect(),
+        "A table, read once": lambda: spark.sql(f"SELECT * FROM {next(spellings)}").collect(),
         "A lasting function": lambda: spark.sql("SELECT embed('A short text')").collect(),
     }
 
@@ -59,7 +64,7 @@ def measure(way: str, folder: Path, turns: int) -> None:
         urls = [f"{server.url}/;token={tokens.create(name)[0]}" for name in ("trusted", "confined")]
         with sl.connect(urls[0]) as trusted, sl.connect(urls[1]) as confined:
             confined.spark.sql(f"CREATE DATABASE shop LOCATION '{root}/shop'")
-            confined.spark.range(1, numPartitions=1).write.saveAsTable("shop.one")
+            confined.spark.range(1, numPartitions=1).write.saveAsTable(TABLE)
             confined.spark.range(1, numPartitions=1).write.parquet(f"{root}/file")
             for loom in (trusted, confined):
                 loom.create_function("embed", loom.pretrained(tiny_encoder().as_uri(), task=sl.Embedding()))
@@ -71,7 +76,7 @@ def measure(way: str, folder: Path, turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=150)
+    parser.add_argument("--turns", type=int, default=100)
     parser.add_argument("--ways", nargs="*", default=["plugin", "gateway"])
     arguments = parser.parse_args()
     print("| Way | Query | Trusted, ms | Confined, ms | Ratio |", "|---" * 5 + "|", sep="\n")

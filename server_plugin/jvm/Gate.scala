@@ -1,5 +1,6 @@
 package org.apache.spark.sparkloom
 
+import java.nio.ByteBuffer
 import java.nio.charset.StandardCharsets.UTF_8
 import java.util.concurrent.ConcurrentHashMap
 import java.util.concurrent.atomic.AtomicLong
@@ -36,8 +37,9 @@ private object Gate {
   private val LongestMessage = 2048
 
   val calls = new AtomicLong
-  /** The methods of which the coordinator has said that it would pass any request. */
-  val harmless: java.util.Set[String] = ConcurrentHashMap.newKeySet()
+  /** The methods, and the requests, of which the coordinator has said that they would always pass. */
+  val passed: java.util.Set[Any] = ConcurrentHashMap.newKeySet()
+  val MostPassed = 10000
 
   def fail(call: ServerCall[_, _], ifRefused: Status, error: Throwable): Unit = {
     val text = String.valueOf(error.getMessage)
@@ -91,9 +93,18 @@ private class GatedCall[Request, Response](
   private def checked(request: Message): Message = {
     val method = call.getMethodDescriptor.getBareMethodName
     identity match {
-      case tenant: Tenant if tenant.confined && !Gate.harmless.contains(method) =>
-        val payload = s"$method $callId\n".getBytes(UTF_8) ++ request.toByteArray
-        if (Coordinator.call("CheckRequest", tenant.caller(""), payload).nonEmpty) Gate.harmless.add(method)
+      case tenant: Tenant if tenant.confined && !Gate.passed.contains(method) =>
+        val bytes = request.toByteArray
+        val same = (tenant, method, ByteBuffer.wrap(bytes))
+        if (!Gate.passed.contains(same)) {
+          if (Gate.passed.size > Gate.MostPassed) Gate.passed.clear()
+          val payload = s"$method $callId\n".getBytes(UTF_8) ++ bytes
+          new String(Coordinator.call("CheckRequest", tenant.caller(""), payload), UTF_8) match {
+            case "method" => Gate.passed.add(method)
+            case "request" => Gate.passed.add(same)
+            case _ =>
+          }
+        }
       case _ =>
     }
     request

@@ -70,6 +70,8 @@ private case class Tenant(name: String, person: String, role: String, confined: 
 /** A session is marked with the person who opened it. Its clones, such as a stream's, inherit the mark. */
 private object Tenant {
   private val Mark = "sparkloom.tenant"
+  private val MostParsed = 10000
+  private val parsed = new ConcurrentHashMap[String, Tenant]
   private implicit val formats: Formats = DefaultFormats
 
   def parse(json: String): Tenant = {
@@ -78,7 +80,11 @@ private object Tenant {
     Tenant(text("name"), text("person"), text("role"), (fields \ "confined").extract[Boolean])
   }
 
-  def of(session: SparkSession): Option[Tenant] = session.conf.getOption(Mark).map(parse)
+  def of(session: SparkSession): Option[Tenant] = session.conf.getOption(Mark).map { mark =>
+    // It is asked for many times in one analysis.
+    if (parsed.size > MostParsed) parsed.clear()
+    parsed.computeIfAbsent(mark, parse(_))
+  }
 
   private def mark(session: SparkSession, tenant: Tenant): Unit = session.synchronized {
     of(session) match {

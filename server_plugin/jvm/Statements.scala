@@ -38,7 +38,7 @@ private class Statements(confinement: Confinement) extends Rule[LogicalPlan] {
 
   private def checkNode(node: LogicalPlan): Unit = {
     Statements.checkClass(confinement, node, mustBeListed = node.isInstanceOf[Command])
-    if (node.children.isEmpty && !node.resolved) node.productIterator.foreach(Statements.checkName(confinement, _))
+    if (node.children.isEmpty && !node.resolved) Statements.checkNames(confinement, node)
     node match {
       case relation: UnresolvedRelation =>
         checkOptions(relation.options)
@@ -122,11 +122,15 @@ private object Statements {
     case product: Product =>
       for (node <- Some(product).collect { case node: LogicalPlan => node }) {
         checkClass(confinement, node, mustBeListed = true)
-        if (node.children.isEmpty) node.productIterator.foreach(checkName(confinement, _))
+        if (node.children.isEmpty) checkNames(confinement, node)
       }
       product.productIterator.foreach(checkParsed(confinement, _))
     case _ =>
   }
+
+  /** A read's paths are no name, and were checked with the request. */
+  def checkNames(confinement: Confinement, leaf: LogicalPlan): Unit =
+    for ((field, value) <- leaf.productElementNames.zip(leaf.productIterator) if field != "paths") checkName(confinement, value)
 
   /** A catalog that the operator added may take a table's name for a path, as soon as it is looked up. */
   def checkName(confinement: Confinement, name: Any): Unit = name match {

@@ -22,8 +22,9 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.tenancy.roots import Roots
 
-# They follow each query, and hold only its ids.
-_HARMLESS = ("ReattachExecute", "ReleaseExecute")
+# These come with each query. The first two hold only its ids, and no file or table decides on a setting.
+_LASTS_FOR = {"ReattachExecute": b"method", "ReleaseExecute": b"method", "Config": b"request"}
+_LONGEST_REMEMBERED = 4096
 
 
 class Guard:
@@ -55,7 +56,7 @@ class Guard:
     def check_request(self, caller: Caller, payload: bytes) -> bytes:
         """The payload is a line with the method and an id of the call, and then the request.
 
-        The answer is not empty if any request of that method would pass.
+        The answer says whether all of the method, or this request, would always pass.
         """
         head, _, request = payload.partition(b"\n")
         method, call_id = head.decode().split()
@@ -77,4 +78,4 @@ class Guard:
                 reason=str(refusal),
             )
             raise
-        return b"always" if method in _HARMLESS else b""
+        return _LASTS_FOR.get(method, b"") if len(request) < _LONGEST_REMEMBERED else b""

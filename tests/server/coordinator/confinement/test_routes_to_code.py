@@ -56,7 +56,8 @@ FUNCTIONS = {
     "udf in an order": lambda s: s.rows.union(s.rows).orderBy(F.udf(s.code)("value")),
     "udf as an argument of SQL": lambda s: s.spark.sql("TABLE {t}", t=s.rows.select(F.udf(s.code)("value"))),
     "udf.register": lambda s: s.spark.udf.register("f", s.code) and "SELECT f()",
-    "udtf": lambda s: udtf(s)(),
+    # pyspark would call it in the thread's active session.
+    "udtf": lambda s: plan_of(udtf(s)()),
     "udtf.register": lambda s: s.spark.udtf.register("t", udtf(s)) and "SELECT * FROM t()",
     "mapInPandas": lambda s: s.rows.mapInPandas(s.code, VALUE),
     "mapInArrow": lambda s: s.rows.mapInArrow(s.code, VALUE),
