@@ -31,7 +31,7 @@ private object BuiltIns {
       built
     }
 
-  /** As `Argument` in functions.py. Nothing is computed, since it might come out otherwise the next time. */
+  /** As `Argument` in rules.py. Nothing is computed, since it might come out otherwise the next time. */
   private def written(argument: Expression): Any = argument match {
     case Text(text) => text
     case _: SchemaOfCsv | _: SchemaOfJson | _: SchemaOfXml => ""

@@ -57,7 +57,7 @@ FUNCTIONS = {
     "udf as an argument of SQL": lambda s: s.spark.sql("TABLE {t}", t=s.rows.select(F.udf(s.code)("value"))),
     "udf.register": lambda s: s.spark.udf.register("f", s.code) and "SELECT f()",
     # pyspark would call it in the thread's active session.
-    "udtf": lambda s: plan_of(udtf(s)()),
+    "udtf": lambda s: udtf(s)._build_common_inline_user_defined_table_function().plan(s.spark.client),
     "udtf.register": lambda s: s.spark.udtf.register("t", udtf(s)) and "SELECT * FROM t()",
     "mapInPandas": lambda s: s.rows.mapInPandas(s.code, VALUE),
     "mapInArrow": lambda s: s.rows.mapInArrow(s.code, VALUE),
