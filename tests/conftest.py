@@ -31,16 +31,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Under `-n`, the tests that share a server stay in one process, so that it starts once."""
     for item in items:
-        folder = item.path.parent.name
-        shares = not {"server", "cli"}.isdisjoint(item.fixturenames)
-        group = (
-            folder
-            if folder in ("confinement", "faults", "gateway", "tenancy")
-            else "shared"
-            if shares
-            else item.path.stem
-        )
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    folder = item.path.parent.name
+    if folder in ("faults", "gateway", "tenancy"):
+        return folder
+    if "confinement" in item.path.parts:
+        building = item.callspec.params.get("building") if hasattr(item, "callspec") else None
+        return "confined-by-plugin" if "plugin" in (building, *item.fixturenames) else "confined-by-gateway"
+    return item.path.stem if {"server", "cli"}.isdisjoint(item.fixturenames) else "shared"
 
 
 def pytest_collection_finish():

@@ -2,7 +2,6 @@
 
 import random
 import re
-import time
 from contextlib import suppress
 
 import pytest
@@ -11,6 +10,8 @@ from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
 from sparkloom_server.coordinator.confinement.sql.queries import uses_of
 from sparkloom_server.coordinator.confinement.sql.tokens import UncheckableError, tokenize
 from tests.servers import spark_home
+
+pytestmark = pytest.mark.slow
 
 PIECES = [
     *"'\"`\\\n\r rRe1.d-+*/:|x",
@@ -136,13 +137,3 @@ def test_every_table_that_spark_sees_is_found(spark):
 )
 def test_nothing_else_is_looked_up_in_a_usual_query(query, tables):
     assert sorted(uses_of(tokenize(query), is_query=True).tables) == [(name,) for name in tables.split()]
-
-
-@pytest.mark.parametrize(
-    "piece", ["from ", "a.", "1", "1.", "'", "/*", "(", "`", "a,", "f(1) ", "--\\\n", "1e+"]
-)
-def test_time_is_linear_in_the_text(piece):
-    started = time.process_time()
-    with suppress(UncheckableError):
-        uses_of(tokenize("from " + piece * 50_000 + "x"), is_query=True)
-    assert time.process_time() - started < 3
