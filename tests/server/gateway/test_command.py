@@ -51,4 +51,4 @@ def test_tls_from_clients_and_with_a_token_and_a_header_to_the_upstream(upstream
         with running(gateway):
             url = f"{gateway.url}/;user_id=cy;x-cluster-id=red"
             answers = run(CLIENT, tagger(), f"{url};use_ssl=true", url)
-    assert answers == [["cy", 3_000_000], "UnreachableError"]
+    assert answers == [["cy", "cy", 3_000_000], "UnreachableError"]

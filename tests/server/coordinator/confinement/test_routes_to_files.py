@@ -364,7 +364,7 @@ SQL = """
     CREATE OR REPLACE TEMP FUNCTION f() RETURN (SELECT max(value) FROM text.`$secret`) && SELECT f()
     CREATE OR REPLACE TEMP FUNCTION t() RETURNS TABLE RETURN SELECT * FROM text.`$secret` && FROM t() SELECT *
     CREATE OR REPLACE TEMP VIEW v USING parquet OPTIONS (path '$outside/parquet')
-    CREATE OR REPLACE TEMP VIEW v USING parquet OPTIONS ('PATH' = '$outside' '/parquet')
+    4.3: CREATE OR REPLACE TEMP VIEW v USING parquet OPTIONS ('PATH' = '$outside' '/parquet')
     CREATE OR REPLACE TEMP VIEW v USING jdbc OPTIONS (url 'jdbc:hive2://$address/', dbtable 't')
     CREATE OR REPLACE TEMP VIEW v USING text OPTIONS (path '$library/text') && INSERT INTO v VALUES ('a')
     CREATE TEMPORARY TABLE u USING parquet OPTIONS (path '$outside/parquet')

@@ -1,6 +1,7 @@
 """Turns, quotas and the queue. One story a test, since each new tenant's workers take seconds to start."""
 
 import pytest
+from pyspark.errors import PySparkException
 
 import sparkloom as sl
 from tests.server.coordinator.tenancy.office import endless, train
@@ -25,10 +26,12 @@ def test_a_long_gang_makes_room_for_other_tenants(office, idle_after):
 
 
 def test_a_tenant_cannot_choose_anothers_pool(office):
-    session = office["eve"].spark
+    with pytest.raises(PySparkException, match=r"spark\.scheduler\.pool is refused"):
+        office["eve"].spark.conf.set("spark.scheduler.pool", "sparkloom-ada")
+    session = office["coder"].spark
     session.conf.set("spark.scheduler.pool", "sparkloom-ada")
     session.range(1).collect()
-    assert session.conf.get("spark.scheduler.pool") == "sparkloom-eve"
+    assert session.conf.get("spark.scheduler.pool") == "sparkloom-coder"
 
 
 def test_quotas_hold_and_the_queue_outlives_a_restart(office, idle_after):
