@@ -82,7 +82,7 @@ def jvm():
     yield gateway.jvm
     gateway.shutdown()
     gateway.java_process.kill()
-    gateway.java_process.communicate()
+    gateway.java_process.wait()
 
 
 @pytest.mark.slow
