@@ -23,6 +23,8 @@ class Address(DefaultChannelBuilder):
         # Pings are what ends a call to a frozen server. Until 4.3, pyspark sends none, and Spark allows few.
         if not hasattr(self, "keepalive_time_ms"):
             self.setChannelOption("grpc.keepalive_time_ms", 300_000)
+        # Or a channel waits up to two minutes before it notices that its server is back.
+        self.setChannelOption("grpc.max_reconnect_backoff_ms", 1000)
         if nearby:
             self.setChannelOption("grpc.enable_http_proxy", 0)
         if token and token.startswith(TOKEN_PREFIX):

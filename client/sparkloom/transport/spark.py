@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import importlib.metadata
 import os
 import sys
@@ -106,7 +107,12 @@ class RpcChannel:
     """Makes single calls with a deadline, on its own gRPC channel, with a session's address and user."""
 
     def __init__(self, session: SparkSession) -> None:
-        self._builder = session.client._builder
+        self._builder = copy.copy(session.client._builder)
+        # Or a new channel would share the session's connection, and with it the wait after a failure.
+        self._builder._channel_options = [
+            *self._builder._channel_options,
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
         self.user = session.client._user_id or ""
         self.address = (
             f"sc://{self._builder.endpoint}" if hasattr(self._builder, "endpoint") else "its address"

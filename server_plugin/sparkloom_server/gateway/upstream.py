@@ -26,8 +26,7 @@ class Upstream:
         except (PySparkException, ValueError):
             # Spark's own message would repeat a token.
             raise SetupError('The upstream\'s address looks like "sc://host:15002/;key=value".') from None
-        # Notices a restarted upstream at once, and pings no more often than any gRPC server allows.
-        self.address.setChannelOption("grpc.max_reconnect_backoff_ms", 1000)
+        # Pings no more often than any gRPC server allows.
         self.address.setChannelOption("grpc.keepalive_time_ms", 300_000)
         self.address.setChannelOption("grpc.keepalive_permit_without_calls", 0)
         self.name = f"sc://{self.address.endpoint}"

@@ -3,11 +3,14 @@
 import time
 from contextlib import contextmanager
 
+import grpc
 import pytest
+from pyspark.sql.connect import proto
 from pyspark.sql.connect.session import SparkSession
 
 import sparkloom as sl
 from sparkloom.doctor import diagnose
+from sparkloom.transport.spark import close_session
 from sparkloom_protos.address import Address
 from sparkloom_server.tokens import OWN_USER
 from tests.faults.recipe import Gate, Outcome, train
@@ -42,6 +45,22 @@ def test_the_gateway_is_killed_and_then_the_session_ends(
     outcome = Outcome(job)
     outcome.assert_same(undisturbed)
     assert "run together" in outcome.notes and "in waves" not in outcome.notes
+
+
+def test_a_call_does_not_wait_until_its_session_would_connect_again(gateway, url_of):
+    address = Address(url_of("newcomer"))
+    for which in ("initial", "max"):
+        address.setChannelOption(f"grpc.{which}_reconnect_backoff_ms", 600_000)
+    gateway.kill()
+    session = SparkSession(address)
+    try:
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            session.client._stub.Config(proto.ConfigRequest(), timeout=60)
+    finally:
+        gateway.start()
+    with sl.connect(session) as loom:
+        assert loom.jobs() == []
+    close_session(session, release=False)
 
 
 def test_the_upstream_is_killed_and_comes_back_refusing_barrier_stages(ada, upstream, gate, undisturbed):
