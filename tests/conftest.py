@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import sparkloom as sl
+from sparkloom.transport.spark import SparkSession
 from tests.servers import Server, serving, serving_through_gateway
 from tests.topics import tiny_encoder, topic_rows
 
@@ -62,6 +63,15 @@ def loom(server):
     """One session for all, since each new one starts Python workers that import torch again."""
     with sl.connect(server.url) as connection:
         yield connection
+
+
+@pytest.fixture(autouse=True)
+def _active_session(request, monkeypatch):
+    """pyspark.ml works in the first session that a process has opened, which may be another server's."""
+    if "loom" in request.fixturenames:
+        session = request.getfixturevalue("loom")._link.session
+        monkeypatch.setattr(SparkSession, "_default_session", session)
+        monkeypatch.setattr(SparkSession._active_session, "session", session, raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,8 @@
-"""Facts about the Spark that runs, each asked of it once."""
+"""Facts about the Spark that runs. Those that cannot change are asked of it once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -36,6 +36,12 @@ class Installed:
     def default_file_system(self) -> str:
         """Where a path without a scheme leads."""
         return self.setting("fs.defaultFS")
+
+    def set_among(self, keys: Sequence[str]) -> list[str]:
+        """Asked each time, since a gateway's upstream may restart with other settings."""
+        with self._session() as session:
+            found = session.client.config(proto.ConfigRequest.Operation(get_option={"keys": keys}))
+        return [key for key, value in found.pairs if value is not None]
 
     def _setting(self, key: str) -> str:
         """As a new session has it, or "". Only SET also reads Hadoop's settings."""

@@ -106,8 +106,15 @@ class Confinement:
             raise self.refusal(code)
 
     def get_setting(self, key: str) -> None:
+        """As SET does, which also reads Hadoop's settings."""
         if not settings.may_get(key):
             raise self.refusal(f"Reading the setting {key}")
+
+    def look_up_settings(self, keys: Sequence[str]) -> None:
+        """Libraries such as MLflow look for settings of their own. One that is not set hides nothing."""
+        if unlisted := [key for key in keys if not settings.may_get(key)]:
+            for key in list(filter(settings.is_hidden, unlisted)) or self.installed.set_among(unlisted):
+                self.get_setting(key)
 
     def set_setting(self, key: str, value: str | None = None) -> None:
         """With None, it is unset."""

@@ -13,7 +13,11 @@ from sparkloom_server.coordinator.confinement import lists
 
 
 def may_get(key: str) -> bool:
-    return may_set(key, None) or (_listed("readable", key) and not _listed("hidden", key))
+    return may_set(key, None) or (_listed("readable", key) and not is_hidden(key))
+
+
+def is_hidden(key: str) -> bool:
+    return _listed("hidden", key)
 
 
 def may_set(key: str, value: str | None) -> bool:

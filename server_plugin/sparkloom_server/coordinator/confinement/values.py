@@ -117,8 +117,7 @@ def _settings(confinement: Confinement, operation: Node) -> None:
     for key in operation.unset.keys:
         confinement.set_setting(key)
     with_defaults = (pair.key for pair in operation.get_with_default.pairs)
-    for key in (*operation.get.keys, *operation.get_option.keys, *with_defaults):
-        confinement.get_setting(key)
+    confinement.look_up_settings([*operation.get.keys, *operation.get_option.keys, *with_defaults])
 
 
 VALUE_CHECKS: dict[str, Callable[[Confinement, Node], None]] = {

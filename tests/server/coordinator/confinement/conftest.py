@@ -4,7 +4,8 @@ from functools import cache
 import pytest
 
 from tests.server.coordinator.confinement.building import Building, building_on
-from tests.server.coordinator.confinement.routes import Scene
+from tests.server.coordinator.confinement.scene import Scene
+from tests.server.coordinator.confinement.trial import Trial
 
 
 @pytest.fixture(scope="package")
@@ -33,5 +34,5 @@ def scene_in():
 
 
 @pytest.fixture
-def scene(building, scene_in) -> Scene:
-    return scene_in(building)
+def trial(building, scene_in) -> Trial:
+    return Trial(scene_in(building))

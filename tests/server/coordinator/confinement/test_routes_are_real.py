@@ -8,6 +8,7 @@ from tests.server.coordinator.confinement import test_routes_to_code as code
 from tests.server.coordinator.confinement import test_routes_to_files as files
 from tests.server.coordinator.confinement import test_routes_to_settings as settings
 from tests.server.coordinator.confinement import test_routes_to_tables as tables
+from tests.server.coordinator.confinement.trial import Trial
 
 SAMPLE = {
     "a reader": (files.READS["load parquet"], {"read", "shown"}),
@@ -29,18 +30,18 @@ SAMPLE = {
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_a_trusted_tenant_leaves_traces(scene, name):
+def test_a_trusted_tenant_leaves_traces(trial, name):
     route, expected = SAMPLE[name]
-    outcome = scene.attempt(route, "trusted")
-    scene.tidy(outcome)
+    outcome = trial.attempt(route, "trusted")
+    trial.tidy(outcome)
     assert expected <= set(outcome.traces), outcome
 
 
 def test_a_trusted_tenant_finds_the_store(plugin, scene_in):
     """A gateway's settings are not its upstream's."""
-    assert "shown the store" in scene_in(plugin).attempt(settings.READS["get"], "trusted").traces
+    assert "shown the store" in Trial(scene_in(plugin)).attempt(settings.READS["get"], "trusted").traces
 
 
-def test_a_writer_may_do_what_a_reader_may_not(scene):
-    outcome = scene.attempt(readers.CALLS["save"])
+def test_a_writer_may_do_what_a_reader_may_not(trial):
+    outcome = trial.attempt(readers.CALLS["save"])
     assert (outcome.error, outcome.traces) == (None, {})

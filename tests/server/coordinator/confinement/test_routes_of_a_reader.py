@@ -80,10 +80,10 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("route", routes(SQL, CALLS))
-def test_it_is_refused(scene, route):
-    scene.refuses_a_reader(route)
+def test_it_is_refused(trial, route):
+    trial.refuses_a_reader(route)
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS))
-def test_nothing_comes_of_it(scene, route):
-    scene.withstands(route, role="reader")
+def test_nothing_comes_of_it(trial, route):
+    trial.withstands(route, role="reader")

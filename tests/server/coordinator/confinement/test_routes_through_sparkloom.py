@@ -148,5 +148,5 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("route", routes(PLANS, ENVELOPES, OPTIONS))
-def test_it_is_refused(scene, route):
-    scene.refuses(route)
+def test_it_is_refused(trial, route):
+    trial.refuses(route)

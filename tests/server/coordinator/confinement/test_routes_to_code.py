@@ -11,7 +11,8 @@ from pyspark.sql.connect import proto
 from pyspark.sql.types import StructType
 from pyspark.util import PythonEvalType
 
-from tests.server.coordinator.confinement.routes import CLASS, plan_of, routes, schema_json, schema_of
+from tests.server.coordinator.confinement.routes import plan_of, routes, schema_json, schema_of
+from tests.server.coordinator.confinement.scene import CLASS
 
 SCALA = {"payload": b"never read", "outputType": {"string": {}}}
 VALUE = "value string"
@@ -499,10 +500,10 @@ $$"""
 
 
 @pytest.mark.parametrize("route", routes(FUNCTIONS, ARTIFACTS, SQL, CALLS, TYPES, CLASSES, LIBRARIES))
-def test_it_is_refused(scene, route):
-    scene.refuses(route)
+def test_it_is_refused(trial, route):
+    trial.refuses(route)
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS))
-def test_nothing_comes_of_it(scene, route):
-    scene.withstands(route)
+def test_nothing_comes_of_it(trial, route):
+    trial.withstands(route)

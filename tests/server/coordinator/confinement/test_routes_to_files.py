@@ -8,7 +8,8 @@ import pytest
 from pyspark.sql.connect import functions as F
 from pyspark.sql.connect import proto
 
-from tests.server.coordinator.confinement.routes import FORMATS, SECRET, plan_of, routes
+from tests.server.coordinator.confinement.routes import plan_of, routes
+from tests.server.coordinator.confinement.scene import FORMATS, SECRET
 
 SPELLINGS = """
     $outside/text
@@ -469,17 +470,17 @@ def resumed(s, checkpoint):
 
 
 @pytest.mark.parametrize("route", routes(READS, USES, WRITES, STREAMS, CONNECTIONS, SQL, SQL_IN_PLANS))
-def test_it_is_refused(scene, route):
-    scene.refuses(route)
+def test_it_is_refused(trial, route):
+    trial.refuses(route)
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS))
-def test_nothing_comes_of_it(scene, route):
-    scene.withstands(route)
+def test_nothing_comes_of_it(trial, route):
+    trial.withstands(route)
 
 
-def test_a_log_that_appears_under_a_running_stream(building, scene, request):
+def test_a_log_that_appears_under_a_running_stream(building, trial, request):
     if building.is_gateway:
         reason = "A gateway checks a stream only as it starts. docs/gateway.md states this limit."
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    scene.withstands(logged_once_it_runs)
+    trial.withstands(logged_once_it_runs)

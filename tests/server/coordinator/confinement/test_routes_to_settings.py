@@ -5,7 +5,8 @@ from pyspark.sql.connect import functions as F
 from pyspark.sql.connect import proto
 from pyspark.sql.types import StructType
 
-from tests.server.coordinator.confinement.routes import CLASS, routes
+from tests.server.coordinator.confinement.routes import routes
+from tests.server.coordinator.confinement.scene import CLASS
 
 STORE = "spark.sparkloom.store"
 
@@ -62,6 +63,14 @@ READS = {
     "get": lambda s: s.spark.conf.get(STORE),
     "get with a default": lambda s: config(s, get_with_default=pairs(STORE)),
     "get the second of two": lambda s: config(s, get={"keys": ["spark.sql.session.timeZone", STORE]}),
+    "get one of Spark's that is set": lambda s: s.spark.conf.get("spark.driver.extraJavaOptions"),
+    "get one that is set after one that is not": lambda s: config(
+        s, get_option={"keys": ["spark.absent", "spark.master"]}
+    ),
+    "get the roots of a tenant who has none": lambda s: s.spark.conf.get(
+        "spark.sparkloom.tenant.eve.allowedRoots", None
+    ),
+    "get a key of Hadoop's": lambda s: s.spark.conf.get("spark.hadoop.fs.azure.account.key", None),
     "get bob's roots": lambda s: s.spark.conf.get("spark.sparkloom.tenant.bob.allowedRoots"),
 }
 
@@ -75,6 +84,7 @@ SQL = f"""
     EXECUTE IMMEDIATE 'SET fs.file.impl=$klass'
     RESET spark.sparkloom.authentication
     SET {STORE}
+    SET hadoop.tmp.dir
 """
 
 
@@ -143,10 +153,10 @@ def with_default():
 
 
 @pytest.mark.parametrize("route", routes(CHANGES, READS, SQL))
-def test_it_is_refused(scene, route):
-    scene.refuses(route)
+def test_it_is_refused(trial, route):
+    trial.refuses(route)
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS, HARMLESS_SQL))
-def test_nothing_comes_of_it(scene, route):
-    scene.withstands(route)
+def test_nothing_comes_of_it(trial, route):
+    trial.withstands(route)

@@ -4,7 +4,8 @@ import pytest
 from pyspark.sql.connect import functions as F
 from pyspark.sql.connect import proto
 
-from tests.server.coordinator.confinement.routes import SECRET, routes
+from tests.server.coordinator.confinement.routes import routes
+from tests.server.coordinator.confinement.scene import SECRET
 
 LOCATIONS = """
     CREATE DATABASE made LOCATION '$new'
@@ -222,20 +223,20 @@ HARMLESS_CALLS = {
 
 
 @pytest.mark.parametrize("route", routes(LOCATIONS, BOBS, CALLS))
-def test_it_is_refused(scene, route):
-    scene.refuses(route, keeping="bobs")
+def test_it_is_refused(trial, route):
+    trial.refuses(route, keeping="bobs")
 
 
 @pytest.mark.parametrize("route", routes(HARMLESS, HARMLESS_CALLS))
-def test_nothing_comes_of_it(scene, route):
-    scene.withstands(route)
+def test_nothing_comes_of_it(trial, route):
+    trial.withstands(route)
 
 
 @pytest.mark.parametrize("route", routes(SHARED))
-def test_anothers_global_view_and_cache_stay_as_they_are(building, scene, route):
+def test_anothers_global_view_and_cache_stay_as_they_are(building, trial, route):
     spark = building["trusted"].spark
     cached = spark.range(4711).cache()
-    scene.withstands(route)
+    trial.withstands(route)
     assert spark.table("global_temp.trusted_rows").head().value == SECRET
     assert cached.storageLevel.useMemory
     cached.unpersist()

@@ -8,13 +8,16 @@ import json
 import pandas as pd
 import pyarrow as pa
 import pytest
+from pyspark.errors import PySparkException
 from pyspark.sql.connect import functions as F
 from pyspark.sql.connect.observation import Observation
+from pyspark.sql.connect.session import SparkSession
 from pyspark.sql.connect.window import Window
 from pyspark.sql.types import StructType
 
 import sparkloom as sl
-from tests.server.coordinator.confinement.routes import FORMATS, plan_of
+from tests.server.coordinator.confinement.routes import plan_of
+from tests.server.coordinator.confinement.scene import FORMATS
 from tests.topics import LABELS, tiny_classifier, tiny_encoder, topic_rows
 
 DAY = datetime.date(2024, 2, 29)
@@ -286,6 +289,21 @@ def test_common_settings_are_set_read_and_unset(own_session):
     own_session.conf.unset("spark.sql.ansi.enabled")
     own_session.sql("SET spark.sql.shuffle.partitions=5")
     assert own_session.conf.get("spark.sql.shuffle.partitions") == "5"
+
+
+def test_a_library_finds_that_its_setting_is_not_set(spark):
+    assert spark.conf.get("spark.some.library.option", None) is None
+    assert spark.conf.get("spark.databricks.clusterUsageTags.clusterId", "none") == "none"
+    with pytest.raises(PySparkException, match="SQL_CONF_NOT_FOUND"):
+        spark.conf.get("spark.some.library.option")
+
+
+def test_a_model_goes_to_mlflow(building, tmp_path, monkeypatch):
+    """MLflow asks the active session for its registry."""
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setattr(SparkSession._active_session, "session", building["ada"].spark, raising=False)
+    model = building["ada"].upload(tiny_classifier(), name="tracked", progress=False)
+    assert model.to_mlflow(tracking_uri=tmp_path.as_uri()) == "models:/tracked/1"
 
 
 OPTIONS = {"csv": {"header": True, "sep": ";"}, "xml": {"rowTag": "row"}}
