@@ -53,7 +53,7 @@ class Footers:
         request.schema.plan.root.CopyFrom(relation)
         [response] = self._upstream.call(_ANALYZE, iter([request.SerializeToString()]), [], None)
         schema = proto.AnalyzePlanResponse.FromString(response).schema.schema
-        # As if the caller had given it.
+        # As if the caller had given it. It takes the place of the read, which has been checked.
         request.schema.plan.root.to_schema.schema.CopyFrom(schema)
         self._check(caller, "AnalyzePlan", request.SerializeToString())
         return proto_schema_to_pyspark_data_type(schema).json()

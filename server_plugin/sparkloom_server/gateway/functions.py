@@ -36,12 +36,12 @@ class Functions:
         self._by_caller: LRUCache[Caller, _Registered] = LRUCache(10_000)
         self._lock = threading.Lock()
 
-    def prepare(self, caller: Caller, method: str, request: bytes) -> bytes:
-        """The request to go on with."""
+    def prepare(self, caller: Caller, method: str, request: bytes) -> bytes | None:
+        """The request to go on with in its place, if it may describe one of the functions."""
         try:
             catalog: dict[str, str] = json.loads(self._answer("Functions", caller, b""))
         except SparkloomError:  # Plain Spark works while the coordinator cannot start.
-            return request
+            return None
         hidden = len(request) > _LARGEST_SEARCHED or _ZSTD_FRAME in request
         folded = b"" if hidden or not catalog else request.lower()
         names_all = hidden or _LISTING.search(folded)
@@ -57,7 +57,7 @@ class Functions:
                 held.server_id, held.fingerprints = server_id, json.loads(reply)
         if named and method == "ExecutePlan" and _may_describe(folded):
             return self._answer("DescribeFunction", caller, request)
-        return request
+        return None
 
 
 def _may_describe(folded: bytes) -> bool:

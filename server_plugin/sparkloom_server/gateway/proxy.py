@@ -18,6 +18,7 @@ from pyspark.sql.connect import proto
 
 from sparkloom_protos.errors import NotAllowedError, PlanError, SparkloomError, to_wire
 from sparkloom_server.coordinator.failures import unexpected
+from sparkloom_server.coordinator.spark.wire import last, merged, opened
 from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
 from sparkloom_server.gateway.footers import Footers
 from sparkloom_server.gateway.functions import Functions
@@ -25,7 +26,6 @@ from sparkloom_server.gateway.identity import CallerFor, Identify
 from sparkloom_server.gateway.rewriting import Rewriter
 from sparkloom_server.gateway.sessions import CallerSessions
 from sparkloom_server.gateway.upstream import Upstream
-from sparkloom_server.gateway.wire import last, merged, opened
 from sparkloom_server.gateway.workload import Workload
 from sparkloom_server.tokens import OWN_USER
 
@@ -44,8 +44,9 @@ class Proxy:
     workload: Workload
     footers: Footers
     is_confined: Callable[[Caller], bool]
-    # None for the coordinator's own calls, whose plans are not checked either.
-    functions: Functions | None = None
+    functions: Functions
+    # Otherwise it serves the coordinator, whose plans hold our own UDFs and are not checked.
+    for_clients: bool = True
 
     def handler(self, identify: Identify) -> grpc.GenericRpcHandler:
         # As streams of bytes, so that nothing is parsed, or even read, before the caller is known.
@@ -78,9 +79,9 @@ class Proxy:
     ) -> Iterator[bytes]:
         admit = partial(self._admit, method, caller_for, uuid.uuid4().hex)
         caller, request = admit(next(requests, b""))
-        if self.functions and method.name in ("ExecutePlan", "AnalyzePlan"):
-            prepared = self.functions.prepare(caller, method.name, request.SerializeToString())
-            request = opened(method.input_type, prepared)
+        first, has_plan = request.SerializeToString(), method.name in ("ExecutePlan", "AnalyzePlan")
+        if self.for_clients and has_plan and (changed := self.functions.prepare(caller, method.name, first)):
+            first, request = changed, opened(method.input_type, changed)
         # The coordinator reads a caller's DataFrames too.
         reads_for_tenant = caller.user != OWN_USER and self.is_confined(caller)
         rewriter = Rewriter(
@@ -98,10 +99,10 @@ class Proxy:
                 plan = opened(proto.Plan.DESCRIPTOR, b"")
                 plan.root.append(reply)
                 request.plan[:] = [plan.SerializeToString()]
+                first = request.SerializeToString()
         elif method.name == "ReleaseSession":
             self.sessions.forget(caller)
-        first = request.SerializeToString()
-        if method.name in ("ExecutePlan", "AnalyzePlan"):
+        if has_plan:
             first = rewriter.rewrite(method.input_type, first)
         # Only artifacts come in several requests.
         rest = (admit(data)[1].SerializeToString() for data in requests)
@@ -115,7 +116,7 @@ class Proxy:
         self, method: MethodDescriptor, caller_for: CallerFor, call_id: str, data: bytes
     ) -> tuple[Caller, Any]:
         caller, request = _bind(method, caller_for, data)
-        if self.functions and self.is_confined(caller):
+        if self.for_clients and self.is_confined(caller):
             check_request(self.answer, caller, method.name, data, call_id)
         return caller, request
 

@@ -53,15 +53,22 @@ def run(
     service = Service(cluster, started.put)
     sessions = CallerSessions(upstream, config)
     footers = Footers(upstream, partial(check_request, service.answer))
+    functions = Functions(service.answer, sessions.touch)
     proxy = Proxy(
-        upstream, service.answer, sessions, workload, footers, lambda each: each.is_confined(config)
+        upstream,
+        service.answer,
+        sessions,
+        workload,
+        footers,
+        lambda each: each.is_confined(config),
+        functions,
     )
     # The coordinator's calls have threads of their own, since clients' calls wait for them.
-    private, own_port = listen(proxy.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")
+    for_coordinator = replace(proxy, for_clients=False)
+    private, own_port = listen(for_coordinator.handler(identity.own_coordinator(secret)), _LOOPBACK, "0")
     identify = identity.tenants(service.answer) if config.authenticates else identity.anyone
     host = in_url(properties[ADDRESS] or "::")
-    for_clients = replace(proxy, functions=Functions(service.answer, sessions.touch))
-    public, port = listen(for_clients.handler(identify), host, properties[PORT], tls)
+    public, port = listen(proxy.handler(identify), host, properties[PORT], tls)
 
     def report() -> None:
         while True:

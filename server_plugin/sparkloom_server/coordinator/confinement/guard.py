@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
+from functools import lru_cache, partial
 
 from cachetools import LRUCache
 
@@ -25,6 +25,7 @@ from sparkloom_server.coordinator.tenancy.roots import Roots
 # These come with each query. The first two hold only its ids, and no file or table decides on a setting.
 _LASTS_FOR = {"ReattachExecute": b"method", "ReleaseExecute": b"method", "Config": b"request"}
 _LONGEST_REMEMBERED = 4096
+_MOST_TENANTS = 1024
 
 
 class Guard:
@@ -38,6 +39,7 @@ class Guard:
         configs = {name: config.for_tenant(name) for name in ("", *config.tenant)}
         self._confined = {name: Roots(each) for name, each in configs.items() if each.confines}
         self._open_roots = [root for roots in self._confined.values() for root in roots.writable]
+        self._paths = lru_cache(_MOST_TENANTS)(self._paths_of)
         self._uploads: LRUCache[str, Upload] = LRUCache(256)
         self._lock = threading.Lock()
 
@@ -45,13 +47,12 @@ class Guard:
         # A gateway's upstream may be upgraded under it.
         if self._installed.version != self._cluster.spark_version:
             self._installed = Installed(self._sessions, self._cluster.spark_version)
-        roots = Roots(self._config.for_tenant(caller.user))
-        claim = partial(self._outputs.claim, caller.user)
-        others = [
-            root for name, each in self._confined.items() if name != caller.user for root in each.readable
-        ]
-        paths = Paths(roots, self._installed, claim, self._cluster.has_plugin, self._open_roots, others)
-        return Confinement(caller, self._installed, paths)
+        return Confinement(caller, self._installed, self._paths(caller.user, self._installed))
+
+    def _paths_of(self, tenant: str, installed: Installed) -> Paths:
+        roots, claim = Roots(self._config.for_tenant(tenant)), partial(self._outputs.claim, tenant)
+        others = [root for name, each in self._confined.items() if name != tenant for root in each.readable]
+        return Paths(roots, installed, claim, self._cluster.has_plugin, self._open_roots, others)
 
     def check_request(self, caller: Caller, payload: bytes) -> bytes:
         """The payload is a line with the method and an id of the call, and then the request.

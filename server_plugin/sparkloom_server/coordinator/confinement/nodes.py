@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from sparkloom_protos.errors import PlanError
+from sparkloom_server.coordinator.spark.wire import shallow_class
 
-_Field = descriptor_pb2.FieldDescriptorProto
-_SHALLOW_TYPES: dict[int, Any] = {_Field.TYPE_MESSAGE: _Field.TYPE_BYTES, _Field.TYPE_ENUM: _Field.TYPE_INT32}
+_SHALLOW_TYPES: dict[int, int] = {
+    FieldDescriptor.TYPE_MESSAGE: FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_ENUM: FieldDescriptor.TYPE_INT32,
+}
 
 
 class Node:
@@ -59,14 +61,7 @@ def _is_repeated(field: FieldDescriptor) -> bool:
 @cache
 def _layout(descriptor: Descriptor) -> tuple[Any, dict[str, Any], dict[str, str], bool]:
     """A class in which each field is a list, the real fields, and the place of each that has one value."""
-    file = descriptor_pb2.FileDescriptorProto(name="node.proto", syntax="proto3")
-    message, singular = file.message_type.add(name="Node"), {}
-    for field in descriptor.fields:
-        kind = _SHALLOW_TYPES.get(field.type, field.type)
-        message.field.add(name=field.name, number=field.number, type=kind, label=_Field.LABEL_REPEATED)
-        if not _is_repeated(field):
-            singular[field.name] = (field.containing_oneof or field).name
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    shallow = message_factory.GetMessageClass(pool.FindMessageTypeByName("Node"))
+    fields = descriptor.fields
+    shallow = shallow_class({each: _SHALLOW_TYPES.get(each.type, each.type) for each in fields})
+    singular = {each.name: (each.containing_oneof or each).name for each in fields if not _is_repeated(each)}
     return shallow, dict(descriptor.fields_by_name), singular, descriptor.GetOptions().map_entry

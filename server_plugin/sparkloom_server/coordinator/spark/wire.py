@@ -5,19 +5,19 @@ Plans nest deeper than Python's protobuf parses, and what stays closed reaches t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-_Field = descriptor_pb2.FieldDescriptorProto
+_DELIMITED = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
 
 def opened(descriptor: Descriptor, data: bytes) -> Any:
     """Each message, string or bytes field is a list with the bytes of its every occurrence."""
-    return _shallow_class(descriptor).FromString(data)
+    return _opened_class(descriptor).FromString(data)
 
 
 def merged(occurrences: Sequence[bytes]) -> bytes:
@@ -30,15 +30,17 @@ def last(occurrences: Sequence[bytes]) -> bytes:
     return occurrences[-1] if occurrences else b""
 
 
-@cache
-def _shallow_class(descriptor: Descriptor) -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="shallow.proto")
+def shallow_class(types: Mapping[FieldDescriptor, Any]) -> Any:
+    """A message class that has only these fields, each as a list of values of the given type."""
+    file = descriptor_pb2.FileDescriptorProto(name="shallow.proto", syntax="proto3")
     message = file.message_type.add(name="Shallow")
-    for field in descriptor.fields:
-        if field.type in (_Field.TYPE_MESSAGE, _Field.TYPE_STRING, _Field.TYPE_BYTES):
-            message.field.add(
-                name=field.name, number=field.number, type=_Field.TYPE_BYTES, label=_Field.LABEL_REPEATED
-            )
+    for field, kind in types.items():
+        message.field.add(name=field.name, number=field.number, type=kind, label=field.LABEL_REPEATED)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Shallow"))
+
+
+@cache
+def _opened_class(descriptor: Descriptor) -> Any:
+    return shallow_class({field: field.TYPE_BYTES for field in descriptor.fields if field.type in _DELIMITED})
