@@ -90,6 +90,12 @@ def collect(frame: DataFrame) -> list[dict[str, Any]]:
     return frame._to_table()[0].to_pylist()
 
 
+def quick_query(session: SparkSession, query: str) -> list[dict[str, Any]]:
+    """In one call. `session.sql` takes two, and one more to release each response."""
+    plan = proto.Plan(root={"sql": {"query": query}})
+    return session.client.disable_reattachable_execute().to_table(plan, {})[0].to_pylist()
+
+
 def column_function(
     function: spark_versions.ArrowFunction, output: pa.DataType, spark_version: str
 ) -> proto.CommonInlineUserDefinedFunction:

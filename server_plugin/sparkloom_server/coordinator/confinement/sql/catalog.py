@@ -103,9 +103,7 @@ class Catalog:
         return json.loads(text)
 
     def _rows(self, query: str) -> list[list[Any]]:
-        # As a relation it takes one call, where `session.sql` takes two.
-        frame = plans.callers_frame(self._session, proto.Relation(sql={"query": query}).SerializeToString())
-        return [list(row.values()) for row in plans.collect(frame)]
+        return [list(row.values()) for row in plans.quick_query(self._session, query)]
 
 
 def _escaped(value: str) -> Iterator[str]:
