@@ -2,16 +2,19 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from pyspark.errors import PySparkException
+from pyspark.sql.connect import functions as F
 
 import sparkloom as sl
 from sparkloom.cli import main
 from sparkloom.doctor import diagnose
 from tests.jdbc import HAS_JDBC_DRIVER, beeline
 from tests.server.tasks.text.text_models import causal, encoder
+from tests.servers import contents_of, until
 from tests.topics import tiny_classifier, tiny_encoder, topic_rows
 
 
@@ -224,6 +227,25 @@ def test_a_withdrawn_share_stops_a_stream_at_its_next_batch(building):
     finally:
         stream.stop()
     assert bob.spark.read.parquet(f"{source}-out").count() == 1
+
+
+def test_a_withdrawn_share_stops_a_task_that_is_running(building):
+    bob, name = building["bob"], unique("running")
+    (model := upload(building["ada"], name)).share("bob")
+    # Minutes of work. It has an end, since Spark may send a worker all its rows before it reads an error.
+    rows = bob.spark.range(5_000_000, numPartitions=1)
+    labels = rows.select(bob.model(f"ada/{name}")(F.col("id").cast("string")).label)
+    output = building.roots["bob"] / name
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(labels.write.json, str(output))
+        try:
+            until(lambda: writing.done() or any(contents_of(output).values()))
+            assert not writing.done(), writing.exception()
+            model.unshare("bob")
+            with pytest.raises(PySparkException, match=f"'ada' does not share {name}:1 with you"):
+                writing.result(120)
+        finally:
+            bob.spark.interruptAll()
 
 
 def test_a_scoring_job_goes_on_only_while_its_model_is_shared(building):

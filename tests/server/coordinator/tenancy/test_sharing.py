@@ -43,6 +43,19 @@ def test_a_shared_model_can_be_used_and_not_changed(office, tmp_path):
     assert office.audited(msg="delete_model", tenant="bob", model=first.id, outcome="NotAllowedError")
 
 
+def test_a_queued_job_scores_nothing_once_its_model_is_withdrawn(office, idle_after):
+    few, output = office["few"], tiny_encoder().parent / "withdrawn"
+    (model := upload(office["ada"], "withdrawn")).share("few")
+    ahead = endless(few)
+    job = few.score("ada/withdrawn", [{"id": 1, "text": "ada likes paris"}], to=output, key="id")
+    assert job.status == "queued"
+    model.unshare("few")
+    ahead.cancel()
+    with pytest.raises(sl.NotFoundError, match="'ada' does not share withdrawn:1 with you"):
+        job.wait(timeout=300, progress=False)
+    assert not list(output.rglob("*.parquet"))
+
+
 def test_what_is_trained_from_a_shared_model_needs_nothing_of_its_owners(office, gated_job):
     original = gated_job.wait(progress=False)
     original.share("bob")
