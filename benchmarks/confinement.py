@@ -76,7 +76,7 @@ def measure(way: str, folder: Path, turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--turns", type=int, default=200)
     parser.add_argument("--ways", nargs="*", default=["plugin", "gateway"])
     arguments = parser.parse_args()
     print("| Way | Query | Trusted, ms | Confined, ms | Ratio |", "|---" * 5 + "|", sep="\n")
