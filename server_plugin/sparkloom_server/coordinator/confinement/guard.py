@@ -22,8 +22,8 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.tenancy.roots import Roots
 
-# Several of these come with each query.
-_HOLD_ONLY_IDS = ("ReattachExecute", "ReleaseExecute")
+# These come with each query. The first two hold only its ids, and no file or table decides on a setting.
+_LASTS_FOR = {"ReattachExecute": b"method", "ReleaseExecute": b"method", "Config": b"request"}
 _LONGEST_REMEMBERED = 4096
 _MOST_TENANTS = 1024
 
@@ -61,8 +61,6 @@ class Guard:
         """
         head, _, request = payload.partition(b"\n")
         method, call_id = head.decode().split()
-        if method in _HOLD_ONLY_IDS:
-            return b"method"
         confinement = self.confinement(caller)
         # With the plugin, the shim checks SQL and tables as Spark parses and resolves them.
         more = {} if self._cluster.has_plugin else sql.checks(confinement, self._sessions)
@@ -81,5 +79,4 @@ class Guard:
                 reason=str(refusal),
             )
             raise
-        # No file or table decides on a setting.
-        return b"request" if method == "Config" and len(request) < _LONGEST_REMEMBERED else b""
+        return _LASTS_FOR.get(method, b"") if len(request) < _LONGEST_REMEMBERED else b""

@@ -91,7 +91,10 @@ def collect(frame: DataFrame) -> list[dict[str, Any]]:
 
 
 def quick_query(session: SparkSession, query: str) -> list[dict[str, Any]]:
-    """In one call. `session.sql` takes two, and one more to release each response."""
+    """In one call. `session.sql` takes two, and one more to release each response.
+
+    No later query of this session object can be reattached, so do not pass one that runs jobs.
+    """
     plan = proto.Plan(root={"sql": {"query": query}})
     return session.client.disable_reattachable_execute().to_table(plan, {})[0].to_pylist()
 
