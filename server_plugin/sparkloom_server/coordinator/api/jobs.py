@@ -16,7 +16,7 @@ from sparkloom_server.coordinator.jobs.submission import Submitter
 from sparkloom_server.coordinator.ops.usage import usage_of
 from sparkloom_server.coordinator.scoring.submission import ScoreSubmitter
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.records import JobRecord
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 
 
 class JobHandlers:

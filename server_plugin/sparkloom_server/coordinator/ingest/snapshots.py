@@ -22,7 +22,7 @@ from sparkloom_server.coordinator.ingest.validation_classes import with_unseen
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.records import Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Snapshot
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of

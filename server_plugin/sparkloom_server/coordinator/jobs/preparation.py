@@ -21,7 +21,7 @@ from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.records import Prepared, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Prepared, Snapshot
 from sparkloom_server.store.tables import StoredTable, put_table, share
 from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.registry import kind_of, task_class

@@ -17,8 +17,7 @@ from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.namespace import Namespaces
-from sparkloom_server.coordinator.tenancy.records import (
+from sparkloom_server.coordinator.tenancy.job_records import (
     CANCELLED,
     FAILED,
     QUEUED,
@@ -26,6 +25,7 @@ from sparkloom_server.coordinator.tenancy.records import (
     SUCCEEDED,
     JobRecord,
 )
+from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.roots import Location
 
 log = logging.getLogger(__name__)

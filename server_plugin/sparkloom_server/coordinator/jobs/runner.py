@@ -26,7 +26,7 @@ from sparkloom_server.coordinator.spark.stages import (
     Stages,
 )
 from sparkloom_server.coordinator.tenancy import policy
-from sparkloom_server.coordinator.tenancy.records import CANCELLED, FAILED, RUNNING, SUCCEEDED
+from sparkloom_server.coordinator.tenancy.job_records import CANCELLED, FAILED, RUNNING, SUCCEEDED
 
 log = logging.getLogger(__name__)
 

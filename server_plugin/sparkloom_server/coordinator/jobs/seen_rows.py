@@ -7,8 +7,9 @@ import msgspec
 from sparkloom_protos.rules import TASK_FILE
 from sparkloom_protos.v1.training_pb2 import Train
 from sparkloom_server.coordinator.tenancy.access import Access
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Snapshot
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
-from sparkloom_server.coordinator.tenancy.records import JobRecord, ModelRecord, Snapshot
+from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.store.store import Files
 
 _UNKNOWN_ROWS = (

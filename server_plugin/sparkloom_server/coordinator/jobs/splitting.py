@@ -7,7 +7,7 @@ from functools import partial
 from sparkloom_protos.errors import DataError
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.records import Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Snapshot
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.data.split import RowsToSplit, Split, split_rows

@@ -27,8 +27,8 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy import policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
+from sparkloom_server.coordinator.tenancy.job_records import QUEUED, SUBMITTING, JobRecord, Snapshot
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
-from sparkloom_server.coordinator.tenancy.records import QUEUED, SUBMITTING, JobRecord, Snapshot
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
 from sparkloom_server.tasks.heads.task import HeadTask

@@ -21,7 +21,7 @@ from sparkloom_server.coordinator.scoring.keys import output_metadata
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.records import Scoring, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Scoring, Snapshot
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.prediction import Predict, predictor_for

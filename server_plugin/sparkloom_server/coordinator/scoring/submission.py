@@ -25,9 +25,9 @@ from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
+from sparkloom_server.coordinator.tenancy.job_records import QUEUED, SUBMITTING, JobRecord, Scoring, Snapshot
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
-from sparkloom_server.coordinator.tenancy.records import QUEUED, SUBMITTING, JobRecord, Scoring, Snapshot
 from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.arguments import check_no_pair, could_take_pair

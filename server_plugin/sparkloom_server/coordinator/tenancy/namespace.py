@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.provenance import provenance
 from sparkloom_server.coordinator.tenancy.records import (
     AliasRecord,
     DeletedUsage,
     FunctionRecord,
     HubRecord,
-    JobRecord,
     ModelRecord,
     Records,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from sparkloom_server.coordinator.tenancy.records import JobRecord
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 
 
 def provenance(job: JobRecord, known: str = "") -> str:
