@@ -45,6 +45,8 @@ def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        if target.startswith("reference/") and page.name in ("index.md", "SUMMARY.md"):
+            continue  # `make docs` generates these pages, and checks the links to them.
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
