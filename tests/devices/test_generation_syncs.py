@@ -16,10 +16,11 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.gpu_settings import configure_gpu
-from sparkloom_server.inference.engines.precisions import engine_for, type_to_load
+from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.inference.prediction import predict_rows, predictor_for
 from sparkloom_server.models import generation_config
 from sparkloom_server.models.model_folder import ModelFolder
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.registry import task_class
 from tests.devices.counting import counting
 from tests.server.tasks.text.text_models import causal, encoder_decoder
@@ -114,7 +115,9 @@ def loaded(folder, device, precision):
     kind = "seq2seq" if transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder else "causal_lm"
     task = task_class(kind)(getattr(tasks_pb2.Task(), kind), ModelFolder.on_disk(folder, None), None)
     task.settle_pretrained()
-    return task, task.load_model(for_training=False).to(device, type_to_load(precision, torch.float32))
+    return task, task.load_model(for_training=False).to(
+        device, Precision.named(precision).dtype or torch.float32
+    )
 
 
 def options_of(way, rows):

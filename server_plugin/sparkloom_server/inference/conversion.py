@@ -15,9 +15,9 @@ from sparkloom_server.executor.allocator import freeing_at_once
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_cores
 from sparkloom_server.executor.environment import scratch_folder
-from sparkloom_server.models.arithmetic import TYPES
 from sparkloom_server.models.model_folder import ADAPTER_FOLDER
 from sparkloom_server.models.paging import Paging
+from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.models.weights import save_in_parts
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Files
@@ -34,7 +34,9 @@ def convert_weights(
 ) -> Files:
     claim_cores()
     task = with_user_code(model_spec.plan(channel.store))
-    folder, dtype = task.folder, TYPES.get(precision, task.stored_type)
+    dtype = Precision.named(precision).dtype or task.stored_type
+    task = task.with_loading(Loading(dtype, paged=True, merges=True))
+    folder = task.folder
     # from_pretrained goes by the config.
     if not (save_again or folder.has_adapter) and folder.stored_type == dtype == folder.named_type:
         return model_spec.files
@@ -43,7 +45,7 @@ def convert_weights(
         tempfile.TemporaryDirectory(prefix="sparkloom-model-", dir=scratch_folder()) as scratch,
     ):
         try:
-            module = save_in_type(task, dtype, Path(scratch))
+            module = load_and_save(task, Path(scratch))
         except PlanError:
             # Without trained weights for its task, a model has no predictions for settings to shape.
             if folder.new_parameters and not (precision or folder.has_adapter):
@@ -56,9 +58,8 @@ def convert_weights(
     return {name: file for name, file in model_spec.files.items() if not _WEIGHTS.fullmatch(name)} | files
 
 
-def save_in_type(task: InferenceTask[Any], dtype: torch.dtype, target: Path) -> torch.nn.Module:
-    """Returns the model that was saved, whose weights are in files."""
-    task.folder.dtype, task.folder.paged, task.folder.merges = dtype, True, True
+def load_and_save(task: InferenceTask[Any], target: Path) -> torch.nn.Module:
+    """Returns the model that was saved."""
     module: Any = task.load_model(for_training=False)
     task.name_labels(module)
     if isinstance(task, TrainableTask):
@@ -72,7 +73,7 @@ def save_in_type(task: InferenceTask[Any], dtype: torch.dtype, target: Path) -> 
 
 def convert_adapter(precision: str, model_spec: ModelSpec, target: str, channel: Channel) -> Files:
     claim_cores()
-    dtype, stored = TYPES[precision], channel.store.get(model_spec.files[_ADAPTER_WEIGHTS])
+    dtype, stored = Precision(precision).dtype, channel.store.get(model_spec.files[_ADAPTER_WEIGHTS])
     tensors = {
         name: each.to(dtype) if each.is_floating_point() else each
         for name, each in safetensors.torch.load(stored).items()
@@ -83,7 +84,7 @@ def convert_adapter(precision: str, model_spec: ModelSpec, target: str, channel:
     return {_ADAPTER_WEIGHTS: converted}
 
 
-def _require_in_range(tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+def _require_in_range(tensors: dict[str, torch.Tensor], dtype: torch.dtype | None) -> None:
     with Paging():
         for name, tensor in tensors.items() if dtype == torch.float16 else ():
             if tensor.dtype == dtype and tensor.isinf().any():

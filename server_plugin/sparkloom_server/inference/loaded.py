@@ -11,10 +11,11 @@ from weakref import WeakValueDictionary
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION, engine_for, type_to_load
+from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.loans import Loan
 from sparkloom_server.models.engine import Engine
+from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store import codec
 from sparkloom_server.store.cache import cached_folder, cached_version
 from sparkloom_server.tasks.base import InferenceTask
@@ -45,7 +46,7 @@ class ModelOnExecutor:
         return open_task(self.model_spec, self.environment.store)
 
     def load(self) -> tuple[InferenceTask[Any], Engine]:
-        device, precision = claim_device(), self.precision or DEFAULT_PRECISION
+        device, precision = claim_device(), Precision.named(self.precision)
         self.environment.check()
         how = (cached_version(self.environment.store, self.model_spec.files), device, precision)
         task, engine = model_cache.get_or_load(
@@ -60,7 +61,8 @@ class ModelOnExecutor:
             return with_engine(task, device, precision)
         key = (how, cached_folder(self.environment.store, spec.files), codec.encode(replace(spec, files={})))
         if (engine := _public_engines.get(key)) is None:
-            engine = _public_engines[key] = with_engine(task, device, precision)[1]
+            task, engine = with_engine(task, device, precision)
+            _public_engines[key] = engine
         return task, engine
 
 
@@ -72,5 +74,5 @@ def loaded_ids() -> tuple[str, ...]:
 def with_engine(
     task: InferenceTask[Any], device: Any, precision: str
 ) -> tuple[InferenceTask[Any], TorchEngine]:
-    task.folder.dtype = type_to_load(precision, task.stored_type)
+    task = task.with_loading(Loading(Precision(precision).dtype or task.stored_type))
     return task, engine_for(task.load_model(for_training=False).to(device), precision)

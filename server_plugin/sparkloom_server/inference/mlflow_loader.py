@@ -15,13 +15,13 @@ import pyarrow as pa
 from sparkloom_protos.columns import find_column
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION
 from sparkloom_server.inference.finite import checked
 from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.inference.mlflow_kit import FILE_ROLES
 from sparkloom_server.inference.prediction import predict_rows
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.model_folder import ModelFolder
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.store import codec
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
@@ -34,13 +34,12 @@ class _Model:
         spec: ModelSpec = codec.decode((folder / SPEC_FILE).read_bytes(), ModelSpec)
 
         @cache
-        def load(precision: str) -> tuple[InferenceTask[Any], Engine]:
-            files = ModelFolder.on_disk(folder)
-            files.trust_remote_code = spec.trust_remote_code
+        def load(precision: Precision) -> tuple[InferenceTask[Any], Engine]:
+            files = ModelFolder.on_disk(folder, trust_remote_code=spec.trust_remote_code)
             return with_engine(with_user_code(spec.task_in(files)), "cpu", precision)
 
-        self._task, engine = load(DEFAULT_PRECISION)
-        self._engine = checked(engine, lambda: load("fp32")[1])
+        self._task, engine = load(Precision.AUTO)
+        self._engine = checked(engine, lambda: load(Precision.FP32)[1])
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """A DataFrame with the prediction's fields, or else an array with a row for each input."""

@@ -19,18 +19,12 @@ from sparkloom_server.torch_versions import Interceptor, find
 log = logging.getLogger(__name__)
 
 HALVES = (torch.bfloat16, torch.float16)
-# By the names that `precision` has for them.
-TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm, _aten.addmm}
 _OTHER_HEAVY = {_aten.bmm, _aten.baddbmm, _aten.convolution, _aten.convolution_backward}
 # Few enough that a widened block of a weight is still in the CPU's cache when it is multiplied.
 _BLOCK_VALUES, _NARROWEST_BLOCK = 1 << 18, 64
 _is_widening = ContextVar("is_widening", default=False)
-
-
-def precision_name(dtype: torch.dtype) -> str:
-    return next(name for name, each in TYPES.items() if each == dtype)
 
 
 def narrowest_type(module: torch.nn.Module) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_server.models.lora import load_adapter
 from sparkloom_server.models.paging import Paging
+from sparkloom_server.models.precision import Loading
 from sparkloom_server.models.weights import stored_type
 
 # Where a model trained with LoRA keeps its adapter, beside the unchanged base weights.
@@ -32,13 +34,6 @@ TOKENIZERS_MODEL_CONFIG = "tokenizer_origin/config.json"
 
 class ModelFolder:
     """Reads small files one by one, and asks for the whole folder only when a loader needs it."""
-
-    # The type that weights are loaded in.
-    dtype = torch.float32
-    # Whether a loaded model's weights stay in files, as those of a model too large for this process must.
-    paged = False
-    # Whether an adapter is merged even into 16-bit weights, which round a small change away.
-    merges = False
 
     def __init__(
         self,
@@ -53,13 +48,21 @@ class ModelFolder:
         self._fetch = fetch
         self.options = options or ModelOptions()
         self.trust_remote_code = trust_remote_code
+        self.loading = Loading()
         # Parameters that the last load_model had to make anew.
         self.new_parameters: set[str] = set()
 
     @classmethod
-    def on_disk(cls, path: Path, options: ModelOptions | None = None) -> ModelFolder:
+    def on_disk(
+        cls, path: Path, options: ModelOptions | None = None, trust_remote_code: bool = False
+    ) -> ModelFolder:
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-        return cls(names, lambda name: (path / name).read_bytes(), lambda: path, options)
+        return cls(names, lambda name: (path / name).read_bytes(), lambda: path, options, trust_remote_code)
+
+    def with_loading(self, loading: Loading) -> ModelFolder:
+        other = copy.copy(self)
+        other.loading, other.new_parameters = loading, set()
+        return other
 
     @property
     def path(self) -> Path:
@@ -152,18 +155,18 @@ class ModelFolder:
             raise PlanError(f"The config is not valid with the task and config_overrides: {reason}") from None
 
     def load_model(self, auto_class: str, imposed: Mapping[str, Any], *, for_training: bool) -> Any:
-        converts = self.dtype != (torch.float32 if self.options.from_scratch else self._type_in_files)
-        if not (self.paged or converts):
+        found = torch.float32 if self.options.from_scratch else self._type_in_files
+        if self.loading.dtype == found and not self.loading.paged:
             return self._load_model(auto_class, imposed, for_training)
         # Other threads would not page out what they have converted.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-        with Paging(spill=self.paged):
+        with Paging(spill=self.loading.paged):
             return self._load_model(auto_class, imposed, for_training)
 
     def _load_model(self, auto_class: str, imposed: Mapping[str, Any], for_training: bool) -> Any:
         loader = getattr(transformers, auto_class)
         config = self.load_config(imposed)
-        common = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
+        common = {"dtype": self.loading.dtype, "trust_remote_code": self.trust_remote_code}
         try:
             if self.options.from_scratch:
                 return loader.from_config(config, **common)
@@ -183,7 +186,7 @@ class ModelFolder:
         if self._overrides and self.new_parameters:
             self._require_pretrained_shapes(loader, model, imposed)
         if self.has_adapter:
-            merge = self.merges or self.dtype == torch.float32
+            merge = self.loading.merges or self.loading.dtype == torch.float32
             return load_adapter(model, self.path / ADAPTER_FOLDER, merge=merge)
         if self.new_parameters and not for_training:
             raise PlanError(

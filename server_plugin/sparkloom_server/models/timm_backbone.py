@@ -54,8 +54,7 @@ def without_timm(folder: ModelFolder) -> Iterator[ModelFolder]:
         (path / ADAPTER_FOLDER).mkdir()
         for file in (folder.path / ADAPTER_FOLDER).glob("*"):
             (path / ADAPTER_FOLDER / file.name).symlink_to(file.resolve())
-        copy = ModelFolder.on_disk(path, folder.options)
-        copy.dtype, copy.paged, copy.merges = folder.dtype, folder.paged, folder.merges
+        copy = ModelFolder.on_disk(path, folder.options).with_loading(folder.loading)
         yield copy
         folder.new_parameters = copy.new_parameters
 

@@ -23,6 +23,7 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.head_start import HeadStart, load_with_rows
 from sparkloom_server.models.model_folder import ModelFolder
+from sparkloom_server.models.precision import Loading
 from sparkloom_server.models.weights import save_in_parts
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.labels import Labels
@@ -124,6 +125,12 @@ class InferenceTask(ABC, Generic[Spec]):
             spec.max_length = tokens
             self._other_lengths = {tokens: type(self)(spec, self.folder, self.labels)}
         return self._other_lengths.get(tokens, self)
+
+    def with_loading(self, loading: Loading) -> Self:
+        """The same task, whose `load_model` loads in another way than whole and in fp32."""
+        other = copy.copy(self)
+        other.folder, other._other_lengths = self.folder.with_loading(loading), {}
+        return other
 
     def logits_predictor(self, options: InferenceOptions) -> Predictor:
         """Serves `model.forward`, with the roles input_ids and attention_mask."""
@@ -263,17 +270,13 @@ class TrainableTask(InferenceTask[Spec]):
         return None
 
     def save_model(self, model: torch.nn.Module, target: Path) -> None:
-        if self.folder.paged:
+        if self.folder.loading.paged:
             save_in_parts(model, target)
         else:
             model.save_pretrained(target)  # type: ignore[operator]
 
     def save_processor(self, target: Path) -> None:
         """Writes what is needed beside config and weights, such as the tokenizer."""
-
-
-# Its name in earlier releases.
-Task = TrainableTask
 
 
 def trainable(task: InferenceTask[Spec]) -> TrainableTask[Spec]:

@@ -12,6 +12,7 @@ import torch
 from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_server.models.lora import attach_adapter, include_in_adapter, save_adapter
 from sparkloom_server.models.model_folder import ADAPTER_FOLDER
+from sparkloom_server.models.precision import Loading
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.state.base import saved_buffers
 
@@ -19,11 +20,12 @@ from sparkloom_server.training.state.base import saved_buffers
 class AdaptedModel:
     """Every process builds the same one from the same seed."""
 
-    def __init__(self, task: TrainableTask[Any], seed: int, device: torch.device) -> None:
-        self.task = task
+    def __init__(
+        self, task: TrainableTask[Any], seed: int, device: torch.device, dtype: torch.dtype, *, paged: bool
+    ) -> None:
+        self.task = task = task.with_loading(Loading(dtype, paged, merges=True))
         self.device = device
         seed_torch(device, seed)
-        task.folder.merges = True
         self.module: Any = task.load_model(for_training=True)
         self._adapted = None
         if task.folder.has_adapter:

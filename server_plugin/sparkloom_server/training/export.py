@@ -16,9 +16,10 @@ from sparkloom_server.executor.allocator import freeing_at_once, release_dropped
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import scratch_folder
-from sparkloom_server.inference.conversion import save_in_type
-from sparkloom_server.models.arithmetic import HALVES, precision_name
+from sparkloom_server.inference.conversion import load_and_save
+from sparkloom_server.models.arithmetic import HALVES
 from sparkloom_server.models.model_folder import MERGING_FILE, ModelFolder
+from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import TableReader
@@ -29,7 +30,6 @@ from sparkloom_server.training.checkpoints import restore_model
 from sparkloom_server.training.fidelity import Behaviour, Learning, Sample
 from sparkloom_server.training.model_cache import drop_kept_model, take_model
 from sparkloom_server.training.paged_model import PagedModel
-from sparkloom_server.training.precision import Precision
 from sparkloom_server.training.rounds import divergence
 from sparkloom_server.training.run import Checkpoint, Run
 
@@ -60,7 +60,7 @@ def write_model(run: Run, checkpoint: Checkpoint, base_model: str, target: str, 
         learning = export.save(checkpoint, base_model)
         dtype, why_wider = export.settle_type(learning)
         files = put_folder(channel.store, export.folder, target)
-    as_validated = not export.mixed and dtype == torch.float32
+    as_validated = not export.precision.mixed and dtype == torch.float32
     return Written({**run.model_spec.files, **files} if export.is_adapter else files, as_validated, why_wider)
 
 
@@ -70,12 +70,12 @@ class _Export:
         # Without hooks, which shape training alone.
         self._spec = replace(run.model_spec, hooks=Hooks())
         self._base_type = self._base_task().stored_type
-        self.mixed = Precision.of(run.settings, self._base_type).mixed
+        self.precision = Precision.for_training(run.settings.precision, self._base_type in HALVES)
         # Loaded in this type again, a model draws the same values for what is new and frozen.
-        self._type_in_training = self._base_type if self.mixed else torch.float32
+        self._type_in_training = self.precision.type_to_train(self._base_type)
         self.is_adapter = run.model_spec.options.HasField("lora")
         self.folder = scratch / "trained"
-        self._paged = self.mixed or run.shards > 1
+        self._paged = self.precision.mixed or run.shards > 1
         device = claim_device()
         self._device = torch.device("cpu") if self._paged else device
         self._sample = _sample(run, store, may_round=self._base_type in HALVES)
@@ -115,9 +115,9 @@ class _Export:
         return dtype, why_wider
 
     def _narrow_weights(self, learning: Learning) -> tuple[torch.dtype, str]:
-        narrow, name = self._base_type, precision_name(self._base_type)
+        narrow, name = self._base_type, Precision.of_type(self._base_type)
         with tempfile.TemporaryDirectory(dir=self._scratch) as rounded:
-            save_in_type(self._open(self.folder), narrow, Path(rounded))
+            load_and_save(self._open(self.folder, Loading(narrow, paged=True, merges=True)), Path(rounded))
             if cause := learning.lost_by_rounding(self._as_stored(Path(rounded), narrow)):
                 return torch.float32, (
                     f"The model is stored in fp32, at twice the size of its base, because in {name} {cause}. "
@@ -127,7 +127,7 @@ class _Export:
         return narrow, ""
 
     def _narrow_adapter(self, learning: Learning) -> tuple[torch.dtype, str]:
-        narrow, name = self._base_type, precision_name(self._base_type)
+        narrow, name = self._base_type, Precision.of_type(self._base_type)
         merged = learning.lost_by_rounding(self._as_stored(self.folder, narrow, merges=True))
         (self.folder / MERGING_FILE).write_text(json.dumps({"precision": "fp32" if merged else name}))
         if not merged:
@@ -155,17 +155,15 @@ class _Export:
         release_dropped_models()
         # As in another process, so that what a module draws at random cannot come out the same by chance.
         torch.seed()
-        task = self._open(path)
-        task.folder.dtype, task.folder.paged, task.folder.merges = dtype, self._paged, merges
+        task = self._open(path, Loading(dtype, self._paged, merges))
         module = task.load_model(for_training=False).to(self._device)
         return Behaviour(task, module, self._sample, exact=False)
 
-    def _open(self, path: Path) -> TrainableTask[Any]:
+    def _open(self, path: Path, loading: Loading) -> TrainableTask[Any]:
         if self.is_adapter:
             path = self._over_base(path)
-        folder = ModelFolder.on_disk(path)
-        folder.trust_remote_code = self._spec.trust_remote_code
-        return trainable(with_user_code(self._spec.trained({}).task_in(folder)))
+        folder = ModelFolder.on_disk(path, trust_remote_code=self._spec.trust_remote_code)
+        return trainable(with_user_code(self._spec.trained({}).task_in(folder))).with_loading(loading)
 
     def _over_base(self, path: Path) -> Path:
         """A folder of links to the adapter's files and its base's, as the stored model will have them."""

@@ -50,7 +50,7 @@ class Behaviour:
         narrowest = narrowest_type(module)
         widens = exact and narrowest != torch.float32
         kernels = fp32_arithmetic() if widens else fast_kernels(engine.device, narrowest)
-        with kernels, Paging() if task.folder.paged else nullcontext():
+        with kernels, Paging() if task.folder.loading.paged else nullcontext():
             loss = tally_examples(task, engine, sample.training).get("loss", 0)
             self.is_finite = math.isfinite(loss) and not any(each.isnan().any() for each in engine.outputs)
             held_out = tally_examples(task, engine, sample.held_out) if sample.held_out else {}

@@ -14,11 +14,12 @@ from sparkloom_server.executor.allocator import release_freed_memory
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
 from sparkloom_server.models.checkpointing import is_checkpointing, start_checkpointing
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.torch_versions import onednn_has_bf16
 from sparkloom_server.training.adaptation import AdaptedModel
 from sparkloom_server.training.objectives.base import objective_for
-from sparkloom_server.training.precision import Precision
+from sparkloom_server.training.precision import converter
 from sparkloom_server.training.profile import can_checkpoint, profile_weights
 from sparkloom_server.training.sharding import Root, shard_model
 from sparkloom_server.training.state.base import ModelState
@@ -44,34 +45,35 @@ class TrainingModel(AdaptedModel):
         device: torch.device,
         shards: dist.ProcessGroup | None = None,
     ) -> None:
-        precision = Precision.of(options, task.stored_type)
-        task.folder.dtype = task.stored_type if precision.mixed else torch.float32
-        task.folder.paged = shards is not None
-        super().__init__(task, options.seed, device)
-        self.precision, self.mixed = precision, precision.mixed
+        self.precision = precision = Precision.for_training(options.precision, task.stored_type in HALVES)
+        dtype = precision.type_to_train(task.stored_type)
+        super().__init__(task, options.seed, device, dtype, paged=shards is not None)
         self.use_checkpointing(options)
         if options.bf16 and not _has_bf16(device):
             raise PlanError(f"bf16 was asked for, but an executor's {device.type} lacks it. Leave it out.")
         self.state: ModelState
         self._root = Root(self.module)
-        convert = precision.converter(self.module, device)
+        convert = converter(precision, self.module, device)
         if shards is None:
             self.weights = profile_weights(self.module)
             convert(self.module, widen=False)
             self.state = FlatState(self.module.to(device))
         else:
-            shard_model(self._root, shards, device, convert, mixed=self.mixed)
+            shard_model(self._root, shards, device, convert, mixed=precision.mixed)
             self.state = ShardedState(self.module, shards)
         release_freed_memory()
         # A GPU would take many times as long in fp32. Shards and quantized layers give only 16-bit weights.
-        exact = task.folder.dtype in HALVES and device.type == "cpu" and shards is None and not precision.bits
-        self.engine = (_ValidatingInFp32 if exact else TorchEngine)(self.module, mixed=self.mixed)
-        self.objective = objective_for(task)
+        exact = dtype in HALVES and device.type == "cpu" and shards is None and not precision.bits
+        self.engine = (_ValidatingInFp32 if exact else TorchEngine)(self.module, mixed=precision.mixed)
+        self.objective = objective_for(self.task)
         self.first_counters = {name: counter.clone() for name, counter in self.state.counters().items()}
 
     def run(self, work: Callable[[], T]) -> T:
         """Whatever uses the module goes through here. All shards must then make the same passes."""
         return self._root(work)
+
+    def has_precision(self, name: str) -> bool:
+        return self.precision == Precision.for_training(name, self.task.stored_type in HALVES)
 
     def use_checkpointing(self, options: TrainingOptions) -> None:
         if options.gradient_checkpointing and not is_checkpointing(self.module):

@@ -15,7 +15,6 @@ from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 from sparkloom_server.training.model import TrainingModel
-from sparkloom_server.training.precision import Precision
 from sparkloom_server.training.run import Run
 
 # At most one, by job folder, version of the cached files and device.
@@ -52,7 +51,7 @@ def take_model(run: Run, store: Store, device: torch.device) -> TrainingModel:
     key = (run.folder, cached_version(store, run.model_spec.files), device)
     model = _kept.pop(key, None)
     # The job took its precision from its first worker's host, which may differ from this one.
-    if model is None or model.precision != Precision.of(run.settings, model.task.stored_type):
+    if model is None or not model.has_precision(run.settings.precision):
         del model
         model = build_model(run.model_spec, run.settings, store, device)
     else:

@@ -21,8 +21,7 @@ class PagedModel(AdaptedModel):
     """Use its module under `Paging`."""
 
     def __init__(self, task: TrainableTask[Any], seed: int, dtype: torch.dtype | None = None) -> None:
-        task.folder.dtype, task.folder.paged = dtype or task.stored_type, True
-        super().__init__(task, seed, torch.device("cpu"))
+        super().__init__(task, seed, torch.device("cpu"), dtype or task.stored_type, paged=True)
 
     def restore(self, store: Store, checkpoint: Checkpoint, shards: int) -> None:
         """All that `save` writes is then in fp32. Only an adapter's base keeps its type."""

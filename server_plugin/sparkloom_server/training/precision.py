@@ -12,9 +12,9 @@ from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.executor.capacity import Capacity
 from sparkloom_server.models.arithmetic import HALVES
 from sparkloom_server.models.paging import page_out
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.models.quantized import QuantizedLinear, quantize_layers
 
-QUANTIZED_BITS = {"int8": 8, "int4": 4}
 _MOST_WIDENED_BYTES = 1 << 30
 
 
@@ -23,54 +23,34 @@ class Converter(Protocol):
         """Puts a part of the model on the device. Its trained weights become fp32 only if `widen`."""
 
 
-@dataclass(frozen=True)
-class Precision:
-    # Whether arithmetic and frozen matrices are in bf16. What is trained is always kept in fp32.
-    mixed: bool
-    # Those of the frozen linear layers, or 0 if they are not quantized.
-    bits: int
+def converter(precision: Precision, model: Any, device: torch.device) -> Converter:
+    spared = _kept_in_16_bits(model) if precision.bits else set()
 
-    @classmethod
-    def of(cls, options: TrainingOptions, stored: torch.dtype) -> Precision:
-        return cls.named(options.precision, stored in HALVES)
+    def convert(part: torch.nn.Module, *, widen: bool) -> None:
+        if precision.bits:
+            quantize_layers(part, precision.bits, spared, device)
+        for module in part.modules():
+            if precision.mixed and hasattr(module, "cast_input_dtype_enabled"):
+                # peft would copy an adapter's input to fp32, only for autocast to copy it back.
+                module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            for weight in module.parameters(recurse=False):
+                # What is sharded already has another class.
+                if type(weight) is torch.nn.Parameter:
+                    _convert(weight, device, _type_of(precision, weight, module, widen))
+            for name, buffer in module.named_buffers(recurse=False):
+                saved = buffer.is_floating_point() and name in module.state_dict(keep_vars=True)
+                _convert(buffer, device, torch.float32 if saved else buffer.dtype)
 
-    @classmethod
-    def named(cls, name: str, stored_in_16_bits: bool) -> Precision:
-        # A job of an earlier release names none, and goes on in fp32 as it began.
-        mixed = stored_in_16_bits if name == "auto" else name not in ("", "fp32")
-        return cls(mixed, QUANTIZED_BITS.get(name, 0))
+    return convert
 
-    @property
-    def name(self) -> str:
-        return f"int{self.bits}" if self.bits else "bf16" if self.mixed else "fp32"
 
-    def converter(self, model: Any, device: torch.device) -> Converter:
-        spared = _kept_in_16_bits(model) if self.bits else set()
-
-        def convert(part: torch.nn.Module, *, widen: bool) -> None:
-            if self.bits:
-                quantize_layers(part, self.bits, spared, device)
-            for module in part.modules():
-                if self.mixed and hasattr(module, "cast_input_dtype_enabled"):
-                    # peft would copy an adapter's input to fp32, only for autocast to copy it back.
-                    module.cast_input_dtype_enabled = False  # type: ignore[assignment]
-                for weight in module.parameters(recurse=False):
-                    # What is sharded already has another class.
-                    if type(weight) is torch.nn.Parameter:
-                        _convert(weight, device, self._type_of(weight, module, widen))
-                for name, buffer in module.named_buffers(recurse=False):
-                    saved = buffer.is_floating_point() and name in module.state_dict(keep_vars=True)
-                    _convert(buffer, device, torch.float32 if saved else buffer.dtype)
-
-        return convert
-
-    def _type_of(self, weight: torch.Tensor, owner: torch.nn.Module, widen: bool) -> torch.dtype:
-        if weight.requires_grad:
-            return torch.float32 if widen else weight.dtype
-        if not self.mixed or not weight.is_floating_point() or isinstance(owner, QuantizedLinear):
-            return weight.dtype
-        # On a CPU, a norm with 16-bit weights refuses the fp32 that a trained layer may hand it.
-        return torch.bfloat16 if weight.ndim > 1 else torch.float32
+def _type_of(precision: Precision, weight: torch.Tensor, owner: torch.nn.Module, widen: bool) -> torch.dtype:
+    if weight.requires_grad:
+        return torch.float32 if widen else weight.dtype
+    if not precision.mixed or not weight.is_floating_point() or isinstance(owner, QuantizedLinear):
+        return weight.dtype
+    # On a CPU, a norm with 16-bit weights refuses the fp32 that a trained layer may hand it.
+    return torch.bfloat16 if weight.ndim > 1 else torch.float32
 
 
 @dataclass(frozen=True)
@@ -85,8 +65,8 @@ class Widening:
         imitated = stored in HALVES and not capacity.has_bf16 and not capacity.on_gpu
         room = self.slot_bytes or capacity.memory_bytes // capacity.cores
         is_small = 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
-        is_free = options.precision == "auto" and not options.bf16 and options.shards <= 1
-        return "fp32" if imitated and is_small and is_free else options.precision
+        is_free = options.precision == Precision.AUTO and not options.bf16 and options.shards <= 1
+        return Precision.FP32 if imitated and is_small and is_free else options.precision
 
 
 def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> None:

@@ -13,8 +13,8 @@ from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.executor.capacity import Capacity, measure_capacity
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
-from sparkloom_server.inference.engines.precisions import DEFAULT_PRECISION
 from sparkloom_server.inference.loaded import with_engine
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.store.progress import doing
 from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -71,8 +71,8 @@ def prepare_share(
         """Of the model as training will start from it. Under shards no slot can train it whole."""
         if options.shards > 1:
             clear_gpu()
-            # On a GPU the default would round fp32 to TF32.
-            precision = "fp32" if task.stored_type == torch.float32 else DEFAULT_PRECISION
+            # On a GPU, AUTO would round fp32 to TF32.
+            precision = Precision.of_type(task.stored_type)
             return with_engine(trainable(open_task(model_spec, channel.store)), device, precision)[1]
         return (model or build_model(model_spec, options, channel.store, device)).engine
 

@@ -51,7 +51,7 @@ class Replica:
         state = model.state
         self._users_optimizer = model.task.make_optimizer(model.module)
         self._optimizer = self._users_optimizer or make_optimizer(run.settings.optimizer, state.parameters)
-        bf16 = run.settings.bf16 or model.mixed
+        bf16 = run.settings.bf16 or model.precision.mixed
         self._type = torch.bfloat16 if bf16 else torch.float32
         uses_tf32 = model.device.type == "cuda" and run.settings.precision == "auto" and not bf16
         self._tensor_cores = Tf32(model.module).allowed if uses_tf32 else nullcontext

@@ -17,12 +17,12 @@ from sparkloom_server.executor.device import claim_device
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.arithmetic import fast_kernels, narrowest_type
 from sparkloom_server.models.paging import Paging
+from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
 from sparkloom_server.training.model_cache import clear_gpu, drop_kept_model
-from sparkloom_server.training.precision import QUANTIZED_BITS
 from sparkloom_server.training.run import Run
 from sparkloom_server.training.validation import validation_share
 
@@ -35,7 +35,9 @@ def tally_stored(run: Run, stored: ModelSpec, parts: int, channel: Channel) -> s
     drop_kept_model()
     store, device = channel.store, claim_device()
     # What a quantized base said of the examples is no reference for an adapter on the original one.
-    rescores = run.settings.precision in QUANTIZED_BITS and trainable(run.model_spec.plan(store)).annotates
+    rescores = (
+        Precision.named(run.settings.precision).bits > 0 and trainable(run.model_spec.plan(store)).annotates
+    )
     loaded = [_paged(spec, store) for spec in (stored, run.model_spec)[: 1 + rescores]]
     if device.type == "cuda":
         size = sum(weight.nbytes for _, module in loaded for weight in module.parameters())
@@ -63,6 +65,6 @@ def stored_metrics(stored: ModelSpec, tallies: list[str], channel: Channel) -> d
 
 def _paged(spec: ModelSpec, store: Store) -> tuple[TrainableTask[Any], torch.nn.Module]:
     task = trainable(open_task(spec, store))
-    task.folder.dtype, task.folder.paged = task.stored_type, True
+    task = task.with_loading(Loading(task.stored_type, paged=True))
     with freeing_at_once():
         return task, task.load_model(for_training=False)

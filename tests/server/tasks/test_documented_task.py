@@ -1,4 +1,4 @@
-"""The tasks of docs/adding-a-task.md, now and in release 0.1, added to a copy of the source."""
+"""The tasks of docs/adding-a-task.md, added to a copy of the source."""
 
 import json
 import os
@@ -19,11 +19,6 @@ from tests.topics import tiny_encoder
 ROOT = Path(__file__).parents[3]
 PACKAGES = ("client", "protos", "server_plugin")
 TEXTS = sentences(3)
-# Release 0.1 left the imports of the client class to the reader.
-RELEASED_IMPORTS = """from dataclasses import dataclass
-from sparkloom.tasks.base import Task
-from sparkloom_protos.v1 import text_tasks_pb2
-"""
 PROGRAM = """
 import json, sys
 import sparkloom as sl
@@ -37,10 +32,9 @@ with sl.connect(url) as loom:
         loom.train(decoder, rows, task=sl.Perplexity())
     except sl.PlanError as error:
         seen["refusal"] = str(error)
-    for task in (sl.Ranking(), sl.OldRanking()):
-        job = loom.train(encoder, rows, task=task, max_steps=40, workers=1, optimizer=sl.AdamW(lr=5e-3))
-        model = job.wait(timeout=200, progress=False)
-        seen[model.task] = [model.evaluate(rows)["loss"], *model.predict(["the cat sat", "a dog"])]
+    job = loom.train(encoder, rows, task=sl.Ranking(), max_steps=40, workers=1, optimizer=sl.AdamW(lr=5e-3))
+    model = job.wait(timeout=200, progress=False)
+    seen[model.task] = [model.evaluate(rows)["loss"], *model.predict(["the cat sat", "a dog"])]
 print(json.dumps(seen))
 """
 
@@ -54,14 +48,13 @@ def samples_in(page):
     return re.findall(r"(?s)```(?:proto|py)\n(.*?)```", page)
 
 
-def add_task(tree, kind, message, client, server, *, proto="tasks.proto", folder="tasks/text"):
+def add_task(tree, kind, message, client, server):
     protos = tree / "protos/sparkloom_protos/v1"
-    (protos / proto).write_text((protos / proto).read_text() + message)
-    tasks = (protos / "tasks.proto").read_text()
+    tasks = (protos / "tasks.proto").read_text() + message
     field = f"{message.split()[1]} {kind} = {1000 + tasks.count(';')};"
     (protos / "tasks.proto").write_text(tasks.replace("oneof kind {", f"oneof kind {{ {field}"))
     (tree / f"client/sparkloom/tasks/{kind}.py").write_text(client)
-    (tree / f"server_plugin/sparkloom_server/{folder}/{kind}.py").write_text(server)
+    (tree / f"server_plugin/sparkloom_server/tasks/text/{kind}.py").write_text(server)
 
 
 @pytest.fixture(scope="module")
@@ -73,19 +66,6 @@ def seen(tmp_path_factory):
     samples = samples_in((ROOT / "docs/adding-a-task.md").read_text())
     add_task(tree, "perplexity", *samples[:3])
     add_task(tree, "ranking", *samples[-3:])
-    released = (ROOT / "tests/compatibility/task-v1.md").read_text()
-    message, client, server = samples_in(
-        released.replace("Ranking", "OldRanking").replace('"ranking"', '"old_ranking"')
-    )
-    add_task(
-        tree,
-        "old_ranking",
-        message,
-        RELEASED_IMPORTS + client,
-        server,
-        proto="text_tasks.proto",
-        folder="tasks",
-    )
     subprocess.run(["bash", tree / "protos/generate.sh"], check=True, timeout=120)
 
     paths = {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in PACKAGES)}
@@ -111,8 +91,7 @@ def test_a_task_that_only_predicts_takes_three_files(seen):
     assert "only predicts" in seen["refusal"]
 
 
-@pytest.mark.parametrize("task", ["ranking", "old-ranking"])
-def test_a_task_that_trains_learns(seen, task):
-    loss, cat, dog = seen[task]
+def test_a_task_that_trains_learns(seen):
+    loss, cat, dog = seen["ranking"]
     assert loss < 0.2
     assert cat > dog

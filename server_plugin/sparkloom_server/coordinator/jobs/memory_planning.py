@@ -88,7 +88,7 @@ def settle(
 def _notes(chosen: Fit, given: TrainingOptions) -> list[str]:
     notes, estimate, settings = [], chosen.estimate, chosen.settings
     if estimate.peak > _LARGE_BYTES:
-        notes.append(f"Each slot will need about {amount(estimate.peak)}, in {estimate.precision.name}.")
+        notes.append(f"Each slot will need about {amount(estimate.peak)}, in {estimate.precision}.")
     if settings.micro_batch_tokens != given.micro_batch_tokens:
         notes.append(
             f"To save memory, a batch runs in parts of up to {settings.micro_batch_tokens:,} tokens."

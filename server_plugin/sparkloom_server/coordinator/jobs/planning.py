@@ -13,10 +13,10 @@ from sparkloom_protos.metrics import greater_is_better
 from sparkloom_protos.v1.training_pb2 import Train, TrainingOptions
 from sparkloom_server.coordinator.jobs import defaults, strategy_choice
 from sparkloom_server.coordinator.spark.cluster import Cluster
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.objectives.in_batch_negatives import ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import check_optimizer, optimizer_defaults
-from sparkloom_server.training.precision import QUANTIZED_BITS
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.rounds import check_metric
 from sparkloom_server.training.schedule import Schedule
@@ -97,7 +97,7 @@ def check_model_changes(plan: Train) -> None:
     options, changes = plan.options, plan.model_options
     if changes.from_scratch and changes.HasField("lora"):
         raise PlanError("LoRA adapts trained weights, and from_scratch has none. Leave one out.")
-    if options.precision in QUANTIZED_BITS and not changes.HasField("lora"):
+    if Precision.named(options.precision).bits and not changes.HasField("lora"):
         raise PlanError(
             f'Weights in precision="{options.precision}" cannot be trained. Add lora=sl.LoRA(), which trains '
             "an adapter on top of them."

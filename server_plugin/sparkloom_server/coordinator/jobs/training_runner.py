@@ -29,9 +29,9 @@ from sparkloom_server.coordinator.spark.stages import (
 )
 from sparkloom_server.coordinator.tenancy.namespace import FILES
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.training.export import Written, write_model
-from sparkloom_server.training.precision import QUANTIZED_BITS
 from sparkloom_server.training.stored_metrics import stored_metrics, tally_stored
 from sparkloom_server.training.strategies import strategy_for
 
@@ -216,7 +216,7 @@ class TrainingRunner(Runner):
 def _note_on_metrics(precision: str, validated: dict[str, str], stored: dict[str, str]) -> str:
     if not stored:
         return "The stored model does not fit one GPU, so its metrics are those of the job's validation."
-    if precision not in QUANTIZED_BITS:
+    if not Precision.named(precision).bits:
         return ""
     before, after = (float(each["loss"]) for each in (validated, stored))
     return (

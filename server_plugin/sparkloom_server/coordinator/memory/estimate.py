@@ -9,8 +9,8 @@ from sparkloom_protos.v1.training_pb2 import LoRA, TrainingOptions
 from sparkloom_server.coordinator.memory.shape import Shape
 from sparkloom_server.inference.engines.token_logits import most_logits
 from sparkloom_server.models.lora import DEFAULT_RANK
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.training.checkpoints import is_large
-from sparkloom_server.training.precision import Precision
 from sparkloom_server.training.strategies import strategy_for
 
 # Kernels' scratch space, and freed memory that the allocator keeps.
@@ -39,7 +39,7 @@ class Demand:
 class Estimate:
     def __init__(self, demand: Demand, settings: TrainingOptions) -> None:
         self.demand, self._shape, self._settings = demand, demand.shape, settings
-        self.precision = Precision.named(settings.precision, demand.shape.stored_in_16_bits)
+        self.precision = Precision.for_training(settings.precision, demand.shape.stored_in_16_bits)
         self._shards = settings.shards or 1
         self._value_bytes = 2 if self.precision.mixed or settings.bf16 else 4
         self.trained = self._trained_values()

@@ -92,7 +92,7 @@ def describe(chosen: Fit, cures: list[str]) -> MemoryPlan:
         parts={name: min(size, _MOST) for name, size in estimate.parts.items()},
         weights=min(estimate.demand.shape.weights, _MOST),
         trained_weights=min(estimate.trained, _MOST),
-        precision=estimate.precision.name,
+        precision=estimate.precision,
         workers=settings.workers,
         shards=settings.shards or 1,
         batch_size=settings.batch_size,

@@ -8,23 +8,18 @@ from sparkloom_server.inference.engines.int8 import quantize_linear_layers
 from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
 from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import Tf32Engine, TorchEngine
-from sparkloom_server.models.arithmetic import TYPES, narrowest_type
+from sparkloom_server.models.arithmetic import narrowest_type
 from sparkloom_server.models.batching import device_of
-
-DEFAULT_PRECISION = "auto"
-
-
-def type_to_load(precision: str, stored: torch.dtype) -> torch.dtype:
-    return TYPES.get(precision, stored)
+from sparkloom_server.models.precision import Precision
 
 
 def engine_for(model: torch.nn.Module, precision: str) -> TorchEngine:
     """For a model that only predicts. It is changed in place."""
     speed_up_wide_layers(model)
-    if precision == "int8":
+    if Precision(precision).bits:
         quantize_linear_layers(model)
     if device_of(model).type == "cpu":
         return OpenVinoEngine(model.eval())
-    if precision != "fp32" and narrowest_type(model) == torch.float32:
+    if Precision(precision).allows_tf32 and narrowest_type(model) == torch.float32:
         return Tf32Engine(model.eval())
     return TorchEngine(model.eval(), frozen=True)

@@ -133,7 +133,7 @@ class CustomTask(TrainableTask[user_code_pb2.CustomTask]):
             raise UserCodeError(
                 "model_fn's module has no weights yet. If it is lazy, call it once in model_fn."
             )
-        model = model.to("cpu", self.folder.dtype)
+        model = model.to("cpu", self.folder.loading.dtype)
         if _WEIGHTS in self.folder.names and not self.folder.options.from_scratch:
             try:
                 self._load_state(model, self.head_start if for_training else HeadStart())

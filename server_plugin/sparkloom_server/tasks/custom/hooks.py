@@ -18,6 +18,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.tallies import Tally
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
+from sparkloom_server.models.precision import Loading
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.custom.user_code import describe
@@ -64,8 +65,14 @@ class HookedTask:
         return getattr(self.unhooked, name)
 
     def with_max_length(self, tokens: int) -> HookedTask:
+        return self._around(self.unhooked.with_max_length(tokens))
+
+    def with_loading(self, loading: Loading) -> HookedTask:
+        return self._around(self.unhooked.with_loading(loading))
+
+    def _around(self, task: TrainableTask[Any]) -> HookedTask:
         other = object.__new__(HookedTask)
-        vars(other).update(vars(self), unhooked=self.unhooked.with_max_length(tokens))
+        vars(other).update(vars(self), unhooked=task)
         return other
 
     def make_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer | None:

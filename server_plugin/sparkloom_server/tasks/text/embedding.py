@@ -158,7 +158,7 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
             raise PlanError(
                 "A model with a StaticEmbedding module can predict and be evaluated, but not train."
             )
-        return StaticModule(self.open_model()).to(self.folder.dtype)
+        return StaticModule(self.open_model()).to(self.folder.loading.dtype)
 
     def save_model(self, model: torch.nn.Module, target: Path) -> None:
         # A static embedding's weights never change, and are saved with its other modules.

@@ -74,9 +74,9 @@ def test_the_prompt_holds_in_predictions_the_loss_and_the_saved_model(
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), ids[:, 4:]).item()
     assert by_hand.evaluate(ours, model, ROWS)["loss"] == pytest.approx(loss, rel=1e-4)
 
-    AdaptedModel(by_hand.for_training(options, folder, ROWS), 0, torch.device("cpu")).save(
-        tmp_path / "new", ""
-    )
+    AdaptedModel(
+        by_hand.for_training(options, folder, ROWS), 0, torch.device("cpu"), torch.float32, paged=False
+    ).save(tmp_path / "new", "")
     assert by_transformers(tmp_path / "new") == expected
     assert (
         texts(by_hand.predict(*by_hand.as_pretrained(sl.SpeechRecognition(), tmp_path / "new"), ROWS))
