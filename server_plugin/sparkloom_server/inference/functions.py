@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from sparkloom_protos.errors import to_wire
+from sparkloom_protos.errors import PlanError, to_wire
 from sparkloom_server.executor.device import gpu_failure
 from sparkloom_server.executor.failures import errors_on_the_wire, explain
 from sparkloom_server.inference.model_process.client import Perform, Performer
@@ -45,6 +45,35 @@ class ModelColumn:
                         perform, list(arguments) if isinstance(arguments, tuple) else [arguments]
                     )
                 yield output
+
+
+def could_take_pair(roles: Collection[str], columns: Collection[str]) -> bool:
+    """Whether a predictor would read a second text, although its task names none."""
+    return "text_pair" in roles and "text_pair" not in columns
+
+
+def check_no_pair(count: int) -> None:
+    if count > 1:
+        raise PlanError(
+            f"The model takes 1 input(s) a row (text), but got {count}. Join the texts with concat_ws, or "
+            "use a model whose task names a text_pair."
+        )
+
+
+@dataclass(frozen=True)
+class WithoutPairs:
+    """Spark does not know how many arguments a Python function takes, so only its first batch can tell."""
+
+    function: Callable[[Iterator[Any]], Iterator[pa.Array]]
+
+    def __call__(self, batches: Iterator[Any]) -> Iterator[pa.Array]:
+        return self.function(map(_checked, batches))
+
+
+def _checked(arguments: Any) -> Any:
+    with errors_on_the_wire():
+        check_no_pair(len(arguments) if isinstance(arguments, tuple) else 1)
+    return arguments
 
 
 @dataclass(frozen=True)

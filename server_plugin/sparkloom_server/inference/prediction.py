@@ -17,7 +17,6 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.failures import NotFinite
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
-from sparkloom_server.inference.details import with_details
 from sparkloom_server.inference.finite import is_finite, load_checked
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.recent_answers import RecentAnswers
@@ -31,6 +30,7 @@ _NULL_INPUT, _NO_ANSWER = "An input is null.", "The model gives no answer for th
 # For each row: its prediction, why it has none, and whether it was cut.
 _Answers = tuple[pa.Array, ...]
 _ANSWER_NAMES = ["value", "error", "truncated"]
+_DETAILS = pa.struct({"error": pa.string(), "truncated": pa.bool_(), "model": pa.string()})
 
 
 def predictor_for(task: InferenceTask[Any], method: str, options: InferenceOptions) -> Predictor:
@@ -89,11 +89,22 @@ class Predict:
         return self._shaped(*_refused(predictor, "")).type
 
     def _shaped(self, values: pa.Array, errors: pa.Array, cut: pa.Array) -> pa.Array:
-        output = with_details(values, errors, cut, self.title) if self.options.details else values
+        output = _with_details(values, errors, cut, self.title) if self.options.details else values
         if not self.reported:
             return output
         faults = pc.if_else(pc.equal(errors, _NULL_INPUT), None, errors)
         return pa.StructArray.from_arrays([output, faults, cut], _ANSWER_NAMES)
+
+
+def _with_details(values: pa.Array, errors: pa.Array, cut: pa.Array, model: str) -> pa.Array:
+    """Adds why a row failed, whether it was cut, and which model answered it."""
+    kind = values.type
+    if pa.types.is_struct(kind) and all(field.name.lower() not in _DETAILS.names for field in kind):
+        own, fields = values.flatten(), list(kind)
+    else:
+        own, fields = [values], [pa.field("value", kind)]
+    details = [errors, cut, pa.repeat(model, len(values))]
+    return pa.StructArray.from_arrays([*own, *details], fields=[*fields, *_DETAILS])
 
 
 def predict_rows(

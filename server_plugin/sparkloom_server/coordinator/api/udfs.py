@@ -17,8 +17,13 @@ from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.aliases import Signature
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.arguments import WithoutPairs, check_no_pair, could_take_pair
-from sparkloom_server.inference.functions import ModelColumn, Refusal
+from sparkloom_server.inference.functions import (
+    ModelColumn,
+    Refusal,
+    WithoutPairs,
+    check_no_pair,
+    could_take_pair,
+)
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for

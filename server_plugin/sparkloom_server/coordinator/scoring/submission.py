@@ -30,7 +30,7 @@ from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.arguments import check_no_pair, could_take_pair
+from sparkloom_server.inference.functions import check_no_pair, could_take_pair
 from sparkloom_server.inference.prediction import check_argument_count, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 from sparkloom_server.store.uris import normalise_uri

@@ -1,8 +1,8 @@
-"""Running a causal model with an attention function of our own."""
+"""Running a model with attention of our own, and telling which models allow that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +19,12 @@ _OWN_MASKS = ("cpmant", "flaubert", "xlm", "xlnet")
 _NAME = "sparkloom"
 # Not every model hands its keyword arguments down to its attention.
 _attention = ContextVar[Callable[..., torch.Tensor]]("attention")
+
+
+def is_stock(model: Any, model_types: Container[str]) -> bool:
+    """Whether it is transformers' own, whose code we know, unlike a user's class or remote code."""
+    # A subclass keeps its parent's model type, whatever it computes.
+    return type(model).__module__.startswith("transformers.") and model.config.model_type in model_types
 
 
 def looks_ahead(model: Any) -> bool:

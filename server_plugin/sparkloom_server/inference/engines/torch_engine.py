@@ -13,7 +13,7 @@ import torch
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.first_token import classifier_logits
 from sparkloom_server.inference.engines.generation import scheduling
-from sparkloom_server.inference.engines.generation.finite import generate_finite
+from sparkloom_server.inference.engines.generation.for_generate import generate_finite
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.padding import (
     TOKEN_INPUTS,

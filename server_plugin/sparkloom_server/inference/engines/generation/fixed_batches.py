@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from sparkloom_server.inference.engines.generation.finite import generate_finite
 from sparkloom_server.inference.engines.generation.for_generate import (
     NoPromptNGrams,
     can_draw_beams,
     drawing_beams,
+    generate_finite,
 )
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
 from sparkloom_server.inference.engines.generation.uploads import upload

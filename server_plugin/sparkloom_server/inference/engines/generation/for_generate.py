@@ -1,4 +1,4 @@
-"""What takes the place of those parts of transformers' `generate` that would work one row at a time."""
+"""Additions to transformers' `generate`, where it would miss a NaN or work one row at a time."""
 
 from __future__ import annotations
 
@@ -8,10 +8,37 @@ from typing import Any
 
 import torch
 
+from sparkloom_server.executor.failures import NotFinite
 from sparkloom_server.inference.engines.generation.sampling import gumbel
+from sparkloom_server.models.batching import device_of
 
 # The step of transformers' beam search that picks among all the continuations of a prompt's beams.
 _PICKS_BEAMS = "_get_top_k_continuations"
+
+
+def generate_finite(model: Any, **arguments: Any) -> Any:
+    """`model.generate`, which would take NaN for the likeliest token. One look at the device tells."""
+    watch = _Watch(device_of(model))
+    arguments["logits_processor"] = [watch, *(arguments.get("logits_processor") or ())]
+    arguments["stopping_criteria"] = [watch.stops, *(arguments.get("stopping_criteria") or ())]
+    written = model.generate(**arguments)
+    if watch.failed:
+        raise NotFinite
+    return written
+
+
+class _Watch:
+    def __init__(self, device: torch.device) -> None:
+        self.failed = torch.tensor(False, device=device)
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        # Minus infinity is a ban.
+        self.failed = self.failed | ~(scores.amax() < torch.inf)
+        # On a GPU, sampling from NaN would break the process.
+        return scores.masked_fill(self.failed, 0)
+
+    def stops(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return self.failed.expand(len(ids))
 
 
 def can_draw_beams(model: Any) -> bool:
