@@ -55,6 +55,7 @@ class Relations extends RelationPlugin {
       .open(message, "StockRelation")
       .orElse(Envelope.open(message, "LabelledRelation").map(takeLabel(_, planner)))
       .orElse(Envelope.forward(message, "Query", planner))
+      .orElse(Envelope.forward(message, "Operator", planner))
     Optional.ofNullable(stock.map(bytes => planner.transformRelation(proto.Relation.parseFrom(Envelope.deep(bytes)))).orNull)
   }
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pyspark.errors import PySparkException
-from pyspark.sql.connect import functions
 
-from sparkloom.transport.spark import DataFrame, optimized_plan
+from sparkloom.transport.spark import DataFrame, operator_frame, optimized_plan
 
 # Spreading reads the input twice, so it must be a plain scan.
 _PLAIN = {
@@ -26,15 +25,6 @@ _UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 _NODE = re.compile(rf"[ +-]*([A-Za-z]+)(.*)Statistics\(sizeInBytes=([\d.E+]+) ({'|'.join(_UNITS)})")
 # Spark splits more than this by itself.
 _MOST_BYTES = 256 << 20
-_PLACE = "_sparkloom_place"
-# A shuffle loses what these functions give. So each row takes it along, and hands it back to Spark.
-_FILE = {
-    f"_sparkloom_{name}": name
-    for name in ("input_file_name", "input_file_block_start", "input_file_block_length")
-}
-_RESTORE_FILE = (
-    "{1} < 0 OR java_method('org.apache.spark.rdd.InputFileBlockHolder', 'set', {0}, {1}, {2}) IS NOT NULL"
-).format(*_FILE)
 # Set by the plugin. Without it, a row would get the file of a later row in its task, as a model reads ahead.
 _KEEPS_FILES = "sparkloom.keepsInputFiles"
 
@@ -73,16 +63,9 @@ def _keeps_files(frame: DataFrame) -> bool:
 
 
 def spread(frame: DataFrame, partitions: int) -> DataFrame:
-    """In ranges, so that the rows keep their order and `show` scores only the first."""
-    added = {_PLACE: "monotonically_increasing_id", **_FILE}
-    numbered = frame.select("*", *(functions.expr(f"{call}()").alias(name) for name, call in added.items()))
-    dealt = numbered.repartitionByRange(partitions, _PLACE).sortWithinPartitions(_PLACE)
-    # Always true. Spark moves no filter past it, or else one on a prediction would run before the shuffle.
-    restored = dealt.where(functions.expr(f"monotonically_increasing_id() >= 0 AND ({_RESTORE_FILE})")).drop(
-        *added
-    )
+    dealt = operator_frame("spread_rows", {"partitions": partitions}, rows=frame)
     try:
-        _ = restored.schema
-    except PySparkException:  # The server forbids java_method.
+        _ = dealt.schema
+    except PySparkException:  # The server forbids java_method, or the plan holds too many local rows.
         return frame
-    return restored
+    return dealt

@@ -8,7 +8,7 @@ import importlib.metadata
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ from sparkloom.transport.pieces import pieces
 from sparkloom_protos.errors import PlanError, SetupError
 from sparkloom_protos.spark_errors import minor_version, release_series, translate
 from sparkloom_protos.v1.inference_pb2 import ModelCall
-from sparkloom_protos.v1.service_pb2 import Call, Peer
+from sparkloom_protos.v1.service_pb2 import Call, Operator, Peer
 
 # We stay in Arrow, so pyspark's doubts about pandas 3 do not apply.
 warnings.filterwarnings("ignore", message="PySpark does not yet fully support pandas")
@@ -148,6 +148,26 @@ class _Extension(LogicalPlan):
         return proto.Relation(extension=_packed(self._envelope))
 
 
+class _Operator(LogicalPlan):
+    """It holds its inputs, since pyspark frees a checkpoint with the last plan that reads it."""
+
+    def __init__(self, kind: str, options: Any, tables: Mapping[str, DataFrame]) -> None:
+        super().__init__(None)
+        self._envelope = Operator(client=PEER, **{kind: options})
+        self._inputs = [frame._plan for frame in tables.values()]
+        for name, frame in tables.items():
+            getattr(getattr(self._envelope, kind), name).relation = relation_bytes(frame)
+
+    def plan(self, session: Any) -> proto.Relation:
+        relation = self._create_proto_relation()
+        relation.extension.Pack(self._envelope)
+        return relation
+
+    @property
+    def observations(self) -> dict[str, Any]:
+        return {name: each for plan in self._inputs for name, each in plan.observations.items()}
+
+
 class _RunOnce(LogicalPlan):
     """A session keeps its latest plans that have an id, with all their local rows, however large they are."""
 
@@ -199,6 +219,11 @@ def _needs_no_conversion(kind: pa.DataType) -> bool:
 
 def query_frame(session: SparkSession, envelope: Message) -> DataFrame:
     return DataFrame(_Extension(envelope), session)
+
+
+def operator_frame(kind: str, options: Any, **tables: DataFrame) -> DataFrame:
+    """The lazy result of an operator, whose plan the server builds."""
+    return DataFrame(_Operator(kind, options, tables), next(iter(tables.values())).sparkSession)
 
 
 def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:

@@ -116,6 +116,22 @@ class Call(_message.Message):
     call: _inference_pb2.ModelCall
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
+class Operator(_message.Message):
+    __slots__ = ("client", "spread_rows")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    client: Peer
+    spread_rows: SpreadRows
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., spread_rows: _Optional[_Union[SpreadRows, _Mapping]] = ...) -> None: ...
+
+class SpreadRows(_message.Message):
+    __slots__ = ("rows", "partitions")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONS_FIELD_NUMBER: _ClassVar[int]
+    rows: _training_pb2.Table
+    partitions: int
+    def __init__(self, rows: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
+
 class Reply(_message.Message):
     __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions")
     SERVER_FIELD_NUMBER: _ClassVar[int]

@@ -9,6 +9,7 @@ from sparkloom_server.coordinator.api.functions import FunctionHandlers
 from sparkloom_server.coordinator.api.inference import InferenceHandlers
 from sparkloom_server.coordinator.api.jobs import JobHandlers
 from sparkloom_server.coordinator.api.models import ModelHandlers
+from sparkloom_server.coordinator.api.operators import OperatorHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
 from sparkloom_server.coordinator.api.session_functions import SessionFunctions
 from sparkloom_server.coordinator.api.udfs import Udfs
@@ -57,6 +58,7 @@ class Coordinator:
             JobHandlers(self.jobs, training, scoring),
             ModelHandlers(config, sources),
             InferenceHandlers(config, cluster, sessions, snapshots, udfs),
+            OperatorHandlers(sessions),
             AliasHandlers(udfs),
             FunctionHandlers(sessions, udfs),
             ServerHandlers(config, cluster, launcher),

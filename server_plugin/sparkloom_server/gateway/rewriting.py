@@ -18,7 +18,7 @@ from sparkloom_server.coordinator.spark.wire import last, merged, opened
 _MARK = "/sparkloom.v1."
 _ENVELOPES_IN = {
     "spark.connect.Command": ("Command",),
-    "spark.connect.Relation": ("Query", "StockRelation", "LabelledRelation"),
+    "spark.connect.Relation": ("Query", "Operator", "StockRelation", "LabelledRelation"),
     "spark.connect.Expression": ("Call",),
 }
 # Spark's own default limit.

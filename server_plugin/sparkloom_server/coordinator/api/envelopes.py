@@ -14,7 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 import sparkloom_protos
 from sparkloom_protos import rules
 from sparkloom_protos.errors import PlanError, SetupError, UnreachableError
-from sparkloom_protos.v1.service_pb2 import Call, Command, Query, Reply
+from sparkloom_protos.v1.service_pb2 import Call, Command, Operator, Query, Reply
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.ops import logs, metrics
@@ -25,7 +25,7 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.store.progress import Progress, reporting_to
 
-_ENVELOPES: dict[str, Any] = {"Command": Command, "Query": Query, "Call": Call}
+_ENVELOPES: dict[str, Any] = {"Command": Command, "Query": Query, "Call": Call, "Operator": Operator}
 _OUTCOMES_KEPT = 4096
 # A read that a session repeats, as when it follows a log, is audited this often.
 _AUDIT_READ_SECONDS = 600

@@ -22,10 +22,10 @@ from sparkloom_server.coordinator.spark.plan_limits import MOST_BYTES_OPENED, TO
 SERVICE = proto.ExecutePlanRequest.DESCRIPTOR.file.services_by_name["SparkConnectService"]
 PACKAGE = "spark.connect."
 
-_ENVELOPES: dict[str, Any] = {
-    "Command": service_pb2.Command.DESCRIPTOR,
-    "Relation": service_pb2.Query.DESCRIPTOR,
-    "Expression": service_pb2.Call.DESCRIPTOR,
+_ENVELOPES: dict[str, list[Any]] = {
+    "Command": [service_pb2.Command.DESCRIPTOR],
+    "Relation": [service_pb2.Query.DESCRIPTOR, service_pb2.Operator.DESCRIPTOR],
+    "Expression": [service_pb2.Call.DESCRIPTOR],
 }
 # The fields of our own messages that hold Spark's as bytes.
 _STOCK_PLANS = {
@@ -96,10 +96,11 @@ class RequestCheck:
             field, kind = _STOCK_PLANS[name]
             return [Node(kind, each) for each in node.present.get(field, ())]
         if name in _ENVELOPES and "extension" in node.present:
-            packed, ours = node.extension, _ENVELOPES[name]
-            if packed.type_url != f"type.googleapis.com/{ours.full_name}":
-                raise self._confinement.refusal(f"The extension {packed.type_url}")
-            return [Node(ours, packed.value)]
+            packed = node.extension
+            for ours in _ENVELOPES[name]:
+                if packed.type_url == f"type.googleapis.com/{ours.full_name}":
+                    return [Node(ours, packed.value)]
+            raise self._confinement.refusal(f"The extension {packed.type_url}")
         if name == "Plan.CompressedOperation":
             is_command = node.op_type == proto.Plan.CompressedOperation.OP_TYPE_COMMAND
             try:

@@ -20,6 +20,7 @@ from pyspark.util import PythonEvalType
 
 from sparkloom_protos import PROTOCOL_VERSION
 from sparkloom_protos.columns import quoted
+from sparkloom_protos.rules import walk
 from sparkloom_protos.v1.inference_pb2 import ModelCall
 from sparkloom_protos.v1.service_pb2 import Call
 from sparkloom_server import spark_versions
@@ -84,6 +85,16 @@ def map_in_arrow(
 
 def relation_of(frame: DataFrame) -> proto.Relation:
     return frame._plan.plan(frame.sparkSession.client)
+
+
+def for_the_caller(frame: DataFrame) -> bytes:
+    """As part of a client's plan. A column finds its DataFrame by a number, so ours become negative."""
+    relation = relation_of(frame)
+    for part in walk(relation):
+        for field, value in part.ListFields():
+            if field.name == "plan_id":
+                setattr(part, field.name, ~value)
+    return relation.SerializeToString()
 
 
 def collect(frame: DataFrame) -> list[dict[str, Any]]:

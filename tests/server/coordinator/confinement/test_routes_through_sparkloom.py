@@ -10,7 +10,7 @@ from pyspark.sql.connect import functions as F
 from pyspark.sql.connect import proto
 
 import sparkloom as sl
-from sparkloom.transport.spark import PEER
+from sparkloom.transport.spark import PEER, operator_frame
 from sparkloom_protos.v1.service_pb2 import Call, Query
 from tests.server.coordinator.confinement.routes import plan_of, routes
 from tests.topics import tiny_classifier, tiny_encoder, topic_rows
@@ -67,6 +67,7 @@ TAKERS = {
     "evaluate": lambda s, frame: s.model.evaluate(frame),
     "score": score,
     "transform": lambda s, frame: s.model.transform(frame),
+    "an operator": lambda s, frame: operator_frame("spread_rows", {"partitions": 2}, rows=frame),
 }
 PLANS = {
     f"{taker} on {name}": lambda s, take=take, make=make: take(s, unseen(make(s)))

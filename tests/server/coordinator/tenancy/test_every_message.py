@@ -12,7 +12,7 @@ from pyspark.sql.connect.proto import base_pb2
 
 import sparkloom as sl
 from sparkloom.transport import spark
-from sparkloom_protos.v1.service_pb2 import Call, Command, Query, Reply
+from sparkloom_protos.v1.service_pb2 import Call, Command, Operator, Query, Reply
 from sparkloom_server.store.layout import owner_folder
 from tests.server.coordinator.tenancy.office import train, upload
 from tests.servers import contents_of, until
@@ -41,6 +41,7 @@ REST = {
     "Command.register_model": {"name": "in_session"},
     "Query.log": {},
     "Query.spread": {},
+    "Operator.spread_rows": {},
     **{f"Query.{kind}": {} for kind in ("functions", "usage")},
     "Command.drop_function": {},
     **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},
@@ -71,7 +72,7 @@ READERS_MAY = {
 NOT_A_TENANTS = {"HubModel.id", "TrainingOptions.metric_for_best_model"}
 KINDS = {
     f"{envelope.DESCRIPTOR.name}.{field.name}": (envelope, field)
-    for envelope in (Command, Query, Call)
+    for envelope in (Command, Query, Call, Operator)
     for field in envelope.DESCRIPTOR.fields
     if field.message_type and field.name != "client"
 }
@@ -136,6 +137,7 @@ def execute_request(message, user):
     target = {
         Command: lambda: request.plan.command,
         Query: lambda: request.plan.root,
+        Operator: lambda: request.plan.root,
         Call: lambda: request.plan.root.project.expressions.add(),
     }[type(message)]()
     target.extension.Pack(message)
