@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from sparkloom_server.models.arithmetic import fast_kernels
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.models.tf32 import Tf32
 from sparkloom_server.store.store import Store
 from sparkloom_server.training.adaptation import seed_torch
 from sparkloom_server.training.data.sampler import BatchSampler
-from sparkloom_server.training.dropout import fast_dropout
+from sparkloom_server.training.dropout import FastDropout, has_dropout
 from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.micro_batches import by_length, micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
@@ -53,15 +54,16 @@ class Replica:
         self._optimizer = self._users_optimizer or make_optimizer(run.settings.optimizer, state.parameters)
         bf16 = run.settings.bf16 or model.precision.mixed
         self._type = torch.bfloat16 if bf16 else torch.float32
-        uses_tf32 = model.device.type == "cuda" and run.settings.precision == "auto" and not bf16
+        uses_tf32 = model.device.type == "cuda" and run.settings.precision == Precision.AUTO and not bf16
         self._tensor_cores = Tf32(model.module).allowed if uses_tf32 else nullcontext
         self._pass_tokens = run.settings.micro_batch_tokens if rows_are_independent(model) else 0
         # A job of the first release names no precision. It goes on with the dropout masks that it would have
         # had, which take torch's own kernel and whole batches.
         may_redraw = bool(run.settings.precision)
-        self._dropout = fast_dropout if may_redraw else nullcontext
+        on_cpu = model.device.type == "cpu"
+        self._dropout = FastDropout if may_redraw and on_cpu and has_dropout(model.module) else nullcontext
         # A GPU gains more from a full batch, and a user's hook may count on getting one.
-        plain = may_redraw and model.device.type == "cpu" and not hasattr(model.task, "unhooked")
+        plain = may_redraw and on_cpu and not hasattr(model.task, "unhooked")
         self._avoids_padding = plain and state.shards == 1 and rows_are_independent(model)
         own = (ShardGradients if state.shards > 1 else Gradients)(model, bf16)
         own.for_users_optimizer = self._users_optimizer is not None
@@ -82,13 +84,12 @@ class Replica:
         work, began = Work(), time.perf_counter()
         self.gradients.waited_seconds = 0.0
         self.model.module.train()
-        with self._dropout():
-            for step in range(start, end):
-                if not self._step(step, work):
-                    work.diverged_at = step + 1
-                    work.diverged_untrained = not any(map(self._run.schedule.lr_factor, range(step)))
-                    break
-                report(step + 1, self._shown_loss)
+        for step in range(start, end):
+            if not self._step(step, work):
+                work.diverged_at = step + 1
+                work.diverged_untrained = not any(map(self._run.schedule.lr_factor, range(step)))
+                break
+            report(step + 1, self._shown_loss)
         self._optimizer.zero_grad()
         self.model.state.collect_moved()
         work.compute_seconds = time.perf_counter() - began - self.gradients.waited_seconds
@@ -138,7 +139,7 @@ class Replica:
         if tokens := self._pass_tokens:
             shards = self.model.state.shards
             batches = [part for batch in batches for part in micro_batches(batch, tokens, shards)]
-        with fast_kernels(self.model.device, self._type), self._tensor_cores():
+        with fast_kernels(self.model.device, self._type), self._tensor_cores(), self._dropout():
             loss, has_gradient = self.gradients.backward(batches, weight)
         if not has_gradient:
             return True
