@@ -28,9 +28,13 @@ class TokenRecord:
     sha256: str
     created_at: float
     revoked_at: float | None = None
-    # Empty in records of earlier releases, whose person is the tenant.
+    # Empty if none was named.
     person: str = ""
     role: str = WRITER
+
+    @property
+    def holder(self) -> str:
+        return self.person or self.tenant
 
 
 def is_tenant_name(name: str) -> bool:
@@ -53,9 +57,7 @@ class Tokens:
             raise PlanError(f"A role is {READER} or {WRITER}, not {role!r}.")
         token_id = secrets.token_hex(6)
         token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        record = TokenRecord(
-            token_id, tenant, _digest(token, role), time.time(), None, person or tenant, role
-        )
+        record = TokenRecord(token_id, tenant, _digest(token, role), time.time(), None, person or "", role)
         self._save(record)
         return token, record
 
@@ -99,8 +101,7 @@ class Tokens:
         return record
 
     def _read(self, token_id: str) -> TokenRecord | None:
-        record = self._store.read_json(f"{_FOLDER}/{token_id}.json", TokenRecord)
-        return record and replace(record, person=record.person or record.tenant)
+        return self._store.read_json(f"{_FOLDER}/{token_id}.json", TokenRecord)
 
     def _save(self, record: TokenRecord) -> None:
         self._store.write_json(f"{_FOLDER}/{record.id}.json", record, durable=True)

@@ -76,7 +76,7 @@ def test_a_corrupt_checkpoint_gives_way_to_the_one_before(victim, loom, gate, un
     outcome.assert_same(undisturbed)
     assert "The checkpoint of step 12 is corrupt. Continuing from step 6." in outcome.notes
 
-    files = record_of(victim, "models", job.id)["blueprint"]["files"]
+    files = record_of(victim, "models", job.id)["model_spec"]["files"]
     flip_a_bit(victim.store / files["model.safetensors"]["path"])
     with pytest.raises(sl.SparkloomError, match="checksum"):
         weights_of(job.wait(progress=False))

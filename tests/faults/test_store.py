@@ -144,8 +144,8 @@ def test_a_corrupt_record_is_named(store):
 
 
 def test_a_newer_format_is_refused(store):
-    store.write_json("format.json", replace(layout.open_format(store), format_version=2))
-    with pytest.raises(sl.SetupError, match="has format 2"):
+    store.write_json("format.json", replace(layout.open_format(store), format_version=3))
+    with pytest.raises(sl.SetupError, match="has format 3"):
         layout.open_format(store)
 
 

@@ -18,13 +18,13 @@ from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.envelopes import Api
 from sparkloom_server.coordinator.confinement.data_types import open_no_foreign_classes
 from sparkloom_server.coordinator.failures import unexpected
+from sparkloom_server.coordinator.migration.opening import open_store
 from sparkloom_server.coordinator.ops import logs, metrics
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Authenticator, Caller
 from sparkloom_server.coordinator.wiring import Coordinator
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.lease import RENEW_SECONDS, Lease, LeasedStore
 from sparkloom_server.store.store import Store
 
@@ -145,7 +145,7 @@ class Service:
             self._lease = lease
             threading.Thread(target=self._keep_lease, daemon=True).start()
         store = LeasedStore(config.store, self._lease)
-        environment = Environment(store, open_format(store).store_id, stall_seconds=config.stall_seconds)
+        environment = Environment(store, open_store(store).store_id, stall_seconds=config.stall_seconds)
         self._cluster.listening.wait()
         sessions = Sessions(self._cluster, self._ledger or store)
         sessions.release_orphans()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import warnings
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.store import codec
+from sparkloom_server.store.old_specs import current_spec
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.model_spec import SPEC_FILE, ModelSpec
@@ -31,7 +33,8 @@ from sparkloom_server.tasks.opening import with_user_code
 
 class _Model:
     def __init__(self, folder: Path) -> None:
-        spec: ModelSpec = codec.decode((folder / SPEC_FILE).read_bytes(), ModelSpec)
+        stored = current_spec(json.loads((folder / SPEC_FILE).read_bytes()))
+        spec: ModelSpec = codec.decode(codec.encode(stored), ModelSpec)
 
         @cache
         def load(precision: Precision) -> tuple[InferenceTask[Any], Engine]:

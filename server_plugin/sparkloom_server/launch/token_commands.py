@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _create(arguments: argparse.Namespace) -> int:
     store = _store(arguments)
     token, record = Tokens(store).create(arguments.tenant, arguments.user, arguments.role)
-    holder = f"{record.person}, a {record.role} of {record.tenant},"
+    holder = f"{record.holder}, a {record.role} of {record.tenant},"
     print(f"Made token {record.id} for {holder} in {store.uri}. It is not shown again.", file=sys.stderr)
     print(token)
     return 0
@@ -46,17 +46,17 @@ def _create(arguments: argparse.Namespace) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     records = Tokens(_store(arguments)).every()
-    width = 2 + max([len("USER"), *(len(record.person) for record in records)])
+    width = 2 + max([len("USER"), *(len(record.holder) for record in records)])
     print(f"{'ID':14}{'CREATED':22}{'REVOKED':22}{'ROLE':8}{'USER':{width}}TENANT")
     for record in records:
         dates = f"{_date(record.created_at):22}{_date(record.revoked_at):22}"
-        print(f"{record.id:14}{dates}{record.role:8}{record.person:{width}}{record.tenant}")
+        print(f"{record.id:14}{dates}{record.role:8}{record.holder:{width}}{record.tenant}")
     return 0
 
 
 def _revoke(arguments: argparse.Namespace) -> int:
     record = Tokens(_store(arguments)).revoke(arguments.id)
-    print(f"Revoked token {record.id} of {record.person} in {record.tenant}. Their jobs keep running.")
+    print(f"Revoked token {record.id} of {record.holder} in {record.tenant}. Their jobs keep running.")
     return 0
 
 

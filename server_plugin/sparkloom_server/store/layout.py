@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import re
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from sparkloom_protos.errors import SetupError, StoreError
 from sparkloom_server.store.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OWNERS, MODELS = "owners", "models"
-_FORMAT_FILE = "format.json"
+FORMAT_FILE = "format.json"
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,16 @@ class Format:
     format_version: int
     # Tells this store from another that has the same URI on a different host.
     store_id: str
+    # The records that a migration has yet to do, or could not.
+    unmigrated: list[str] = field(default_factory=list)
 
 
 def open_format(store: Store) -> Format:
     """Makes the store if it is new."""
-    found: Format | None = store.read_json(_FORMAT_FILE, Format)
+    found: Format | None = store.read_json(FORMAT_FILE, Format)
     if found is None:
         found = Format(FORMAT_VERSION, uuid.uuid4().hex)
-        store.write_json(_FORMAT_FILE, found, durable=True)
+        store.write_json(FORMAT_FILE, found, durable=True)
     if found.format_version > FORMAT_VERSION:
         raise SetupError(
             f"The store {store.shown} has format {found.format_version}, and this release reads up to "
@@ -41,7 +43,7 @@ def open_format(store: Store) -> Format:
 def require_visible(uri: str, store_id: str) -> None:
     """Run by each executor before its first use of the store."""
     try:
-        found: Format | None = Store(uri).read_json(_FORMAT_FILE, Format)
+        found: Format | None = Store(uri).read_json(FORMAT_FILE, Format)
     except StoreError as error:
         raise StoreError(
             "An executor cannot read the store. Give executors its credentials with "

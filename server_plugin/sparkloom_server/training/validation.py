@@ -31,7 +31,7 @@ def tally_share(store: Store, run: Run, model: TrainingModel, part: int, parts: 
 
 
 def validation_share(store: Store, run: Run, part: int, parts: int) -> Iterator[pa.Table]:
-    if run.unencoded and run.unencoded.held_out:
+    if run.unencoded and run.unencoded.marks:
         examples = AheadReader(store, run.examples, run.unencoded, run.model_spec, slice(0, None, 1))
         yield from examples.validation_blocks(part, parts)
     elif run.validation:

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_server.coordinator.labels.data_labels import data_labels
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.custom.unpickling import UserFunction
@@ -48,6 +49,9 @@ def settled(task, rows):
         column = (column.flatten() if hasattr(column, "offsets") else column).drop_null()
         counts = dict(sorted(Counter(column.to_pylist()).items()))
         task.labels = Labels(list(counts), str(column.type), list(counts.values()))
+        if task.tags_tokens:
+            names = list(task.spec.label_names)
+            task.labels = data_labels(counts, str(column.type), [], names, None, per_token=True).labels
     return task
 
 

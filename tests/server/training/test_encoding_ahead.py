@@ -20,7 +20,7 @@ from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.training.data import encoding
 from sparkloom_server.training.data.encoding import RowsToEncode, block_starts, encode_blocks
-from sparkloom_server.training.data.encoding_ahead import FIRST_BLOCKS, Unencoded
+from sparkloom_server.training.data.encoding_ahead import FIRST_BLOCKS, Unencoded, training_rows
 from sparkloom_server.training.data.sampler import BatchSampler
 from sparkloom_server.training.run import Run
 from tests.server.tasks.text.text_models import causal, sentences
@@ -42,13 +42,14 @@ def runs(tmp_path, monkeypatch):
         marks = store.put("examples", np.packbits(held).tobytes()) if marked else None
 
         def encoded(starts, receipts):
-            wanted = RowsToEncode(snapshot, starts, 0.1, receipts, marks)
+            wanted = RowsToEncode(snapshot, starts, receipts=receipts, marks=marks)
             return put_table(store, "examples", encode_blocks(spec, wanted, "examples", store).training)
 
         whole, starts = encoded(block_starts(snapshot), False), block_starts(snapshot)[:FIRST_BLOCKS]
-        first, rest = encoded(starts, True), Unencoded(snapshot, 0.1, "examples", marks=marks)
-        rest = replace(rest, examples_per_row=first.rows / rest.training_rows(store)[:FIRST_BLOCKS].sum())
-        first = replace(first, rows=int(rest.block_examples(store).sum()))
+        first, counted = encoded(starts, True), training_rows(store, snapshot, marks)
+        sizes = np.round(counted * first.rows / counted[:FIRST_BLOCKS].sum()).astype(np.int64)
+        rest = Unencoded(snapshot, "examples", marks, store.put("examples", sizes.tobytes()))
+        first = replace(first, rows=int(sizes.sum()))
         settings = resolve(TrainingOptions(batch_size=4, epochs=2), 2, whole.rows, gang=True).settings
         return store, [
             Run("job", "job", spec, settings, examples, None, interleaved, unencoded=unencoded)
@@ -89,7 +90,7 @@ def test_with_an_example_a_row_the_batches_are_the_same(runs, tmp_path, interlea
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_packed_job_of_an_earlier_release_still_has_each_example_once_an_epoch(runs, interleaved):
+def test_a_job_whose_examples_were_miscounted_still_has_each_example_once_an_epoch(runs, interleaved):
     task = Task(causal_lm={"text": "text", "max_length": 16, "packing": True})
     store, (whole, ahead) = runs(task, causal(), None, interleaved=interleaved)
     assert ahead.examples.rows != whole.examples.rows

@@ -50,7 +50,7 @@ class AliasHandlers:
             # One tenant's corrupt record must not hide the others' from an admin.
             records = namespace.aliases.every() if is_own else namespace.aliases.readable()
             for record in sorted(records, key=lambda record: record.title):
-                listed.append(info := describe_alias(record, namespace.owner))
+                listed.append(info := describe_alias(record))
                 if not is_own:
                     info.owner = namespace.owner
         return Reply(aliases={"aliases": listed})

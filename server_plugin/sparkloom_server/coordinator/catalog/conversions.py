@@ -106,9 +106,6 @@ class Conversions:
 
 
 def _keep(namespace: Namespace, record: ModelRecord, name: str, files: Files) -> None:
-    def changed(latest: ModelRecord) -> ModelRecord:
-        # What earlier releases made may lack settings, or be merged in too few bits, and is never served.
-        kept = {key: each for key, each in latest.exports.items() if key not in ("onnx", "mlflow")}
-        return msgspec.structs.replace(latest, merged=None, exports={**kept, name: files})
-
-    namespace.change_model(record.id, changed)
+    namespace.change_model(
+        record.id, lambda latest: msgspec.structs.replace(latest, exports={**latest.exports, name: files})
+    )

@@ -134,7 +134,6 @@ def _files_lack_settings(store: Store, record: ModelRecord) -> bool:
     if kind == "custom_task":
         return False
     if record.job_id:
-        # Earlier releases saved neither.
         limit = (folder.read_json("tokenizer_config.json") or {}).get("model_max_length")
         lacks_language = "language" in settings and not folder.generation_config.get("language")
         return lacks_language or settings.get("max_length", limit) != limit

@@ -74,8 +74,8 @@ class Snapshots:
             training, *validation = frame(plan.data, teaching), *map(frame, tables[1:])
             check([schema for _, schema in (training, *validation)])
             role = task.class_role()
-            split_roles = _split_roles(task, training[1])
-            copy = CopyPartition(self._environment, folder, role, task.packages, training[1], split_roles)
+            inputs = split_roles(task, training[1])
+            copy = CopyPartition(self._environment, folder, role, task.packages, training[1], inputs)
             copied = _copy(copy, "training", training[0], seed)
             classes = copied.classes
             names = class_names_of(training[1].field(role)) if role else []
@@ -150,7 +150,7 @@ def copy_every_row(environment: Environment, folder: str, frame: DataFrame, sche
     return put_table(environment.store, folder, blocks)
 
 
-def _split_roles(task: TrainableTask[Any], schema: pa.Schema) -> tuple[str, ...]:
+def split_roles(task: TrainableTask[Any], schema: pa.Schema) -> tuple[str, ...]:
     wanted = task.split_roles or task.input_columns()
     inputs = [role for role in wanted if role in schema.names and role not in NULLABLE_ROLES]
     return tuple(inputs or schema.names)

@@ -26,7 +26,7 @@ from sparkloom_server.store.tables import StoredTable, put_table, share
 from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.training.data.encoding import EncodedRange, RowsToEncode, block_starts
-from sparkloom_server.training.data.encoding_ahead import FEW_BLOCKS, FIRST_BLOCKS, Unencoded
+from sparkloom_server.training.data.encoding_ahead import FEW_BLOCKS, FIRST_BLOCKS, Unencoded, training_rows
 from sparkloom_server.training.data.preview import count_warnings
 from sparkloom_server.training.data.split import Split
 from sparkloom_server.training.precision import Widening
@@ -57,7 +57,7 @@ class _Encoding:
         """Gives the first blocks' tables the sizes that the whole ones will have."""
         first, self.unencoded = self.examples, rest
         self.examples = replace(first, rows=rows, size=first.size * rows // first.rows)
-        if rest.held_out:
+        if rest.marks:
             self.validation = replace(self.validation, rows=rest.snapshot.rows - rows)
 
 
@@ -105,7 +105,7 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
             slices,
             resolved.interleaved,
             unencoded,
-            seen_rows=split.seen_rows if split else None,
+            seen_rows=split.seen_rows,
         ),
         profile=profile,
         settings=settings,
@@ -118,13 +118,12 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
 
 
 def _encode(
-    cluster: Cluster, job: Job, stages: Stages, snapshot: Snapshot, split: Split | None, widening: Widening
+    cluster: Cluster, job: Job, stages: Stages, snapshot: Snapshot, split: Split, widening: Widening
 ) -> _Encoding:
     """A large snapshot's first blocks, if the examples of the rest can be counted unseen. Otherwise all."""
     record, store, folder = job.record, job.namespace.store, _examples_folder(job)
-    held_out, marks = record.options.validation_fraction, split.marks if split else None
-    validates = bool(snapshot.validation or held_out)
-    every_row = RowsToEncode(snapshot.training, block_starts(snapshot.training), held_out, marks=marks)
+    validates = bool(snapshot.validation or split.marks)
+    every_row = RowsToEncode(snapshot.training, block_starts(snapshot.training), marks=split.marks)
 
     def run(training: RowsToEncode) -> _Encoding:
         ranges = _share_rows(training, snapshot.validation, record.workers, cluster.slots)
@@ -135,10 +134,13 @@ def _encode(
         validation = put_table(store, folder, [block for each in encoded for block in each.validation])
         return _Encoding(shares[0], encoded, examples, validation)
 
-    rest = Unencoded(snapshot.training, held_out, folder, marks=marks)
-    if _may_encode_ahead(job, snapshot) and (rows := rest.training_rows(store)).all():
+    if (
+        _may_encode_ahead(job, snapshot)
+        and (rows := training_rows(store, snapshot.training, split.marks)).all()
+    ):
         start = run(replace(every_row, starts=every_row.starts[:FIRST_BLOCKS], receipts=True))
         if start.examples.rows == rows[:FIRST_BLOCKS].sum() and not start.lack(validates=validates):
+            rest = Unencoded(snapshot.training, folder, split.marks, store.put(folder, rows.tobytes()))
             start.extend(rest, int(rows.sum()))
             return start
     whole = run(every_row)
@@ -190,7 +192,7 @@ def _share_rows(
     """For each task, its range of each table."""
     wholes = [training]
     if validation:
-        wholes.append(RowsToEncode(validation, block_starts(validation), 1.0))
+        wholes.append(RowsToEncode(validation, block_starts(validation), validates=True))
     blocks = max(len(each.starts) for each in wholes)
     tasks = max(1, min(workers, slots), min(blocks, max(workers, slots)))
     return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from sparkloom_protos.errors import DataError
+from sparkloom_protos.errors import DataError, NotFoundError
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Snapshot
@@ -17,10 +17,9 @@ _MOST_OWN_ROWS = 1_000_000
 _SEEN_ROW_BYTES = 16
 
 
-def split_snapshot(job: Job, stages: Stages, snapshot: Snapshot, folder: str) -> Split | None:
-    """None for a snapshot of an earlier release, which is split by position."""
+def split_snapshot(job: Job, stages: Stages, snapshot: Snapshot, folder: str) -> Split:
     if snapshot.keys is None:
-        return None
+        raise NotFoundError("That job's data cannot be used again. Submit the data itself.")
     record, labels = job.record, job.record.model_spec.labels
     multi_hot = bool(labels and labels.multi_hot and snapshot.label_summary.ones)
     wanted = RowsToSplit(
@@ -52,15 +51,15 @@ def _split_on_executor(wanted: RowsToSplit, folder: str, channel: Channel) -> Sp
     return split_rows(wanted, folder, channel.store)
 
 
-def split_notes(split: Split | None, snapshot: Snapshot, fraction: float) -> tuple[list[str], list[str]]:
+def split_notes(split: Split, snapshot: Snapshot, fraction: float) -> tuple[list[str], list[str]]:
     """Notes, and warnings."""
-    if split and split.overlap and snapshot.validation:
+    if split.overlap and snapshot.validation:
         return [], [
             f"{split.overlap:,} of the {snapshot.validation.rows:,} validation rows have the same input as a "
             "row that this model or its base is trained on, so the validation metrics may be too good. "
             "Remove them from the validation table."
         ]
-    if not (split and fraction):
+    if not fraction:
         return [], []
     rows = snapshot.training.rows
     text = f"Held out {split.held_rows:,} of {rows:,} rows for validation."

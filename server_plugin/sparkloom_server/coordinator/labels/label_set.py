@@ -66,10 +66,8 @@ def _head_labels(task: TrainableTask[Any], stored: Labels | None) -> Labels | No
     if not has_head or task.folder.options.from_scratch:
         return None
     labels = Labels.from_config(config)
-    # Only the record knows their type. In earlier releases, only a tagger's config knew their names.
-    if stored and len(stored) == len(labels) and (stored.class_names or stored.names == labels.names):
-        return stored
-    return labels
+    # Only the record knows their type.
+    return stored if stored and len(stored) == len(labels) else labels
 
 
 def _numbered(head: Labels | None, data: Labels) -> Labels | None:

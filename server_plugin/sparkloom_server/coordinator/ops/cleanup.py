@@ -78,7 +78,7 @@ def _expire_models(namespace: Namespace, cutoff: float) -> None:
             if record.deleted_at and record.deleted_at < cutoff and record.model_spec.files:
                 namespace.models.save(
                     msgspec.structs.replace(
-                        record, model_spec=replace(record.model_spec, files={}), merged=None, exports={}
+                        record, model_spec=replace(record.model_spec, files={}), exports={}
                     )
                 )
 

@@ -140,9 +140,10 @@ class Aliases:
         return changed
 
 
-def describe_alias(record: AliasRecord, owner: str) -> AliasInfo:
+def describe_alias(record: AliasRecord) -> AliasInfo:
     info = AliasInfo(name=record.name, alias=record.alias, version=record.history[-1].version)
     for each in record.history:
-        tenant, person = each.tenant or owner, each.person or owner
-        info.history.add(action=each.action, version=each.version, at=each.at, tenant=tenant, person=person)
+        info.history.add(
+            action=each.action, version=each.version, at=each.at, tenant=each.tenant, person=each.person
+        )
     return info

@@ -66,7 +66,7 @@ class Authenticator:
         record = self._tokens.find(token)
         if record is None:
             raise NotAllowedError("The token is unknown or revoked. Ask the server's operator for a new one.")
-        return Caller(record.tenant, "", record.person, record.role)
+        return Caller(record.tenant, "", record.holder, record.role)
 
     def _named_by_proxy(self, headers: Mapping[str, str]) -> Caller:
         tenant, proof = headers["x-sparkloom-tenant"], headers["x-sparkloom-proxy-secret"]

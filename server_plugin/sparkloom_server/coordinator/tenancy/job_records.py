@@ -79,7 +79,7 @@ class Scoring:
     moving: list[Piece] = field(default_factory=list)
 
 
-class JobRecord(msgspec.Struct, frozen=True, rename={"model_spec": "blueprint"}):
+class JobRecord(msgspec.Struct, frozen=True):
     id: str
     owner: str
     name: str

@@ -19,11 +19,8 @@ from sparkloom_server.tasks.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-# Fields that have another name in the store.
-_STORED_NAMES = {"model_spec": "blueprint"}
 
-
-class ModelRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
+class ModelRecord(msgspec.Struct, frozen=True):
     id: str
     # Empty, with version 0, for a model that was only imported.
     name: str
@@ -34,8 +31,6 @@ class ModelRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     job_id: str = ""
     # As text, since JSON has no NaN.
     metrics: dict[str, str] = msgspec.field(default_factory=dict)
-    # Only from earlier releases, which may have merged in too few bits. Kept until it is converted again.
-    merged: Files | None = None
     # The record stays, so that its version is never given to another model.
     deleted_at: float | None = None
     # Set with its name. The folder that it lies in holds only a hash of this.
@@ -58,7 +53,7 @@ class ModelRecord(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
 
     @property
     def every_files(self) -> list[Files]:
-        return [self.model_spec.files, self.merged or {}, *self.exports.values()]
+        return [self.model_spec.files, *self.exports.values()]
 
 
 @dataclass(frozen=True)
@@ -79,9 +74,8 @@ class AliasChange:
     version: int
     at: float
     command_id: str
-    # Empty in records of earlier releases, where both are the owner.
-    tenant: str = ""
-    person: str = ""
+    tenant: str
+    person: str
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,7 @@ class FunctionRecord:
     alias_id: str
     options: InferenceOptions
     created_at: float
-    # Its type when it was made, as a serialized spark.connect.DataType. Empty in records of earlier releases.
+    # Its type when it was made, as a serialized spark.connect.DataType.
     returns: bytes = b""
 
     @property

@@ -165,9 +165,7 @@ class Preference(CausalLM):
             "labels": pad(labels, IGNORED),
         }
         batch = {name: value.unflatten(0, (2, -1)).transpose(0, 1) for name, value in batch.items()}
-        if "reference" in examples.column_names:
-            batch["reference"] = torch.tensor(examples["reference"].to_numpy())
-        return batch
+        return batch | {"reference": torch.tensor(examples["reference"].to_numpy())}
 
     def margins(self, engine: Engine, batch: Batch) -> torch.Tensor:
         """The log-probability of each chosen answer, less that of the rejected one."""
@@ -184,12 +182,9 @@ class Preference(CausalLM):
         return losses[:, 1] - losses[:, 0]
 
     def tally(self, engine: Engine, batch: Batch) -> Tally:
-        margins, reference = self.margins(engine, batch).double(), batch.get("reference")
+        margins, reference = self.margins(engine, batch).double(), batch["reference"]
         sums = {"accuracy": margins > 0, "margin": margins}
-        if reference is None:
-            # An earlier release encoded this job's validation, and its early stopping goes on as it began.
-            sums["loss"] = -functional.logsigmoid(self.beta * margins)
-        elif not reference.isnan().all():
+        if not reference.isnan().all():
             rewards = self.beta * (margins - reference)
             sums["loss"] = -functional.logsigmoid(rewards)
             sums |= {"reward_accuracy": rewards > 0, "reward_margin": rewards}

@@ -72,18 +72,7 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
     @cached_property
     def tags(self) -> Labels:
         """The model's classes, in the type of the label column."""
-        found = self.labels or Labels([], "string")
-        if found.class_names:
-            return found
-        # Records of earlier releases hold only the values that were in the data.
-        values = [value for value in found.values if value not in (IGNORED, None)]
-        if not self.spec.label_names:
-            return Labels(values, found.type_name)
-        numbered = pa.types.is_integer(found.arrow_type)
-        named: list[Any] = list(range(len(self.spec.label_names)) if numbered else self.spec.label_names)
-        if unnamed := [value for value in values if value not in named]:
-            raise DataError(f"The data has the tag {unnamed[0]!r}, which label_names does not cover.")
-        return Labels(named, found.type_name, class_names=list(self.spec.label_names))
+        return self.labels or Labels([*self.spec.label_names], "string")
 
     @cached_property
     def tag_names(self) -> list[str]:

@@ -29,10 +29,10 @@ class RowsToEncode:
     snapshot: StoredTable
     # The first row of each block.
     starts: range
-    held_out: float
+    # Whether every row is for validation. Otherwise those that `marks` names are.
+    validates: bool = False
     # Whether to leave each block's EncodedRange in the store, for workers that encode ahead of training.
     receipts: bool = False
-    # Which rows are held out. Without them, `held_out` of the rows are, by their position.
     marks: StoredFile | None = None
 
 
@@ -70,14 +70,11 @@ def encode_blocks(
     annotate: Callable[[pa.Table], pa.Table] | None = None,
 ) -> EncodedRange:
     task, reader = trainable(open_task(model_spec, store)), TableReader(store, wanted.snapshot)
-    result, role = EncodedRange(), task.class_role()
+    result = EncodedRange()
     marks = read_marks(store, wanted.marks, wanted.snapshot.rows) if wanted.marks else None
     for start in wanted.starts:
         rows, block, counts = reader.slice(start, start + wanted.starts.step), EncodedRange(), Counter[str]()
-        if marks is None:
-            for_validation = _by_position(len(rows), start, wanted.held_out, rows[role] if role else None)
-        else:
-            for_validation = marks[start : start + len(rows)]
+        for_validation = np.full(len(rows), wanted.validates) if marks is None else marks[start:][: len(rows)]
         for mask, encode, blocks in (
             (~for_validation, task.encode, block.training),
             (for_validation, task.encode_for_evaluation, block.validation),
@@ -99,17 +96,3 @@ def encode_blocks(
         if start == wanted.starts.start and result.training:
             result.preview = preview(task, rows.filter(~for_validation))
     return result
-
-
-def held_out_before(positions: np.ndarray, fraction: float) -> np.ndarray:
-    return np.floor(positions * fraction + 0.5)
-
-
-def _by_position(rows: int, rows_before: int, fraction: float, classes: pa.ChunkedArray | None) -> np.ndarray:
-    """Marks evenly spaced rows of the block sorted by class. Jobs of earlier releases are split so."""
-    picked = np.diff(held_out_before(np.arange(rows_before, rows_before + rows + 1), fraction)) > 0
-    if classes is None or pa.types.is_nested(classes.type):
-        return picked
-    mask = np.empty(rows, dtype=bool)
-    mask[pc.sort_indices(classes).to_numpy()] = picked
-    return mask

@@ -1,8 +1,7 @@
 """The examples of a table so large that it is encoded while training runs.
 
-Its steps are counted first, so each row must give one example. Earlier releases also stored such jobs for
-tasks that pack, split or skip rows. There a step gets more or fewer examples than its batch size, and an
-epoch still has each example once.
+Its steps are counted first. Should a block give another number of examples than was counted, its steps get
+more or fewer than their batch size, and an epoch still has each example once.
 """
 
 from __future__ import annotations
@@ -27,7 +26,6 @@ from sparkloom_server.training.data.encoding import (
     RowsToEncode,
     block_starts,
     encode_blocks,
-    held_out_before,
     receipt_path,
 )
 from sparkloom_server.training.data.split import read_marks
@@ -40,26 +38,23 @@ FEW_BLOCKS = 8
 _background = ThreadPoolExecutor(1)
 
 
+def training_rows(store: Store, snapshot: StoredTable, marks: StoredFile | None) -> np.ndarray:
+    """Of each block."""
+    edges = np.array([*block_starts(snapshot), snapshot.rows], np.int64)
+    if marks is None:
+        return np.diff(edges)
+    trained = ~read_marks(store, marks, snapshot.rows)
+    return np.array([np.count_nonzero(trained[start:stop]) for start, stop in pairwise(edges)], np.int64)
+
+
 @dataclass(frozen=True)
 class Unencoded:
     snapshot: StoredTable
-    held_out: float
     folder: str
-    # Other than 1 only in a job of an earlier release.
-    examples_per_row: float = 1
-    marks: StoredFile | None = None
-
-    def training_rows(self, store: Store) -> np.ndarray:
-        """Of each block."""
-        edges = np.array([*block_starts(self.snapshot), self.snapshot.rows])
-        if self.marks is None:
-            return np.diff(edges - held_out_before(edges, self.held_out)).astype(np.int64)
-        trained = ~read_marks(store, self.marks, self.snapshot.rows)
-        return np.array([np.count_nonzero(trained[start:stop]) for start, stop in pairwise(edges)])
-
-    def block_examples(self, store: Store) -> np.ndarray:
-        """At least 1, so that every block has its turn."""
-        return np.maximum(1, np.round(self.training_rows(store) * self.examples_per_row)).astype(np.int64)
+    # Which rows are held out, if any are.
+    marks: StoredFile | None
+    # How many examples each block counts for, as 64-bit integers.
+    sizes: StoredFile
 
     def later_counts(self, store: Store) -> Counter[str]:
         """Of the blocks past the first ones that have been encoded."""
@@ -83,7 +78,7 @@ class AheadReader(TableReader):
         self._store, self._rest, self._model_spec, self._turn = store, rest, model_spec, turn
         self._starts = block_starts(rest.snapshot)
         self._pending: dict[int, Future[EncodedRange]] = {}
-        self.block_rows = rest.block_examples(store)
+        self.block_rows = np.frombuffer(store.get(rest.sizes), np.int64)
         self.block = lru_cache(maxsize=3)(self._training_block)
 
     def validation_blocks(self, part: int, parts: int) -> Iterator[pa.Table]:
@@ -111,5 +106,5 @@ class AheadReader(TableReader):
     def _encode(self, number: int) -> EncodedRange:
         rest = self._rest
         starts = self._starts[number : number + 1]
-        wanted = RowsToEncode(rest.snapshot, starts, rest.held_out, receipts=True, marks=rest.marks)
+        wanted = RowsToEncode(rest.snapshot, starts, receipts=True, marks=rest.marks)
         return encode_blocks(self._model_spec, wanted, rest.folder, self._store)

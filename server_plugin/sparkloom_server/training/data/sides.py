@@ -28,8 +28,8 @@ class Groups:
     moved: np.ndarray
 
 
-def by_key(keys: np.ndarray, fraction: float) -> np.ndarray:
-    return keys < np.uint64(min(int(fraction * 2**64), 2**64 - 1))
+def threshold(fraction: float) -> np.uint64:
+    return np.uint64(min(int(fraction * 2**64), 2**64 - 1))
 
 
 def choose_held(groups: Groups, fraction: float) -> np.ndarray:
@@ -56,7 +56,7 @@ def choose_held(groups: Groups, fraction: float) -> np.ndarray:
 class _Sides:
     def __init__(self, groups: Groups, fraction: float) -> None:
         self._groups = groups
-        self.held = (by_key(groups.keys, fraction) | groups.moved) & ~groups.trained
+        self.held = ((groups.keys < threshold(fraction)) | groups.moved) & ~groups.trained
         # These two are by class. Training keeps at least half of its share, and so at least one row.
         self.held_rows = np.bincount(groups.classes, groups.rows * self.held)
         rows = np.bincount(groups.classes, groups.rows)

@@ -14,7 +14,7 @@ from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.store.tables import StoredTable, TableReader
 from sparkloom_server.tasks.columns import is_list
 from sparkloom_server.training.data.row_keys import CLASSES, INPUTS, WHOLE, ClassCounts
-from sparkloom_server.training.data.sides import Groups, by_key, choose_held
+from sparkloom_server.training.data.sides import Groups, choose_held, threshold
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def split_rows(wanted: RowsToSplit, folder: str, store: Store) -> Split:
             np.minimum.at(classes, group_of_row, _rarest_classes(store, wanted))
         trained, moved_before = (_among(distinct ^ salt, each) for each in (base.trained, base.moved))
         chosen = choose_held(Groups(distinct, rows, classes, trained, moved_before), wanted.fraction)
-        held, moved = chosen[group_of_row], distinct[chosen & ~by_key(distinct, wanted.fraction)]
+        held, moved = chosen[group_of_row], distinct[chosen & (distinct >= threshold(wanted.fraction))]
         known_rows, marks = int(rows[trained].sum()), store.put(folder, np.packbits(held).tobytes())
     seen = _Seen(
         _union(base.trained, *(each[~held] ^ salt for each in columns.values())),
