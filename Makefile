@@ -3,7 +3,7 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install java demo test test-fast test-pretrained test-install test-upgrade test-spark test-torch test-gpu test-simulated-gpu test-kubernetes test-hosts soak lint protos check-protos
+.PHONY: install java docs demo test test-fast test-pretrained test-install test-upgrade test-spark test-torch test-gpu test-simulated-gpu test-kubernetes test-hosts soak lint protos check-protos
 
 install: java .venv/.installed
 
@@ -23,6 +23,11 @@ java:
 	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(PIP_INSTALL) -e '.[client]' pyspark-client==4.0.0 protobuf==5.28.3 grpcio-tools==1.68.1
 	touch $@
+
+docs: .venv/.installed
+	$(BIN)/python scripts/site_pages.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" zensical build --clean
+	@echo "To read it, with search: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site"
 
 demo: install
 	$(BIN)/python examples/demo.py
