@@ -1,4 +1,4 @@
-"""Gathers the site's pages in build/docs: the manual, the reference, and the files that the manual links to."""
+"""Gathers in build/docs the manual, the reference, and the files that the manual links to."""
 
 import argparse
 import inspect
