@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_frozen_modules = 0
 
 
 def release_freed_memory() -> None:
@@ -25,6 +26,18 @@ def release_dropped_models() -> None:
         release_freed_memory()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+
+
+def freeze_new_imports() -> None:
+    """Spark collects after each task, and walking the imported modules takes longer than a small task.
+
+    Only for a process that holds no model, since a frozen cycle is never freed.
+    """
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules:
+        _frozen_modules = len(sys.modules)
+        release_dropped_models()
+        gc.freeze()
 
 
 def keep_freed_memory() -> None:

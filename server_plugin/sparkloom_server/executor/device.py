@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from sparkloom_server.executor import gpu_memory
+from sparkloom_server.executor.allocator import freeze_new_imports
 from sparkloom_server.executor.gpu_claims import Task, claim_gpu, end_claim
 from sparkloom_server.executor.gpu_settings import configure_gpu
 from sparkloom_server.executor.gpus import Gpu, gpu_at, visible_gpus
@@ -57,6 +58,8 @@ def borrowing(slot: Slot) -> Iterator[None]:
 def using_slot() -> Iterator[None]:
     """Around a Python worker's work. When the last of these ends, the task's GPU is free for others."""
     global _users
+    if not _users and not gpu_memory.keeps_models():
+        freeze_new_imports()
     _users += 1
     try:
         yield
