@@ -1,11 +1,14 @@
 import gc
 import os
+import sys
+from collections import defaultdict
 
 import pytest
 import torch
 
 import sparkloom as sl
 from sparkloom.transport.spark import SparkSession
+from sparkloom_server.executor.allocator import freeze_new_imports
 from tests.servers import Server, serving, serving_through_gateway
 from tests.topics import tiny_encoder, topic_rows
 
@@ -13,6 +16,14 @@ from tests.topics import tiny_encoder, topic_rows
 torch.set_num_threads(1)
 # Tests send nothing off the machine.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Or each of the many processes that tests start would compile the server anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The usual threshold has Python walk its objects again and again while libraries are imported.
+gc.set_threshold(50_000)
+
+# The groups of tests that take longest, from the longest down.
+_LONG_GROUPS = ["shared", "faults", "gateway", "tenancy", "confined-by-plugin", "confined-by-gateway"]
 
 
 def pytest_addoption(parser):
@@ -26,13 +37,30 @@ def pytest_configure(config):
     if config.getoption("--without-spark"):
         # Where a server would start, since many tests find out only as they run that they need one.
         Server._run = lambda *_, **__: pytest.skip("needs a Spark server")
+    if config.getoption("dist", None) == "loadgroup":
+        # pytest-xdist would start with the groups that have the most tests, which are often quick.
+        config.option.loadscopereorder = False
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Under `-n`, the tests that share a server stay in one process, so that it starts once."""
+    groups = defaultdict(list)
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        groups[group := _group_of(item)].append(item)
+        item.add_marker(pytest.mark.xdist_group(group))
+    if config.getoption("loadgroup", False):
+        ordered = sorted(groups, key=lambda group: _turn(group, groups[group]))
+        items[:] = [item for group in ordered for item in groups[group]]
+
+
+def _turn(group, items):
+    """Long groups go first, so that at the end neither process waits long for the other."""
+    if group in _LONG_GROUPS:
+        return _LONG_GROUPS.index(group), False, 0
+    own_server = not {"serving", "Server"}.isdisjoint(vars(items[0].module))
+    is_slow = own_server or any(item.get_closest_marker("slow") for item in items)
+    return len(_LONG_GROUPS), not is_slow, -len(items)
 
 
 def _group_of(item):
@@ -42,12 +70,12 @@ def _group_of(item):
     if "confinement" in item.path.parts:
         building = item.callspec.params.get("building") if hasattr(item, "callspec") else None
         return "confined-by-plugin" if "plugin" in (building, *item.fixturenames) else "confined-by-gateway"
-    return item.path.stem if {"server", "cli"}.isdisjoint(item.fixturenames) else "shared"
+    return item.path.stem if {"server", "second", "cli"}.isdisjoint(item.fixturenames) else "shared"
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
     # Or each full collection, which the server's code asks for, would walk all that the tests have imported.
-    gc.freeze()
+    freeze_new_imports()
 
 
 @pytest.fixture(scope="session")
