@@ -33,6 +33,7 @@ class BareJob:
         block = put_block(
             store, "examples", open_task(spec, store).encode(pa.Table.from_pylist(rows)).examples
         )
+        options = {"epochs": 3, "optimizer": {"adamw": {"lr": 5e-5}}} | options
         settings = resolve(
             TrainingOptions(**options), options.get("workers", 1), block.rows, gang=True
         ).settings

@@ -84,7 +84,7 @@ def backup_of(store):
 
 def job_named(store, owner, name):
     [record] = [each for each in Namespaces(store).of(owner).jobs.every() if each.name == name]
-    return record
+    return record.parts[0]
 
 
 class Crash(BaseException):
@@ -225,7 +225,7 @@ def test_a_dpo_job_validates_against_a_reference_of_no_preference(migrated):
     job = job_named(migrated, "fixture", "dpo")
     examples = TableReader(migrated, job.prepared.validation).slice(0, 3)
     assert examples.to_pydict() == {"length": [3, 4, 5], "reference": [0, 0, 0]}
-    assert "prefers neither" in job.notes[-1]
+    assert "prefers neither" in Namespaces(migrated).of("fixture").jobs.get(job.id).notes[-1]
 
 
 @pytest.mark.parametrize(

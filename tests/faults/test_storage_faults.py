@@ -62,7 +62,7 @@ def test_a_corrupt_checkpoint_gives_way_to_the_one_before(victim, loom, gate, un
     job.cancel()
     until(lambda: job.status == "cancelled")
     record = record_of(victim, "jobs", job.id)
-    earlier, latest = record["checkpoints"]
+    earlier, latest = record["parts"][0]["checkpoints"]
     folder = (victim.store / latest["replicas"]["1"]["path"]).parents[1]
     assert sorted(path.name for path in folder.iterdir()) == ["12", "6"]
     flip_a_bit(victim.store / latest["replicas"]["1"]["path"])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.aliases import AliasHandlers
 from sparkloom_server.coordinator.api.envelopes import Api
@@ -18,20 +21,19 @@ from sparkloom_server.coordinator.confinement import questions
 from sparkloom_server.coordinator.confinement.guard import Guard
 from sparkloom_server.coordinator.ingest.snapshots import Snapshots
 from sparkloom_server.coordinator.jobs.admission import Admission
-from sparkloom_server.coordinator.jobs.job import Job
+from sparkloom_server.coordinator.jobs.kind import Kind, Services
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.jobs.submission import Submitter
-from sparkloom_server.coordinator.jobs.training_runner import TrainingRunner
-from sparkloom_server.coordinator.memory.room import Surveyor
+from sparkloom_server.coordinator.jobs.submission import TrainingKind
 from sparkloom_server.coordinator.ops.cleanup import clean_up
-from sparkloom_server.coordinator.scoring.runner import ScoringRunner
-from sparkloom_server.coordinator.scoring.submission import ScoreSubmitter
+from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.spark.stages import StageLauncher
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.executor.environment import Environment
+
+JOB_KINDS: list[type[Kind]] = [TrainingKind, ScoringKind]
 
 
 class Coordinator:
@@ -44,18 +46,14 @@ class Coordinator:
         launcher = StageLauncher(sessions, environment, config.stall_seconds)
         sources, admission = Sources(config, launcher), Admission(config, cluster)
         snapshots = Snapshots(config, sessions, environment)
-
-        def run(job: Job) -> None:
-            runner = ScoringRunner if job.record.scoring else TrainingRunner
-            runner(config, cluster, launcher, admission, job).run()
-
-        self.jobs = Jobs(config, self._namespaces, admission, run)
-        training = Submitter(config, cluster, sources, snapshots, Surveyor(config, cluster, launcher))
         outputs = Outputs(config, self._namespaces, environment.store)
-        scoring = ScoreSubmitter(config, cluster, sessions, environment, outputs)
+        services = Services(config, cluster, launcher, admission, sources, snapshots, outputs)
+        self.kinds: dict[type[Kind], Any] = {kind: kind(services) for kind in JOB_KINDS}
+        self.jobs = Jobs(config, self._namespaces, admission, self.kinds.values())
+        job_handlers = JobHandlers(self.jobs, self.kinds[TrainingKind])
         udfs = Udfs(config, cluster, environment)
         handlers = [
-            JobHandlers(self.jobs, training, scoring),
+            job_handlers,
             ModelHandlers(config, sources),
             InferenceHandlers(config, cluster, sessions, snapshots, udfs),
             OperatorHandlers(sessions),
@@ -63,6 +61,14 @@ class Coordinator:
             FunctionHandlers(sessions, udfs),
             ServerHandlers(config, cluster, launcher),
         ]
+        # A handler has a method for each kind of message that it answers.
+        routes = {
+            name: getattr(handler, name)
+            for handler in handlers
+            for name in vars(type(handler))
+            if not name.startswith("_")
+        }
+        routes |= {kind.command: partial(job_handlers.submit, kind) for kind in self.kinds.values()}
         in_sessions = SessionFunctions(config, self._namespaces, sessions, udfs)
         guard = Guard(config, cluster, sessions, outputs)
         private = {
@@ -72,7 +78,7 @@ class Coordinator:
             "CheckRequest": guard.check_request,
             "Confine": lambda caller, payload: questions.answer(guard.confinement(caller), payload),
         }
-        self.api = Api(config, self._namespaces, handlers, private)
+        self.api = Api(config, self._namespaces, routes, private)
 
     def clean_up(self) -> None:
         clean_up(self._store, self._namespaces, self.config.retention_hours, self.jobs.every())

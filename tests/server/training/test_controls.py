@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import load_file
 
 import sparkloom as sl
-from sparkloom import plans
 from sparkloom_server.torch_versions import onednn_has_bf16
 from tests.server.tasks.text.text_models import causal, sentences
 from tests.topics import LABELS, tiny_classifier, tiny_encoder, topic_rows
@@ -235,13 +234,3 @@ def test_each_trial_of_a_sweep_over_shuffle_has_its_own_order(loom, order):
         each.wait(timeout=300, progress=False)
     first, second, expected = (job.history()[-1]["loss"] for job in (*sweep.jobs, alone))
     assert first != second == expected
-
-
-def test_a_trial_on_a_copy_in_another_order_warns(loom):
-    """As the first release's client submits it."""
-    options = {"task": sl.TextClassification(), "max_steps": 1, "workers": 1}
-    plan = plans.train_message(tiny_encoder().as_uri(), {**options, "shuffle": False})
-    plan.data_of_job = loom.train(tiny_encoder().as_uri(), topic_rows(6), **options).id
-    job = loom._link.command(train=plan).job
-    assert "another value of shuffle" in job.warnings[0]
-    loom.job(job.id).wait(timeout=300, progress=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -36,10 +36,10 @@ class Api:
         self,
         config: Config,
         namespaces: Namespaces,
-        handlers: Iterable[object],
+        routes: Mapping[str, Callable[[Request, Any], Any]],
         private: Mapping[str, Callable[[Caller, bytes], bytes]],
     ) -> None:
-        """A handler has a method for each kind of message that it answers, named as the envelope's field.
+        """Each kind of message has a route, named as the envelope's field.
 
         It gives a Reply, or a serialized plan that will compute one. Only the shim and a gateway can ask
         what `private` answers.
@@ -47,12 +47,7 @@ class Api:
         self._private = private
         self._config = config
         self._namespaces = namespaces
-        self._routes = {
-            name: getattr(handler, name)
-            for handler in handlers
-            for name in vars(type(handler))
-            if not name.startswith("_")
-        }
+        self._routes = routes
         self._outcomes: dict[tuple[str, str], Future[Reply]] = {}
         self._progress: dict[tuple[str, str], Progress] = {}
         self._audited_reads: TTLCache[object, bool] = TTLCache(10_000, _AUDIT_READ_SECONDS)

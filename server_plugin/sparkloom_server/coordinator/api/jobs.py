@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError
@@ -11,39 +10,31 @@ from sparkloom_protos.v1 import jobs_pb2, production_pb2, training_pb2
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
 from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.jobs.job import Job
+from sparkloom_server.coordinator.jobs.kind import Kind
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.jobs.submission import Submitter
+from sparkloom_server.coordinator.jobs.submission import TrainingKind
 from sparkloom_server.coordinator.ops.usage import usage_of
-from sparkloom_server.coordinator.scoring.submission import ScoreSubmitter
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord
+from sparkloom_server.coordinator.tenancy.job_records import Training
 
 
 class JobHandlers:
-    def __init__(self, jobs: Jobs, training: Submitter, scoring: ScoreSubmitter) -> None:
+    def __init__(self, jobs: Jobs, training: TrainingKind) -> None:
         self._jobs = jobs
         self._training = training
-        self._scoring = scoring
 
-    def train(self, request: Request, plan: training_pb2.Train) -> Reply:
-        return self._submit(request, self._training.submit, plan, plan.options.workers, plan.options.shards)
-
-    def score(self, request: Request, plan: production_pb2.Score) -> Reply:
-        return self._submit(request, self._scoring.submit, plan, plan.workers)
-
-    def _submit(
-        self, request: Request, make: Callable[..., JobRecord], plan: Any, workers: int, shards: int = 0
-    ) -> Reply:
-        request.subject, access = {"job": request.command_id}, request.access
-        record = partial(make, request.caller, access, request.command_id, plan)
-        job = self._jobs.describe(self._jobs.submit(access, request.command_id, record, workers, shards))
+    def submit(self, kind: Kind, request: Request, plan: Any) -> Reply:
+        """Answers the command of each kind."""
+        request.subject = {"job": request.command_id}
+        submitted = self._jobs.submit(kind, request.caller, request.access, request.command_id, plan)
+        job = self._jobs.describe(submitted)
         request.subject |= {"name": job.name, "base_model": job.base_model} | (
             {"to": job.output} if job.output else {}
         )
         return Reply(job=job)
 
     def plan_training(self, request: Request, plan: training_pb2.Train) -> Reply:
-        self._jobs.require_room(request.access.tenant, plan.options.workers or 1, plan.options.shards)
+        self._jobs.require_room(request.access.tenant, *self._training.asks_for(plan))
         return Reply(memory_plan=self._training.dry_run(request.access, plan))
 
     def cancel_job(self, request: Request, reference: jobs_pb2.JobRef) -> None:
@@ -69,13 +60,16 @@ class JobHandlers:
         return Reply(jobs=jobs_pb2.JobList(jobs=map(self._jobs.describe, jobs)))
 
     def history(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
-        return Reply(history=jobs_pb2.History(rounds=list(self._find(request.access, reference).rounds)))
+        job = self._find(request.access, reference)
+        rounds = [each for part in job.record.parts_of(Training) for each in job.rounds(part.id)]
+        return Reply(history=jobs_pb2.History(rounds=rounds))
 
     def examples(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
         job = self._find(request.access, reference)
         if job.namespace is not request.access.namespace:
             raise NotAllowedError(f"The job belongs to {job.record.owner!r}, who alone may see its data.")
-        return Reply(examples=jobs_pb2.ExampleList(examples=job.record.preview))
+        examples = [each for part in job.record.parts_of(Training) for each in part.preview]
+        return Reply(examples=jobs_pb2.ExampleList(examples=examples))
 
     def log(self, request: Request, wanted: jobs_pb2.ReadLog) -> Reply:
         job = self._find(request.access, wanted.job)

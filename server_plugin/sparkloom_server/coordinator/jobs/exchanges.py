@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from sparkloom_protos.errors import CorruptFileError, StoreError, UnreachableError
-from sparkloom_server.config import Config
-from sparkloom_server.coordinator.jobs.job import Job
-from sparkloom_server.coordinator.spark.cluster import Cluster
+from sparkloom_server.coordinator.jobs.progress import Progress
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import NotStarted, Stages
 from sparkloom_server.training.exchanges.gang import train_in_gang
@@ -27,18 +24,15 @@ class _WaveIsOver(Exception):
 class Exchange:
     """`gang` and `wave` return whether they ended because the job should pause."""
 
-    def __init__(
-        self, config: Config, cluster: Cluster, job: Job, stages: Stages, should_pause: Callable[[], bool]
-    ) -> None:
-        self._cluster = cluster
-        self._wave_start_seconds = config.wave_start_seconds
-        self._job = job
+    def __init__(self, step: Progress, stages: Stages) -> None:
+        self._step = step
+        self._services = step.services
         self._stages = stages
-        self._should_pause = should_pause
         # Under shards, several for each of the job's workers.
-        self._workers = job.record.slots
-        self._start = job.rewind()
-        self._arguments = (job.run, self._start, job.early_stopping(), config.checkpoint_seconds)
+        self._workers = step.part.slots
+        self._start = step.rewind()
+        seconds = step.services.config.checkpoint_seconds
+        self._arguments = (step.run, self._start, step.early_stopping(), seconds)
         self._shares: dict[int, Checkpoint] = {}
         self._members: set[int] = set()
         self._pausing = False
@@ -57,16 +51,20 @@ class Exchange:
         return self._outcome()
 
     def wave(self) -> bool:
+        cluster = self._services.cluster
         # Under dynamic allocation, it is the tasks without a slot that make the cluster grow.
-        slots = self._workers if self._cluster.dynamic_allocation else max(1, self._cluster.slots)
+        slots = self._workers if cluster.dynamic_allocation else max(1, cluster.slots)
         worker = partial(train_in_wave, *self._arguments)
         with suppress(_WaveIsOver):
-            self._stages.run([worker] * min(self._workers, slots), None, watch=self._watch_wave)
+            self._stages.run(
+                [worker] * min(self._workers, slots), None, watch=self._watch_wave, packages=("torch",)
+            )
         return self._outcome()
 
     def _watch_wave(self, stage: Stage) -> None:
         complete = len(stage.started) == stage.tasks
-        if not self._members and (complete or stage.seconds_since_first_start > self._wave_start_seconds):
+        is_late = stage.seconds_since_first_start > self._services.config.wave_start_seconds
+        if not self._members and (complete or is_late):
             self._members = stage.started
             stage.announce_members(self._members)
         # A slot has come free, which the next wave can use.
@@ -77,7 +75,7 @@ class Exchange:
             raise _WaveIsOver
 
     def _follow(self, stage: Stage, waiting: str) -> None:
-        job = self._job
+        job = self._step.job
         beat = stage.leading_beat()
         job.activity = (beat and str(beat.progress)) or ("training" if stage.started else waiting)
         try:
@@ -86,15 +84,15 @@ class Exchange:
             raise StoreError(str(error)) from None  # The next attempt does not need that file.
         for event in events:
             if event.round:
-                job.add_round(event.round)
+                self._step.add_round(event.round)
             if event.share:
                 checkpoint = self._shares.setdefault(event.share.step, Checkpoint(event.share.step))
                 checkpoint.absorb(event.share)
                 if len(checkpoint.replicas) == self._workers:
-                    job.commit(self._shares.pop(checkpoint.step))
+                    self._step.commit(self._shares.pop(checkpoint.step))
         if beat and beat.step:
             job.step, job.loss = max(job.step, beat.step), beat.loss
-        if not self._pausing and self._should_pause():
+        if not self._pausing and self._services.admission.should_pause(job):
             self._pausing = True
             self._stop(stage)
 
@@ -104,6 +102,6 @@ class Exchange:
             self._stopping = True
 
     def _outcome(self) -> bool:
-        if self._job.record.checkpoints[-1].step == self._start.step:
+        if self._step.part.committed == self._start.step:
             raise UnreachableError("The workers ended without a checkpoint")
         return self._pausing

@@ -72,10 +72,10 @@ class Forecast:
 
 
 def settle(
-    demand: Demand, settings: TrainingOptions, profile: JobProfile | None, room: Room
+    demand: Demand, settings: TrainingOptions, profile: JobProfile, room: Room
 ) -> tuple[TrainingOptions, list[str], list[str]]:
     """The settings with the plan's choices, and the notes and warnings that tell of them."""
-    can_checkpoint = bool(profile and profile.weights and profile.weights.can_checkpoint)
+    can_checkpoint = bool(profile.weights and profile.weights.can_checkpoint)
     chosen = fit(demand, settings, room, can_checkpoint=can_checkpoint)
     notes = _notes(chosen, settings)
     if chosen.estimate.precision.mixed and room.capacity and not room.capacity.has_bf16:

@@ -36,7 +36,8 @@ _DEFAULTS: dict[str, Any] = {
     "group_by_length": True,
     "save_total_limit": 2,
 }
-_FIXED_EPOCHS = 3
+_PLAIN = JobProfile()
+_EPOCHS_BESIDE_MAX_STEPS = 3
 _MOST_CHOSEN_WORKERS = 8
 _ROWS_PER_CHOSEN_WORKER = 1000
 _WARM_UP_SHARE = 0.1
@@ -132,8 +133,9 @@ def check_metric_for(options: TrainingOptions, task: TrainableTask[Any] | None) 
 
 
 def choose_workers(
-    options: TrainingOptions, cluster: Cluster, rows: int, has_room: Callable[[int], bool] = bool
+    options: TrainingOptions, cluster: Cluster, rows: int, has_room: Callable[[int], bool], quota: int
 ) -> int:
+    """`quota` is the most slots that the tenant may hold, or 0."""
     if options.workers:
         return options.workers
     most = min(_MOST_CHOSEN_WORKERS, rows // _ROWS_PER_CHOSEN_WORKER)
@@ -141,6 +143,8 @@ def choose_workers(
         most = min(most, cluster.settled_slots(min(most, 2)) // (options.shards or 1))
     elif only_in_gang(options):
         most = 1
+    if quota:
+        most = min(most, quota // (options.shards or 1))
     per_pass = options.global_batch_size // (options.gradient_accumulation_steps or 1)
     workers = max(
         (count for count in range(1, most + 1) if per_pass % count == 0 and has_room(count)), default=1
@@ -159,9 +163,8 @@ def resolve(
     examples: int,
     gang: bool,
     trained_values: int = 0,
-    profile: JobProfile | None = None,
+    profile: JobProfile = _PLAIN,
 ) -> Resolved:
-    """Without a profile, the epochs, one worker's batch and the learning rate have fixed defaults."""
     settings = TrainingOptions(workers=workers)
     settings.MergeFrom(options)
     _fill(settings, _DEFAULTS)
@@ -176,7 +179,7 @@ def resolve(
         lr_notes += _choose_warm_up(settings, options)
     settings.global_batch_size = settings.batch_size * passes
     schedule = Schedule(settings, examples)
-    borrows = bool(profile and profile.shares_negatives) and settings.batch_size < ENOUGH_EXAMPLES
+    borrows = profile.shares_negatives and settings.batch_size < ENOUGH_EXAMPLES
     if chosen:
         settings.strategy.CopyFrom(strategy_choice.choose(schedule, gang=gang, trained_values=trained_values))
         strategy_choice.fit_to_choice(settings, options, borrows_negatives=borrows)
@@ -194,22 +197,22 @@ def resolve(
     return Resolved(settings, notes, strategy_choice.warnings(options, schedule), interleaved)
 
 
-def _choose_epochs(settings: TrainingOptions, profile: JobProfile | None, examples: int) -> list[str]:
-    if settings.epochs or settings.max_steps or not profile:
-        _fill(settings, {"epochs": _FIXED_EPOCHS})
+def _choose_epochs(settings: TrainingOptions, profile: JobProfile, examples: int) -> list[str]:
+    if settings.epochs or settings.max_steps:
+        _fill(settings, {"epochs": _EPOCHS_BESIDE_MAX_STEPS})
         return []
     settings.epochs, reason = defaults.epochs(profile, examples)
     return [f"Chose {settings.epochs:g} epochs: {reason}."]
 
 
-def _choose_batch(settings: TrainingOptions, profile: JobProfile | None, examples: int) -> list[str]:
+def _choose_batch(settings: TrainingOptions, profile: JobProfile, examples: int) -> list[str]:
     if settings.batch_size:
         return []
-    alone, reason = defaults.batch(profile, settings, examples) if profile else (defaults.FULL_BATCH, "")
+    alone, reason = defaults.batch(profile, settings, examples)
     settings.batch_size = strategy_choice.workers_batch(settings, examples, alone, profile)
     size, steps = settings.batch_size * settings.workers, Schedule(settings, examples).total_steps
     shared = f" over {settings.workers} workers" if settings.workers > 1 else ""
-    return [f"Chose a batch of {size}{shared}, for {steps:,} step(s): {reason}."] if profile else []
+    return [f"Chose a batch of {size}{shared}, for {steps:,} step(s): {reason}."]
 
 
 def _choose_warm_up(settings: TrainingOptions, given: TrainingOptions) -> list[str]:
@@ -220,11 +223,11 @@ def _choose_warm_up(settings: TrainingOptions, given: TrainingOptions) -> list[s
     return [f"The learning rate rises for a tenth of the steps, to spare the starting weights.{decay}"]
 
 
-def _choose_optimizer(settings: TrainingOptions, profile: JobProfile | None) -> list[str]:
+def _choose_optimizer(settings: TrainingOptions, profile: JobProfile) -> list[str]:
     kind, notes = settings.optimizer.WhichOneof("kind") or "adamw", []
     optimizer = getattr(settings.optimizer, kind)
     # SGD's steps grow with the gradient, of which the weights tell nothing.
-    if profile and not optimizer.lr and not profile.own_optimizer and kind != "sgd":
+    if not optimizer.lr and not profile.own_optimizer and kind != "sgd":
         optimizer.lr, reason = defaults.learning_rate(profile)
         notes = [f"Chose a learning rate of {optimizer.lr:g}: {reason}."]
     _fill(optimizer, optimizer_defaults(kind))

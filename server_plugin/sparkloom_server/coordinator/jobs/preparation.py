@@ -8,17 +8,16 @@ from functools import partial
 
 import pyarrow as pa
 
-from sparkloom_protos.errors import DataError, NotFoundError
+from sparkloom_protos.errors import DataError
 from sparkloom_protos.rules import shuffles
-from sparkloom_server.config import GB, Config
+from sparkloom_server.config import GB
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.jobs import planning
-from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.memory_planning import demand_of, settle
+from sparkloom_server.coordinator.jobs.progress import Progress
 from sparkloom_server.coordinator.jobs.reports import SO_FAR, count_notes
 from sparkloom_server.coordinator.jobs.splitting import split_notes, split_snapshot
 from sparkloom_server.coordinator.memory.room import Room
-from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Prepared, Snapshot
@@ -61,44 +60,40 @@ class _Encoding:
             self.validation = replace(self.validation, rows=rest.snapshot.rows - rows)
 
 
-def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
-    record = job.record
-    if (snapshot := record.snapshot) is None:
-        raise NotFoundError("The job's data is no longer kept. Submit it again.")
-    outline = Outline.in_store(job.namespace.store, record.model_spec.files)
-    usual_demand = demand_of(record.model_spec, outline)
+def prepare(step: Progress, stages: Stages) -> None:
+    part, snapshot, config, cluster = step.part, step.snapshot, step.services.config, step.services.cluster
+    outline = Outline.in_store(step.store, part.model_spec.files)
+    usual_demand = demand_of(part.model_spec, outline)
     widening = Widening(usual_demand.shape.weights, int(config.worker_memory_gb * GB))
-    split = split_snapshot(job, stages, snapshot, _examples_folder(job))
-    held_notes, held_warnings = split_notes(split, snapshot, record.options.validation_fraction)
-    encoding = _encode(cluster, job, stages, snapshot, split, widening)
+    split = split_snapshot(step, stages, snapshot, _examples_folder(step))
+    held_notes, held_warnings = split_notes(split, snapshot, part.options.validation_fraction)
+    encoding = _encode(step, stages, snapshot, split, widening)
     examples, validation, encoded = encoding.examples, encoding.validation, encoding.ranges
 
     found = sum((Counter(each.counts) for each in encoded), Counter[str]())
-    demand = demand_of(record.model_spec, outline, max(each.longest for each in encoded))
+    demand = demand_of(part.model_spec, outline, max(each.longest for each in encoded))
     data_notes, data_warnings = count_notes(found), count_warnings(found)
     if unencoded := encoding.unencoded:
         # A later example may be longer.
         demand = replace(demand, tokens=max(demand.tokens, usual_demand.tokens))
         data_notes = [_AHEAD_NOTE, *(SO_FAR + each for each in data_notes)]
         data_warnings = [SO_FAR + each for each in data_warnings]
-    counts = Counter(record.counts)
+    counts = Counter(part.counts)
     counts.update(found, examples=examples.rows, validation_examples=validation.rows)
 
-    first, options = encoding.first, record.options
-    slices, gang = first.slices, planning.gang_is_possible(options, cluster, record.workers)
-    profile = record.profile and replace(record.profile, weights=first.weights)
-    resolved = planning.resolve(options, record.workers, examples.rows, gang, slices[-1].stop, profile)
-    resolved.settings.ClearField("precision")
-    if first.precision:
-        resolved.settings.precision = first.precision
-    warnings = resolved.warnings if examples.rows != snapshot.training.rows else record.warnings
+    first, options = encoding.first, part.options
+    slices, gang = first.slices, planning.gang_is_possible(options, cluster, part.workers)
+    profile = replace(part.profile, weights=first.weights)
+    resolved = planning.resolve(options, part.workers, examples.rows, gang, slices[-1].stop, profile)
+    resolved.settings.precision = first.precision
+    warnings = resolved.warnings if examples.rows != snapshot.training.rows else part.warnings
     settings, memory_notes, memory_warnings = settle(
         replace(demand, trained_values=slices[-1].stop),
         resolved.settings,
         profile,
         Room(config, cluster, first.capacity),
     )
-    job.update(
+    step.update(
         prepared=Prepared(
             examples,
             validation if validation.rows else None,
@@ -112,22 +107,22 @@ def prepare(config: Config, cluster: Cluster, job: Job, stages: Stages) -> None:
         checkpoints=[first.round_zero],
         preview=next((each.preview for each in encoded if each.preview), []),
         counts=dict(counts),
-        notes=[*job.record.notes, *held_notes, *data_notes, *resolved.notes, *memory_notes],
+        notes=[*held_notes, *data_notes, *resolved.notes, *memory_notes],
         warnings=[*warnings, *held_warnings, *data_warnings, *memory_warnings],
     )
 
 
 def _encode(
-    cluster: Cluster, job: Job, stages: Stages, snapshot: Snapshot, split: Split, widening: Widening
+    step: Progress, stages: Stages, snapshot: Snapshot, split: Split, widening: Widening
 ) -> _Encoding:
     """A large snapshot's first blocks, if the examples of the rest can be counted unseen. Otherwise all."""
-    record, store, folder = job.record, job.namespace.store, _examples_folder(job)
+    part, store, folder = step.part, step.store, _examples_folder(step)
     validates = bool(snapshot.validation or split.marks)
     every_row = RowsToEncode(snapshot.training, block_starts(snapshot.training), marks=split.marks)
 
     def run(training: RowsToEncode) -> _Encoding:
-        ranges = _share_rows(training, snapshot.validation, record.workers, cluster.slots)
-        shares = _run_stage(cluster, job, stages, ranges, widening)
+        ranges = _share_rows(training, snapshot.validation, part.workers, step.services.cluster.slots)
+        shares = _run_stage(step, stages, ranges, widening)
         # Table by table, so that the order does not depend on the number of tasks.
         encoded = [each for table in zip(*(task.encoded for task in shares), strict=True) for each in table]
         examples = put_table(store, folder, [block for each in encoded for block in each.training])
@@ -135,7 +130,7 @@ def _encode(
         return _Encoding(shares[0], encoded, examples, validation)
 
     if (
-        _may_encode_ahead(job, snapshot)
+        _may_encode_ahead(step, snapshot)
         and (rows := training_rows(store, snapshot.training, split.marks)).all()
     ):
         start = run(replace(every_row, starts=every_row.starts[:FIRST_BLOCKS], receipts=True))
@@ -149,41 +144,39 @@ def _encode(
     return whole
 
 
-def _examples_folder(job: Job) -> str:
-    return f"{job.folder}/examples"
+def _examples_folder(step: Progress) -> str:
+    return f"{step.folder}/examples"
 
 
-def _may_encode_ahead(job: Job, snapshot: Snapshot) -> bool:
+def _may_encode_ahead(step: Progress, snapshot: Snapshot) -> bool:
     """The first blocks must be a fair sample, and encoding must need neither the model nor users' code."""
-    record, is_large = job.record, len(block_starts(snapshot.training)) > FEW_BLOCKS
-    if not is_large or not shuffles(record.options) or record.model_spec.has_user_code:
+    part, is_large = step.part, len(block_starts(snapshot.training)) > FEW_BLOCKS
+    if not is_large or not shuffles(part.options) or part.model_spec.has_user_code:
         return False
-    task = trainable(record.model_spec.plan(job.namespace.store))
+    task = trainable(part.model_spec.plan(step.store))
     schema = pa.ipc.read_schema(pa.py_buffer(snapshot.schema))
     return not task.annotates and task.gives_one_example_a_row(schema, blanks=snapshot.has_blanks)
 
 
 def _run_stage(
-    cluster: Cluster, job: Job, stages: Stages, ranges: list[list[RowsToEncode]], widening: Widening
+    step: Progress, stages: Stages, ranges: list[list[RowsToEncode]], widening: Widening
 ) -> list[PreparedShare]:
-    record, slots = job.record, cluster.slots
+    part, slots = step.part, step.services.cluster.slots
     # With more slots than workers, training may land on other processes than these.
-    builders = max(1, slots) if slots <= record.workers else 1
-    # The first release's jobs have no profile. Naming no precision, they train as they would have there.
-    options = planning.with_precision(record.options) if record.profile else record.options
+    builders = max(1, slots) if slots <= part.workers else 1
+    options = planning.with_precision(part.options)
     calls = [
-        partial(prepare_share, job.folder, record.model_spec, options, widening, each, builders)
+        partial(prepare_share, step.folder, part.model_spec, options, widening, each, builders)
         for each in ranges
     ]
 
     def show(stage: Stage) -> None:
-        job.activity = stage.activity(
+        step.job.activity = stage.activity(
             "loading the model and encoding the data" if stage.started else "waiting for a worker"
         )
 
-    return stages.run(
-        calls, PreparedShare, watch=show, packages=task_class(kind_of(record.model_spec.task)).packages
-    )
+    packages = task_class(kind_of(part.model_spec.task)).packages
+    return stages.run(calls, PreparedShare, watch=show, packages=packages)
 
 
 def _share_rows(

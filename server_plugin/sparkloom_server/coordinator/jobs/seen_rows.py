@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import msgspec
+from msgspec.structs import replace
 
 from sparkloom_protos.rules import TASK_FILE
 from sparkloom_protos.v1.training_pb2 import Train
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Snapshot, Training
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.store.store import Files
@@ -19,24 +19,24 @@ _UNKNOWN_ROWS = (
 )
 
 
-def with_seen_rows(record: JobRecord, access: Access, plan: Train, snapshot: Snapshot) -> JobRecord:
+def with_seen_rows(part: Training, access: Access, plan: Train, snapshot: Snapshot) -> Training:
     """Not those of another tenant's model, whose rows a job's counts would then give away."""
     if plan.model_options.from_scratch:
-        return record
-    files, namespace = record.model_spec.files, access.namespace
+        return part
+    files, namespace = part.model_spec.files, access.namespace
     home, stored = access.model(plan.model.stored) if plan.model.HasField("stored") else (None, None)
     if stored and stored.job_id:
         base = stored if home is namespace else None
     elif TASK_FILE in files:
         base = _downloaded_from(namespace, files)
     else:
-        return record
+        return part
     if base and base.seen_rows:
         copied = namespace.store.put(snapshot.folder, namespace.store.stream(base.seen_rows))
-        return msgspec.structs.replace(record, base_seen_rows=copied)
+        return replace(part, base_seen_rows=copied)
     if plan.options.validation_fraction:
-        return msgspec.structs.replace(record, label_warnings=[*record.label_warnings, _UNKNOWN_ROWS])
-    return record
+        return replace(part, label_warnings=[*part.label_warnings, _UNKNOWN_ROWS])
+    return part
 
 
 def _downloaded_from(namespace: Namespace, files: Files) -> ModelRecord | None:

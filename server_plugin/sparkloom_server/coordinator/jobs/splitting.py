@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from sparkloom_protos.errors import DataError, NotFoundError
-from sparkloom_server.coordinator.jobs.job import Job
+from sparkloom_server.coordinator.jobs.progress import Progress
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Snapshot
 from sparkloom_server.executor.channel import Channel
@@ -17,26 +17,26 @@ _MOST_OWN_ROWS = 1_000_000
 _SEEN_ROW_BYTES = 16
 
 
-def split_snapshot(job: Job, stages: Stages, snapshot: Snapshot, folder: str) -> Split:
+def split_snapshot(step: Progress, stages: Stages, snapshot: Snapshot, folder: str) -> Split:
     if snapshot.keys is None:
         raise NotFoundError("That job's data cannot be used again. Submit the data itself.")
-    record, labels = job.record, job.record.model_spec.labels
+    part, labels = step.part, step.part.model_spec.labels
     multi_hot = bool(labels and labels.multi_hot and snapshot.label_summary.ones)
     wanted = RowsToSplit(
         snapshot.keys,
-        record.options.validation_fraction,
-        kind_of(record.model_spec.task),
+        part.options.validation_fraction,
+        kind_of(part.model_spec.task),
         snapshot.validation_keys,
-        record.base_seen_rows,
+        part.base_seen_rows,
         list(enumerate(snapshot.label_summary.ones)) if multi_hot else snapshot.classes if labels else [],
         multi_hot,
     )
     rows = sum(table.rows for table in (snapshot.keys, snapshot.validation_keys) if table)
-    rows += record.base_seen_rows.size // _SEEN_ROW_BYTES if record.base_seen_rows else 0
+    rows += part.base_seen_rows.size // _SEEN_ROW_BYTES if part.base_seen_rows else 0
     if rows <= _MOST_OWN_ROWS:
-        split = split_rows(wanted, folder, job.namespace.store)
+        split = split_rows(wanted, folder, step.store)
     else:
-        job.activity = "splitting the data"
+        step.job.activity = "splitting the data"
         [split] = stages.run([partial(_split_on_executor, wanted, folder)], Split)
     if wanted.fraction and not split.held_rows:
         reason = "The base model was trained on every row" if split.known_rows else "All the rows are equal"

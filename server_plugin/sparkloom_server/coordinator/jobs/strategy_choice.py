@@ -22,12 +22,12 @@ _ROUNDS_PER_GAIN = 25
 _LARGE_MODEL_VALUES = 250_000_000
 
 
-def workers_batch(settings: TrainingOptions, examples: int, alone: int, profile: JobProfile | None) -> int:
+def workers_batch(settings: TrainingOptions, examples: int, alone: int, profile: JobProfile) -> int:
     """`alone` is the batch that a single worker would get."""
     passes = settings.workers * settings.gradient_accumulation_steps
     if not settings.max_steps and settings.epochs * examples / (FULL_BATCH * passes) >= _PLENTY_OF_STEPS:
         return FULL_BATCH
-    if profile and profile.in_batch_negatives:
+    if profile.in_batch_negatives:
         # No pair may have fewer negatives than on one worker.
         return math.ceil(alone / settings.workers) if profile.shares_negatives else alone
     return max(1, alone // settings.workers)

@@ -1,8 +1,7 @@
-"""From a Train message to the record of a job that is ready to be queued."""
+"""From a Train message to a training step that is ready to be queued."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,22 +11,19 @@ import msgspec
 import pyarrow as pa
 
 from sparkloom_protos.errors import DataError, NotFoundError, PlanError
-from sparkloom_protos.rules import shuffles
 from sparkloom_protos.v1.training_pb2 import MemoryPlan, ModelOptions, Train
-from sparkloom_server.config import Config
-from sparkloom_server.coordinator.catalog.sources import Base, Sources
-from sparkloom_server.coordinator.ingest.snapshots import Snapshots
+from sparkloom_server.coordinator.catalog.sources import Base
 from sparkloom_server.coordinator.jobs import planning
+from sparkloom_server.coordinator.jobs.kind import Kind, Services, Submission
 from sparkloom_server.coordinator.jobs.memory_planning import Forecast
 from sparkloom_server.coordinator.jobs.seen_rows import with_seen_rows
+from sparkloom_server.coordinator.jobs.training_runner import TrainingStep
 from sparkloom_server.coordinator.labels.label_set import choose_labels
 from sparkloom_server.coordinator.memory import fitting
 from sparkloom_server.coordinator.memory.room import Surveyor
-from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy import policy
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import QUEUED, SUBMITTING, JobRecord, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Part, Snapshot, Training, TrainingJob
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
@@ -37,54 +33,43 @@ from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.tasks.saved_task import SavedTask, inheriting, read_saved
 from sparkloom_server.training.profile import profile_job
 
-_OTHER_ORDER = (
-    "This job reads the data in the order of an earlier job with another value of shuffle. To search over "
-    "shuffle, upgrade the client."
-)
 
+class TrainingKind(Kind):
+    command, record, steps = "train", TrainingJob, {Training: TrainingStep}
 
-class Submitter:
-    def __init__(
-        self, config: Config, cluster: Cluster, sources: Sources, snapshots: Snapshots, surveyor: Surveyor
-    ) -> None:
-        self._surveyor = surveyor
-        self._config = config
-        self._cluster = cluster
-        self._sources = sources
-        self._snapshots = snapshots
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._surveyor = Surveyor(services.config, services.cluster, services.launcher)
 
-    def submit(
-        self, caller: Caller, access: Access, job_id: str, plan: Train, announce: Callable[[JobRecord], None]
-    ) -> JobRecord:
-        """Checks all that needs no task, calls `announce`, and then copies the data."""
-        namespace, notes = access.namespace, list[str]()
+    def asks_for(self, plan: Train) -> tuple[int, int]:
+        return plan.options.workers, plan.options.shards
+
+    def submit(self, submission: Submission, plan: Train) -> list[Part]:
+        access, namespace = submission.access, submission.access.namespace
         snapshot = _earlier_snapshot(namespace, plan)
-        planning.check_options(plan.options, self._cluster, validates=_validates(plan, snapshot))
+        planning.check_options(plan.options, self.services.cluster, validates=_validates(plan, snapshot))
         forecast = self._forecast(access, plan)
         room = self._surveyor.room(namespace, ask=forecast.is_large)
         forecast.require_room(room)
         base, model_spec = self._model(access, plan)
         task = trainable(model_spec.plan(namespace.store))
-        policy.check_model_config(self._config.for_tenant(access.tenant), task.folder.config)
+        policy.check_model_config(self.services.config.for_tenant(access.tenant), task.folder.config)
         if plan.model_options.HasField("teacher"):
             _check_student(task)
-        record = JobRecord(
-            id=job_id,
-            owner=caller.user,
-            name=plan.name or f"model-{job_id[:8]}",
-            status=SUBMITTING,
+        part = Training(
+            id=submission.id,
+            name=plan.name or f"model-{submission.id[:8]}",
             base_model=base.description,
-            created_at=time.time(),
             model_spec=model_spec,
             options=plan.options,
         )
 
         def accept(schemas: list[pa.Schema]) -> None:
-            notes.extend(task.settle(schemas[0]))
+            submission.notes.extend(task.settle(schemas[0]))
             planning.check_metric_for(plan.options, None if plan.hooks.HasField("metrics_fn") else task)
             for schema in schemas[1:]:
                 task.settle(schema)
-            announce(record)
+            submission.announce(part)
 
         if snapshot:
             if snapshot.columns != task.training_columns():
@@ -93,20 +78,15 @@ class Submitter:
         else:
             folder = namespace.new_folder(SNAPSHOTS)
             try:
-                snapshot = self._snapshots.take(caller, plan, task, folder, accept)
+                snapshot = self.services.snapshots.take(submission.caller, plan, task, folder, accept)
             except BaseException:
                 namespace.store.delete_folder(folder)
                 raise
-        ready = self._ready(plan, record, task, base, snapshot, notes, partial(forecast.has_room, room))
-        ready = with_seen_rows(ready, access, plan, snapshot)
-        # The first release's client gives all trials of a sweep one copy of the data, whatever they search.
-        earlier = namespace.jobs.get(plan.data_of_job) if plan.data_of_job else None
-        if earlier and shuffles(earlier.options) != shuffles(plan.options):
-            ready = msgspec.structs.replace(ready, warnings=[*ready.warnings, _OTHER_ORDER])
-        return ready
+        ready = self._ready(submission, plan, part, task, base, snapshot, partial(forecast.has_room, room))
+        return [with_seen_rows(ready, access, plan, snapshot)]
 
     def dry_run(self, access: Access, plan: Train) -> MemoryPlan:
-        planning.check_options(plan.options, self._cluster, validates=True)
+        planning.check_options(plan.options, self.services.cluster, validates=True)
         forecast = self._forecast(access, plan)
         room, settings = self._surveyor.room(access.namespace, ask=True), forecast.settings()
         chosen = fitting.fit(forecast.demand, settings, room)
@@ -119,11 +99,13 @@ class Submitter:
         if kind_of(plan.task) != "custom_task" and plan.model.WhichOneof("kind") is None:
             raise PlanError("The plan names no model. Pass a hub id, or a handle from loom.model().")
         planning.check_model_changes(plan)
-        outline = self._sources.outline(access, plan.model, weights=not plan.model_options.from_scratch)
+        outline = self.services.sources.outline(
+            access, plan.model, weights=not plan.model_options.from_scratch
+        )
         return Forecast(ModelSpec(plan.task, {}, None, plan.model_options, plan.hooks), outline, plan.options)
 
     def _model(self, access: Access, plan: Train) -> tuple[Base, ModelSpec]:
-        base = self._sources.for_training(access, plan.model, plan.model_options)
+        base = self.services.sources.for_training(access, plan.model, plan.model_options)
         options = ModelOptions()
         options.CopyFrom(plan.model_options)
         if options.tokenizer.HasField("hub"):
@@ -141,36 +123,38 @@ class Submitter:
 
     def _ready(
         self,
+        submission: Submission,
         plan: Train,
-        record: JobRecord,
+        part: Training,
         task: TrainableTask[Any],
         base: Base,
         snapshot: Snapshot,
-        notes: list[str],
         has_room: Callable[[int], bool],
-    ) -> JobRecord:
-        options, cluster = plan.options, self._cluster
+    ) -> Training:
+        options, cluster = plan.options, self.services.cluster
         chosen = choose_labels(task, base.labels, snapshot, getattr(plan.task, kind_of(plan.task)))
         # The labels may have turned out to be classes.
         planning.check_metric_for(options, None if plan.hooks.HasField("metrics_fn") else task)
-        notes = [*notes, *chosen.notes]
+        submission.notes.extend(chosen.notes)
         rows = snapshot.training.rows
         held_out = min(int(rows * options.validation_fraction + 0.5), rows - 1)
         if options.validation_fraction and rows == 1:
             raise DataError("One row cannot be split into training and validation data. Add rows.")
-        workers = planning.choose_workers(options, cluster, rows - held_out, has_room)
-        profile = profile_job(replace(record.model_spec, labels=chosen.labels))
+        quota = self.services.config.for_tenant(submission.access.tenant).max_workers
+        workers = planning.choose_workers(options, cluster, rows - held_out, has_room, quota)
+        profile = profile_job(replace(part.model_spec, labels=chosen.labels))
         gang = planning.gang_is_possible(options, cluster, workers)
         estimate = planning.resolve(options, workers, rows - held_out, gang, profile=profile)
         if snapshot.skipped_rows:
-            notes = [*notes, f"Skipped {snapshot.skipped_rows:,} row(s) with a null in a needed column."]
+            submission.notes.append(
+                f"Skipped {snapshot.skipped_rows:,} row(s) with a null in a needed column."
+            )
         every_row = rows + (snapshot.validation.rows if snapshot.validation else 0) + snapshot.skipped_rows
         return msgspec.structs.replace(
-            record,
-            status=QUEUED,
+            part,
             model_spec=replace(
-                record.model_spec,
-                task=record.model_spec.settled_by(task),
+                part.model_spec,
+                task=part.model_spec.settled_by(task),
                 labels=chosen.labels,
                 head_start=chosen.head_start,
             ),
@@ -178,7 +162,6 @@ class Submitter:
             profile=profile,
             snapshot=snapshot,
             counts={"rows": every_row, "skipped_rows": snapshot.skipped_rows},
-            notes=notes,
             label_warnings=chosen.warnings,
             warnings=estimate.warnings,
         )
@@ -196,7 +179,8 @@ def _check_student(task: TrainableTask[Any]) -> None:
 def _earlier_snapshot(namespace: Namespace, plan: Train) -> Snapshot | None:
     if not plan.HasField("data_of_job"):
         return None
-    earlier = namespace.jobs.get(plan.data_of_job)
+    record = namespace.jobs.get(plan.data_of_job)
+    earlier = next(iter(record.parts_of(Training)), None) if record else None
     if earlier is None or earlier.snapshot is None:
         raise NotFoundError(f"There is no job {plan.data_of_job!r} whose data is still kept.")
     if earlier.model_spec.options.teacher != plan.model_options.teacher:

@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from sparkloom_protos.errors import (
-    CorruptFileError,
-    NoRouteError,
-    SetupError,
-    UnreachableError,
-)
+from sparkloom_protos.errors import NoRouteError, SetupError, UnreachableError
 from sparkloom_server.coordinator.jobs import planning, strategy_choice
-from sparkloom_server.coordinator.jobs.advice import guessing_warning
 from sparkloom_server.coordinator.jobs.exchanges import Exchange
 from sparkloom_server.coordinator.jobs.preparation import prepare
+from sparkloom_server.coordinator.jobs.progress import Progress
+from sparkloom_server.coordinator.jobs.provenance import provenance
 from sparkloom_server.coordinator.jobs.reports import report_end
-from sparkloom_server.coordinator.jobs.runner import Runner
 from sparkloom_server.coordinator.spark.stage_view import Stage
-from sparkloom_server.coordinator.spark.stages import (
-    BarrierRefused,
-    Interrupted,
-    NotStarted,
-    Stages,
-)
+from sparkloom_server.coordinator.spark.stages import BarrierRefused, Interrupted, NotStarted, Stages
 from sparkloom_server.coordinator.tenancy.namespace import FILES
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.models.precision import Precision
@@ -36,53 +24,44 @@ from sparkloom_server.training.stored_metrics import stored_metrics, tally_store
 from sparkloom_server.training.strategies import strategy_for
 
 
-class TrainingRunner(Runner):
-    unit = "step"
+class TrainingStep(Progress):
     # Set once a gang has failed to start; the job then stays with waves.
     _no_gang_because: str | None = None
     _lacked_route = False
 
-    def _is_done(self) -> bool:
-        return self._job.namespace.models.get(self._job.record.id) is not None
+    @property
+    def doing(self) -> str:
+        return f"training {self.part.name}"
 
-    def _committed_step(self) -> int:
-        checkpoints = self._job.record.checkpoints
-        return checkpoints[-1].step if checkpoints else 0
+    def is_done(self) -> bool:
+        return self.job.namespace.models.get(self.id) is not None
 
-    def _no_longer_needed(self) -> dict[str, Any]:
-        return {"checkpoints": [], "prepared": None}
-
-    def _advance(self, stages: Stages) -> None:
-        job, config = self._job, self._config
-        if job.record.prepared is None:
-            prepare(config, self._cluster, job, stages)
+    def advance(self, stages: Stages) -> None:
+        if self.part.prepared is None:
+            prepare(self, stages)
         while not self._trained():
             if self._train(stages) and not self._trained():
                 return
         self._publish(stages)
 
     def _trained(self) -> bool:
-        job = self._job
-        return job.rewind().step == job.run.schedule.total_steps or job.early_stopping().out_of_patience
+        return self.rewind().step == self.run.schedule.total_steps or self.early_stopping().out_of_patience
 
     def _train(self, stages: Stages) -> bool:
         """Runs one stage. Returns whether the job has been asked to give up its slots."""
-        job, options, config = self._job, self._job.record.options, self._config
-        exchange = partial(
-            Exchange, config, self._cluster, job, stages, partial(self._admission.should_pause, job)
-        )
+        options, workers, config = self.part.options, self.part.workers, self.services.config
         only_gang = planning.only_in_gang(options)
         reason = "you chose waves" if options.exchange == "waves" else self._no_gang_because
-        reason = reason or self._why_no_gang(patient=only_gang or job.record.exchange == "gang")
+        reason = reason or self._why_no_gang(patient=only_gang or self.part.exchange == "gang")
         if reason and only_gang:
             raise UnreachableError(f"Too few slots: {reason}")
         if reason is None:
             self._use("gang", "Workers will run together and exchange tensors directly.")
-            deadline = None if only_gang or job.record.workers == 1 else config.gang_start_seconds
+            deadline = None if only_gang or workers == 1 else config.gang_start_seconds
             try:
-                return exchange().gang(start_seconds=deadline)
+                return Exchange(self, stages).gang(start_seconds=deadline)
             except NotStarted:
-                reason = f"{job.record.workers} slots did not become free within {deadline:g} s"
+                reason = f"{workers} slots did not become free within {deadline:g} s"
             except BarrierRefused as refusal:
                 reason = f"Spark refuses barrier stages ({refusal})"
             except NoRouteError as error:
@@ -99,14 +78,14 @@ class TrainingRunner(Runner):
                 )
             self._no_gang_because = reason
         self._use("waves", f"Workers will run in waves and exchange tensors through the store: {reason}.")
-        if strategy_for(job.run.settings.strategy).needs_gang:
+        if strategy_for(self.run.settings.strategy).needs_gang:
             self._choose_local_steps()
-        return exchange().wave()
+        return Exchange(self, stages).wave()
 
     def _why_no_gang(self, *, patient: bool) -> str | None:
         """A lost executor takes a while to be replaced."""
-        job, deadline = self._job, time.monotonic() + self._config.gang_start_seconds
-        while (obstacle := self._cluster.why_no_gang(job.record.slots)) and patient:
+        job, deadline = self.job, time.monotonic() + self.services.config.gang_start_seconds
+        while (obstacle := self.services.cluster.why_no_gang(self.part.slots)) and patient:
             if time.monotonic() > deadline:
                 break
             job.activity = "waiting for executors"
@@ -115,66 +94,63 @@ class TrainingRunner(Runner):
         return obstacle
 
     def _use(self, exchange: str, note: str) -> None:
-        if self._job.record.exchange != exchange:
-            self._job.note(note)
-            self._job.update(exchange=exchange)
+        if self.part.exchange != exchange:
+            self.job.note(note)
+            self.update(exchange=exchange)
 
     def _choose_local_steps(self) -> None:
         """The server chose AllReduce for a gang that it cannot have after all."""
-        job, record = self._job, self._job.record
+        part = self.part
         resolved = planning.resolve(
-            record.options, record.workers, job.run.examples.rows, gang=False, profile=record.profile
+            part.options, part.workers, self.run.examples.rows, gang=False, profile=part.profile
         )
-        prepared = record.prepared
+        prepared = part.prepared
         # Past the first step, the order of the batches stays, so that no example is skipped or seen twice.
-        if prepared and job.rewind().step == 0:
+        if prepared and self.rewind().step == 0:
             prepared = replace(prepared, interleaved=resolved.interleaved)
-        # What was settled for the job's memory stands. A job of an earlier release names no precision.
+        # What was settled for the job's memory stands.
         for name in ("precision", "micro_batch_tokens", "gradient_checkpointing"):
-            resolved.settings.ClearField(name)
-            if job.run.settings.HasField(name):
-                setattr(resolved.settings, name, getattr(job.run.settings, name))
-        job.update(settings=resolved.settings, prepared=prepared)
-        job.note(strategy_choice.describe(resolved.settings))
+            if self.run.settings.HasField(name):
+                setattr(resolved.settings, name, getattr(self.run.settings, name))
+        self.update(settings=resolved.settings, prepared=prepared)
+        self.job.note(strategy_choice.describe(resolved.settings))
 
     def _publish(self, stages: Stages) -> None:
-        job, record, early_stopping = self._job, self._job.record, self._job.early_stopping()
+        job, part, early_stopping = self.job, self.part, self.early_stopping()
         job.activity = "storing the model"
-        step = early_stopping.step_to_keep or record.checkpoints[-1].step
-        checkpoint = next((each for each in record.checkpoints if each.step == step), record.checkpoints[-1])
-        report_end(job, checkpoint)
-        if checkpoint.guessing:
-            job.warn(guessing_warning(checkpoint.guessing, record.options, job.run))
+        step = early_stopping.step_to_keep or part.checkpoints[-1].step
+        checkpoint = next((each for each in part.checkpoints if each.step == step), part.checkpoints[-1])
+        report_end(self, checkpoint)
 
         def show(stage: Stage) -> None:
             job.activity = stage.activity("storing the model")
 
         with job.namespace.writing():
             # Clean-up keeps or removes a folder as a whole, so the seen rows last as long as the weights.
-            store, folder = job.namespace.store, job.namespace.new_folder(FILES)
-            write = partial(write_model, job.run, checkpoint, record.base_model, folder)
+            store, folder = self.store, job.namespace.new_folder(FILES)
+            write = partial(write_model, self.run, checkpoint, part.base_model, folder)
             [written] = stages.run([write], Written, watch=show)
-            model_spec, notes = record.model_spec.trained(written.files), [written.why_wider]
-            validated = next((dict(each.metrics) for each in job.rounds if each.step == checkpoint.step), {})
+            model_spec, notes = part.model_spec.trained(written.files), [written.why_wider]
+            validated = next((dict(each.metrics) for each in self.rounds if each.step == checkpoint.step), {})
             metrics = {name: repr(value) for name, value in validated.items()}
             if metrics and not written.as_validated:
                 measured = self._validate_stored(stages, model_spec)
-                notes.append(_note_on_metrics(job.run.settings.precision, metrics, measured))
+                notes.append(_note_on_metrics(self.run.settings.precision, metrics, measured))
                 metrics = measured or metrics
-            seen_rows = record.prepared.seen_rows if record.prepared else None
+            seen_rows = part.prepared.seen_rows if part.prepared else None
             if seen_rows:
                 seen_rows = store.put(folder, store.stream(seen_rows))
                 store.make_durable(seen_rows.path)
             model = ModelRecord(
-                id=record.id,
-                name=record.name,
+                id=part.id,
+                name=part.name,
                 version=0,
                 model_spec=model_spec,
-                base_model=record.base_model,
+                base_model=part.base_model,
                 created_at=time.time(),
-                job_id=record.id,
+                job_id=job.record.id,
                 metrics=metrics,
-                provenance=json.dumps({"why_wider": written.why_wider}) if written.why_wider else "",
+                provenance=provenance(self.part, written.why_wider),
                 seen_rows=seen_rows,
             )
             with job.unless_cancelled():
@@ -182,35 +158,19 @@ class TrainingRunner(Runner):
         for note in filter(None, notes):
             job.note(note)
         if early_stopping.out_of_patience:
-            job.note(
-                f"Stopped early at step {record.checkpoints[-1].step}: validation had stopped improving."
-            )
+            job.note(f"Stopped early at step {part.checkpoints[-1].step}: validation had stopped improving.")
         if early_stopping.step_to_keep == checkpoint.step:
-            metric = job.run.settings.metric_for_best_model
+            metric = self.run.settings.metric_for_best_model
             job.note(f"Kept the model from step {checkpoint.step}, which had the best {metric}.")
 
     def _validate_stored(self, stages: Stages, stored: ModelSpec) -> dict[str, str]:
         """Empty if no slot can run the model."""
-        job, parts = self._job, self._job.record.slots
+        job, parts = self.job, self.part.slots
         job.activity = "validating the stored model"
-        tallies = stages.run([partial(tally_stored, job.run, stored, parts)] * parts, str)
+        tallies = stages.run([partial(tally_stored, self.run, stored, parts)] * parts, str)
         if not all(tallies):
             return {}
         return stages.run([partial(stored_metrics, stored, tallies)], dict[str, str])[0]
-
-    def _get_over(self, error: CorruptFileError) -> None:
-        """Raises the error unless an earlier checkpoint can take the corrupt one's place."""
-        job = self._job
-        corrupt = [
-            each.step
-            for each in job.record.checkpoints
-            if any(file.path in str(error) for file in each.files())
-        ]
-        earlier = [each for each in job.record.checkpoints if corrupt and each.step < corrupt[0]]
-        if not earlier:
-            raise error
-        job.note(f"The checkpoint of step {corrupt[0]} is corrupt. Continuing from step {earlier[-1].step}.")
-        job.update(checkpoints=earlier)
 
 
 def _note_on_metrics(precision: str, validated: dict[str, str], stored: dict[str, str]) -> str:

@@ -21,7 +21,7 @@ from typing import Any
 from sparkloom_protos.errors import CorruptFileError, StoreError
 from sparkloom_server.coordinator.migration import records
 from sparkloom_server.coordinator.migration.records import Json
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord
+from sparkloom_server.coordinator.tenancy.job_records import ScoringJob, TrainingJob
 from sparkloom_server.coordinator.tenancy.records import AliasRecord, FunctionRecord, ModelRecord
 from sparkloom_server.store import codec
 from sparkloom_server.store.layout import FORMAT_FILE, FORMAT_VERSION, MODELS, OWNERS, Format, open_format
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 BACKUP = "format-1.tar.gz"
 # By folder: the type of its records, and what makes one current. That changes nothing a second time.
 _KINDS: dict[str, tuple[Any, Callable[[Store, str, Json], Json]]] = {
-    "jobs": (JobRecord, records.job),
+    "jobs": (TrainingJob | ScoringJob, records.job),
     MODELS: (ModelRecord, records.model),
     "aliases": (AliasRecord, records.alias),
     "functions": (FunctionRecord, records.function),

@@ -57,19 +57,10 @@ def _logging_failure() -> Iterator[None]:
 def _expire_job(job: Job, cutoff: float) -> None:
     with job.lock:
         record = job.record
-        if (
-            record.finished_at
-            and record.finished_at < cutoff
-            and (record.snapshot or record.model_spec.files)
-        ):
+        holds_files = any(part.snapshot or part.model_spec.files for part in record.parts)
+        if record.finished_at and record.finished_at < cutoff and holds_files:
             job.log.erase()
-            job.update(
-                snapshot=None,
-                preview=[],
-                prepared=None,
-                checkpoints=[],
-                model_spec=replace(record.model_spec, files={}),
-            )
+            job.update(parts=[part.expired() for part in record.parts])
 
 
 def _expire_models(namespace: Namespace, cutoff: float) -> None:
@@ -106,17 +97,14 @@ def _sweep(namespace: Namespace) -> None:
 
 def _needed(namespace: Namespace) -> set[str]:
     jobs, models = namespace.jobs.readable(), namespace.models.readable()
+    parts = [part for record in jobs for part in record.parts]
     every_files = [
-        *(record.model_spec.files for record in jobs),
+        *(part.model_spec.files for part in parts),
         *(files for record in models for files in record.every_files),
         *(record.files for record in namespace.hub.readable()),
     ]
     return {
         *(posixpath.dirname(file.path) for files in every_files for file in files.values()),
-        *(record.snapshot.folder for record in jobs if record.snapshot),
-        *(
-            f"{namespace.folder}/{WORK}/{record.id}"
-            for record in jobs
-            if record.prepared or not record.finished
-        ),
+        *(part.snapshot.folder for part in parts if part.snapshot),
+        *(namespace.work_folder(name) for record in jobs for name in record.work_folders),
     }

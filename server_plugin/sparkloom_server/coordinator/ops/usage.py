@@ -32,7 +32,7 @@ def usage_of(namespace: Namespace, jobs: list[Job]) -> list[Usage]:
 
 def _stored_bytes(job: Job) -> int:
     """Its copy of the data, and its working files."""
-    snapshot = job.record.snapshot
-    tables = (snapshot.training, snapshot.validation) if snapshot else ()
-    works = job.record.prepared or not job.record.finished
-    return sum(table.size for table in tables if table) + (job.namespace.bytes_in(job.folder) if works else 0)
+    snapshots = [part.snapshot for part in job.record.parts if part.snapshot]
+    copied = sum(table.size for each in snapshots for table in (each.training, each.validation) if table)
+    folders = map(job.namespace.work_folder, job.record.work_folders)
+    return copied + sum(map(job.namespace.bytes_in, folders))

@@ -13,7 +13,7 @@ from sparkloom_server import spark_versions
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 
 # Spark takes a Parquet file's types from this entry. Without it, an interval would be a bigint.
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 # Those that come back whole from Arrow and Parquet. By name, since older releases of pyspark lack some.
 _KEPT = {
     *("ByteType", "ShortType", "IntegerType", "LongType", "FloatType", "DoubleType", "DecimalType"),
@@ -46,14 +46,12 @@ def _not_kept(kind: types.DataType) -> Iterator[types.DataType]:
 def with_key_types(schema: pa.Schema, key: dict[str, types.DataType]) -> pa.Schema:
     """The snapshot's schema, which then carries them to `output_metadata`."""
     fields = types.StructType([types.StructField(name, kind) for name, kind in key.items()])
-    return schema.with_metadata({_SPARK_SCHEMA: fields.json()})
+    return schema.with_metadata({SPARK_SCHEMA: fields.json()})
 
 
 def output_metadata(snapshot: pa.Schema, prediction: pa.DataType) -> dict[bytes, bytes]:
-    if not (key := (snapshot.metadata or {}).get(_SPARK_SCHEMA)):  # A job of an earlier release.
-        return {}
-    fields = json.loads(key)
+    fields = json.loads(snapshot.metadata[SPARK_SCHEMA])
     fields["fields"].append(
         types.StructField(OUTPUT_COLUMN, spark_versions.spark_type(prediction)).jsonValue()
     )
-    return {_SPARK_SCHEMA: json.dumps(fields).encode()}
+    return {SPARK_SCHEMA: json.dumps(fields).encode()}

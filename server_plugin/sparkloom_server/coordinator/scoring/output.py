@@ -14,11 +14,11 @@ _SUCCESS, _DRAFTS = "_SUCCESS", "_sparkloom-"
 
 
 class Output:
-    def __init__(self, uri: str, shown_as: str, job_id: str) -> None:
+    def __init__(self, uri: str, shown_as: str, step_id: str) -> None:
         self.store = Store(uri)
-        self.drafts = f"{_DRAFTS}{job_id}"
+        self.drafts = f"{_DRAFTS}{step_id}"
         self.shown_as = shown_as
-        self._ending = file_ending(job_id)
+        self._ending = file_ending(step_id)
 
     def require_empty(self) -> None:
         if self.store.is_file(""):

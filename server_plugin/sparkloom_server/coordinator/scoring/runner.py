@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from dataclasses import replace
-from functools import partial
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import NoReturn
 
 import pyarrow as pa
 
-from sparkloom_protos.errors import CorruptFileError, DataError, SparkloomError, StoreError, UnreachableError
-from sparkloom_server.coordinator.jobs.runner import Runner
+from sparkloom_protos.errors import CorruptFileError, DataError, StoreError, UnreachableError
+from sparkloom_server.coordinator.jobs.kind import Step
 from sparkloom_server.coordinator.scoring.keys import output_metadata
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.job_records import Scoring, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Scoring
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.prediction import Predict, predictor_for
@@ -33,80 +32,64 @@ from sparkloom_server.store.pieces import Piece, dealt, gaps, joined, size_of
 _LONGEST_TAIL_SECONDS = 4
 
 
-class ScoringRunner(Runner):
-    unit = "row"
+class ScoringStep(Step[Scoring]):
+    _whole = False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._output = Output(self._scoring.uri, self._scoring.to, self._job.record.id)
-        self._whole = False
-
-    @property
-    def _scoring(self) -> Scoring:
-        if (scoring := self._job.record.scoring) is None:
-            raise SparkloomError("The job does not score.")
-        return scoring
-
-    @property
-    def _snapshot(self) -> Snapshot:
-        if (snapshot := self._job.record.snapshot) is None:
-            raise SparkloomError("The job's rows are no longer kept.")
-        return snapshot
+    @cached_property
+    def _output(self) -> Output:
+        return Output(self.part.uri, self.part.to, self.id)
 
     @property
     def _has_predictions(self) -> bool:
-        return self._committed_step() > self._job.record.counts["failed_rows"]
+        return self.part.committed > self.part.counts["failed_rows"]
 
-    def _is_done(self) -> bool:
+    @property
+    def doing(self) -> str:
+        return f"scoring with {self.part.base_model}"
+
+    def is_done(self) -> bool:
         return self._whole
 
-    def _committed_step(self) -> int:
-        return size_of(self._scoring.done)
+    def discard_uncommitted(self) -> None:
+        self.job.step = self.part.committed
 
-    def _no_longer_needed(self) -> dict[str, Any]:
-        return {"snapshot": None}
-
-    def _discard_uncommitted(self) -> None:
-        super()._discard_uncommitted()
-        self._job.step = self._committed_step()
-
-    def _advance(self, stages: Stages) -> None:
-        rows = self._snapshot.training.rows
+    def advance(self, stages: Stages) -> None:
+        rows = self.snapshot.training.rows
         # Workers check it too, but only once they have fetched the model's files.
         if loan := self._predict.model.loan:
             loan.check()
         if self._has_predictions:
-            self._output.show(self._scoring.moving)
-            self._output.require_just(self._scoring.done)
+            self._output.show(self.part.moving)
+            self._output.require_just(self.part.done)
             self._output.discard_drafts()
-        while self._committed_step() < rows:
-            before = self._committed_step()
-            if self._run_stage(stages) and self._committed_step() < rows:
+        while self.part.committed < rows:
+            before = self.part.committed
+            if self._run_stage(stages) and self.part.committed < rows:
                 return
-            if self._committed_step() == before:
+            if self.part.committed == before:
                 raise UnreachableError("The workers ended without a piece")
         if not rows:
-            with self._job.unless_cancelled():
+            with self.job.unless_cancelled():
                 self._write_no_rows()
         elif self._has_predictions:
             self._output.require_just([(0, rows)])
         else:
             self._fail_for_every_row()
         self._output.discard_drafts()
-        with self._job.unless_cancelled():
+        with self.job.unless_cancelled():
             self._output.mark_whole()
-        if failed := self._job.record.counts["failed_rows"]:
-            self._job.warn(f"{failed:,} row(s) could not be scored. {OUTPUT_COLUMN}.error says why.")
-        if cut := self._job.record.counts["truncated_rows"]:
-            self._job.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
+        if failed := self.part.counts["failed_rows"]:
+            self.warn(f"{failed:,} row(s) could not be scored. {OUTPUT_COLUMN}.error says why.")
+        if cut := self.part.counts["truncated_rows"]:
+            self.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
         self._whole = True
 
     def _fail_for_every_row(self) -> NoReturn:
         """Forgets the pieces, so that a resumed job tries each row again."""
-        job, scoring = self._job, self._scoring
+        scoring = self.part
         reason = max(scoring.moving, key=lambda piece: piece.failed_rows).error
-        counts = {**job.record.counts, "failed_rows": 0, "truncated_rows": 0}
-        job.update(scoring=replace(scoring, done=[], moving=[]), counts=counts, step=0)
+        counts = {**scoring.counts, "failed_rows": 0, "truncated_rows": 0}
+        self.update(done=[], moving=[], counts=counts)
         self._output.discard_drafts()
         raise DataError(
             f"None of the {counts['rows']:,} row(s) could be scored, so nothing was written to {scoring.to}. "
@@ -115,39 +98,40 @@ class ScoringRunner(Runner):
 
     @property
     def _output_schema(self) -> pa.Schema:
-        predict, task = self._predict, self._job.record.model_spec.plan(self._job.namespace.store)
+        predict, task = self._predict, self.part.model_spec.plan(self.store)
         prediction = predict.type_with(predictor_for(task, predict.method, predict.options))
-        schema = pa.ipc.read_schema(pa.py_buffer(self._snapshot.schema))
-        fields = [*zip(self._scoring.key, schema.types, strict=False), (OUTPUT_COLUMN, prediction)]
+        schema = pa.ipc.read_schema(pa.py_buffer(self.snapshot.schema))
+        fields = [*zip(self.part.key, schema.types, strict=False), (OUTPUT_COLUMN, prediction)]
         return pa.schema(fields, output_metadata(schema, prediction))
 
     @property
     def _predict(self) -> Predict:
-        record, scoring, environment = self._job.record, self._scoring, self._launcher.environment
+        scoring, owner, environment = self.part, self.job.record.owner, self.services.launcher.environment
         model = ModelOnExecutor(
             environment,
             scoring.model_id,
-            record.model_spec,
+            scoring.model_spec,
             scoring.options.precision,
-            record.owner,
-            loan=loan_of(self._config, environment, record.owner, scoring.model_id, record.base_model),
+            owner,
+            loan=loan_of(self.services.config, environment, owner, scoring.model_id, scoring.base_model),
         )
-        return Predict(model, "predict", scoring.options, record.base_model)
+        return Predict(model, "predict", scoring.options, scoring.base_model)
 
     def _run_stage(self, stages: Stages) -> bool:
         """Returns whether the job has been asked to give up its slots."""
-        job, table, output = self._job, self._snapshot.training, self._output
-        left, began_with = gaps(self._scoring.done, table.rows), self._committed_step()
-        slots = job.record.workers if self._cluster.dynamic_allocation else max(1, self._cluster.slots)
-        shares = dealt(left, min(job.record.workers, slots, size_of(left)))
+        job, table, output = self.job, self.snapshot.training, self._output
+        left, began_with = gaps(self.part.done, table.rows), self.part.committed
+        workers, cluster = self.part.workers, self.services.cluster
+        slots = workers if cluster.dynamic_allocation else max(1, cluster.slots)
+        shares = dealt(left, min(workers, slots, size_of(left)))
         work = ScoreRows(
             pack(self._predict),
-            job.record.model_spec.files,
+            self.part.model_spec.files,
             table,
-            self._scoring.key,
+            self.part.key,
             output.store,
             output.drafts,
-            self._config.checkpoint_seconds,
+            self.services.config.checkpoint_seconds,
             self._output_schema.metadata,
         )
         pausing = stopping = False
@@ -171,17 +155,17 @@ class ScoringRunner(Runner):
             has_long_tail = bool(stage.done) and table.rows - job.step > max(
                 stage.tasks, speed * _LONGEST_TAIL_SECONDS
             )
-            pausing = pausing or self._admission.should_pause(job)
+            pausing = pausing or self.services.admission.should_pause(job)
             if (pausing or has_long_tail) and not stopping:
                 stopping = True
                 stage.ask_to_stop()
 
         stages.run([partial(work, ranges) for ranges in shares], None, watch=watch)
-        job.step = self._committed_step()
+        job.step = self.part.committed
         return pausing
 
     def _commit(self, offered: list[Piece]) -> None:
-        job, done, pieces = self._job, self._scoring.done, []
+        job, done, pieces = self.job, self.part.done, []
         for piece in offered:
             # A task that Spark runs again offers rows that its first attempt has committed.
             if all(piece.stop <= start or stop <= piece.start for start, stop in done):
@@ -189,31 +173,27 @@ class ScoringRunner(Runner):
                 pieces.append(piece)
         if not pieces:
             return
-        counts = Counter(job.record.counts)
+        counts = Counter(self.part.counts)
         for piece in pieces:
             counts.update(failed_rows=piece.failed_rows, truncated_rows=piece.truncated_rows)
         with job.unless_cancelled():
             if not self._has_predictions:
-                pieces = [*self._scoring.moving, *pieces]
+                pieces = [*self.part.moving, *pieces]
                 if size_of(done) > counts["failed_rows"]:
                     self._make_room()
-            job.update(
-                scoring=replace(self._scoring, done=done, moving=pieces),
-                counts=dict(counts),
-                step=size_of(done),
-            )
+            self.update(done=done, moving=pieces, counts=dict(counts))
             job.step = max(job.step, size_of(done))
             if self._has_predictions:
                 self._output.show(pieces)
 
     def _make_room(self) -> None:
         """As late as it can be, so that a job that fails at once leaves the old output whole."""
-        if self._scoring.overwrite:
+        if self.part.overwrite:
             self._output.clear()
         self._output.require_empty()
 
     def _write_no_rows(self) -> None:
-        if not self._scoring.claimed:
+        if not self.part.claimed:
             self._make_room()
-            self._job.update(scoring=replace(self._scoring, claimed=True))
+            self.update(claimed=True)
         self._output.write_empty(as_parquet(self._output_schema.empty_table()).to_pybytes())

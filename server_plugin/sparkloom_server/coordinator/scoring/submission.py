@@ -1,35 +1,29 @@
-"""From a Score message to the record of a job that is ready to be queued."""
+"""From a Score message to a scoring step that is ready to be queued."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
-import msgspec
 import pyarrow as pa
+from msgspec.structs import replace
 from pyspark.sql.connect.dataframe import DataFrame
 
 from sparkloom_protos.columns import find_field, quoted
 from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.v1.production_pb2 import Score
-from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.ingest import frames, snapshots
+from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring import keys
 from sparkloom_server.coordinator.scoring.inputs import Folder, refuse_input_in, refuse_unknown_input
 from sparkloom_server.coordinator.scoring.output import Output
+from sparkloom_server.coordinator.scoring.runner import ScoringStep
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.spark.cluster import Cluster
-from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy import limits, policy
-from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import QUEUED, SUBMITTING, JobRecord, Scoring, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Part, Scoring, ScoringJob, Snapshot
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
-from sparkloom_server.coordinator.tenancy.outputs import Outputs
+from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.tenancy.roots import Roots
-from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.functions import check_no_pair, could_take_pair
 from sparkloom_server.inference.prediction import check_argument_count, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
@@ -39,50 +33,63 @@ from sparkloom_server.store.uris import normalise_uri
 _FEWEST_DYNAMIC_WORKERS = 8
 
 
-class ScoreSubmitter:
-    def __init__(
-        self, config: Config, cluster: Cluster, sessions: Sessions, environment: Environment, outputs: Outputs
-    ) -> None:
-        self._outputs = outputs
-        self._config = config
-        self._cluster = cluster
-        self._sessions = sessions
-        self._environment = environment
+class ScoringKind(Kind):
+    command, record, steps = "score", ScoringJob, {Scoring: ScoringStep}
 
-    def submit(
-        self, caller: Caller, access: Access, job_id: str, plan: Score, announce: Callable[[JobRecord], None]
-    ) -> JobRecord:
-        """Checks the plan, calls `announce`, and then copies the rows."""
-        (record, output), store = self._record(access, job_id, plan), self._environment.store
-        with self._sessions.of_caller(caller) as session:
+    def asks_for(self, plan: Score) -> tuple[int, int]:
+        return plan.workers, 0
+
+    def submit(self, submission: Submission, plan: Score) -> list[Part]:
+        return [self.part(submission, plan, submission.access.usable_model(plan.model))]
+
+    def part(self, submission: Submission, plan: Score, model: ModelRecord) -> Scoring:
+        services, access = self.services, submission.access
+        config, environment = services.config.for_tenant(access.tenant), services.launcher.environment
+        self._check(config, plan, model)
+        to, uri = _folder(config, plan.to)
+        output = Output(uri, to, submission.id)
+        if not plan.overwrite or output.store.is_file(""):
+            output.require_empty()
+        part = Scoring(
+            id=submission.id,
+            name=f"score-{model.name or submission.id[:8]}",
+            base_model=model.title,
+            model_spec=model.model_spec,
+            model_id=model.id,
+            to=to,
+            uri=uri,
+            options=plan.options,
+            key=list(plan.key),
+            overwrite=plan.overwrite,
+        )
+        with services.launcher.sessions.of_caller(submission.caller) as session:
             rows = plans.callers_frame(session, plan.data.relation)
             frame, schema, columns = _columns(rows, plan)
             if plan.overwrite and output.holds_others():
                 refuse_input_in(output, rows)
-            with self._outputs.claiming_for_job(access.tenant, output.store.uri):
-                announce(record)
+            with services.outputs.claiming_for_job(access.tenant, output.store.uri):
+                submission.announce(part)
             folder = access.namespace.new_folder(SNAPSHOTS)
             try:
-                table = snapshots.copy_every_row(self._environment, folder, frame, schema)
+                table = snapshots.copy_every_row(environment, folder, frame, schema)
                 if plan.overwrite and not table.rows:
                     refuse_unknown_input(output, "the files of a query without rows")
             except BaseException:
-                store.delete_folder(folder)
+                environment.store.delete_folder(folder)
                 raise
-        snapshot = Snapshot(folder, columns, schema.serialize().to_pybytes(), table, None, [], 0)
-        slots = self._cluster.settled_slots(1)
-        usual = max(slots, _FEWEST_DYNAMIC_WORKERS if self._cluster.dynamic_allocation else 1)
+        snapshot = Snapshot(folder, columns, schema.serialize().to_pybytes(), table)
+        fewest = _FEWEST_DYNAMIC_WORKERS if services.cluster.dynamic_allocation else 1
+        workers = plan.workers or max(services.cluster.settled_slots(1), fewest)
         counts = {"rows": table.rows, "failed_rows": 0, "truncated_rows": 0}
-        return msgspec.structs.replace(
-            record, status=QUEUED, workers=plan.workers or usual, snapshot=snapshot, counts=counts
+        return replace(
+            part, workers=min(workers, config.max_workers or workers), snapshot=snapshot, counts=counts
         )
 
-    def _record(self, access: Access, job_id: str, plan: Score) -> tuple[JobRecord, Output]:
-        model = access.usable_model(plan.model)
-        policy.check_model_spec(self._config.for_tenant(access.tenant), model.model_spec)
-        task = model.model_spec.plan(self._environment.store)
+    def _check(self, config: Config, plan: Score, model: ModelRecord) -> None:
+        policy.check_model_spec(config, model.model_spec)
+        task = model.model_spec.plan(self.services.launcher.environment.store)
         plan.options.details = True
-        limits.cap_generation(self._config, task, plan.options)
+        limits.cap_generation(self.services.config, task, plan.options)
         check_argument_count(
             predictor := predictor_for(task, "predict", plan.options), len(plan.input_columns)
         )
@@ -92,35 +99,17 @@ class ScoreSubmitter:
             raise PlanError("A scoring job reads a DataFrame or local rows.")
         if not plan.key or len({OUTPUT_COLUMN, *map(str.casefold, plan.key)}) != 1 + len(plan.key):
             raise PlanError(f"key must name one or more different columns, none of them {OUTPUT_COLUMN!r}.")
-        scoring = self._scoring(access.tenant, model.id, plan)
-        output = Output(scoring.uri, scoring.to, job_id)
-        if not plan.overwrite or output.store.is_file(""):
-            output.require_empty()
-        record = JobRecord(
-            id=job_id,
-            owner=access.tenant,
-            name=f"score-{model.name or job_id[:8]}",
-            status=SUBMITTING,
-            base_model=model.title,
-            created_at=time.time(),
-            model_spec=model.model_spec,
-            options=TrainingOptions(),
-            scoring=scoring,
-        )
-        return record, output
 
-    def _scoring(self, tenant: str, model_id: str, plan: Score) -> Scoring:
-        if not plan.to.startswith(("/", "file:")) and "://" not in plan.to:
-            raise PlanError(
-                f"to must be a folder on the cluster, such as s3a://corp/scored, not {plan.to!r}."
-            )
-        uri = Roots(self._config.for_tenant(tenant)).writable_uri(plan.to)
-        store = normalise_uri(self._config.store)
-        if Folder(uri).holds(store) or Folder(store).holds(uri):
-            raise NotAllowedError(f"{plan.to} is in the server's store, or holds it. Choose another folder.")
-        # Spark reads a path as it is written, and knows S3 by another scheme than Arrow does.
-        to = f"file:{unquote(urlsplit(uri).path)}" if uri.startswith("file:") else plan.to.partition("?")[0]
-        return Scoring(to, uri, model_id, plan.options, list(plan.key), plan.overwrite)
+
+def _folder(config: Config, to: str) -> tuple[str, str]:
+    """As Spark reads it, and as we do."""
+    if not to.startswith(("/", "file:")) and "://" not in to:
+        raise PlanError(f"to must be a folder on the cluster, such as s3a://corp/scored, not {to!r}.")
+    uri, store = Roots(config).writable_uri(to), normalise_uri(config.store)
+    if Folder(uri).holds(store) or Folder(store).holds(uri):
+        raise NotAllowedError(f"{to} is in the server's store, or holds it. Choose another folder.")
+    # Spark reads a path as it is written, and knows S3 by another scheme than Arrow does.
+    return f"file:{unquote(urlsplit(uri).path)}" if uri.startswith("file:") else to.partition("?")[0], uri
 
 
 def _columns(frame: DataFrame, plan: Score) -> tuple[DataFrame, pa.Schema, dict[str, str]]:

@@ -1,16 +1,24 @@
-"""What the store holds about a job."""
+"""What the store holds about a job: what all jobs share, and a part for each of its steps.
+
+Their JSON is the store's format, so a new field needs a default.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any, Self, TypeVar
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_protos.v1.jobs_pb2 import Example, Failure
+from sparkloom_protos.v1.jobs_pb2 import Example, Failure, JobInfo
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
-from sparkloom_server.store.pieces import Piece, Range
-from sparkloom_server.store.store import StoredFile
+from sparkloom_server.store.pieces import Piece, Range, size_of
+from sparkloom_server.store.store import Files, StoredFile
 from sparkloom_server.store.tables import StoredTable
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -18,6 +26,7 @@ from sparkloom_server.training.data.encoding_ahead import Unencoded
 from sparkloom_server.training.data.row_keys import ClassCounts
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.run import Checkpoint
+from sparkloom_server.training.schedule import Schedule
 from sparkloom_server.training.state.base import Slice
 
 SUBMITTING, QUEUED, RUNNING = "submitting", "queued", "running"
@@ -32,15 +41,15 @@ class Snapshot:
     # The roles' types, as a serialized Arrow schema.
     schema: bytes
     training: StoredTable
-    validation: StoredTable | None
-    classes: ClassCounts
-    skipped_rows: int
+    validation: StoredTable | None = None
+    classes: ClassCounts = field(default_factory=list)
+    skipped_rows: int = 0
     # What integer classes stand for, if a data set said so.
     class_names: list[str] = field(default_factory=list)
-    # Of the training table. Empty in records of earlier releases.
+    # Of the training table.
     label_summary: LabelSummary = field(default_factory=LabelSummary)
     warnings: list[str] = field(default_factory=list)
-    # The hashes of each table's rows. None in records of earlier releases, which split by position.
+    # The hashes of each table's rows. Only rows that have them can be split.
     keys: StoredTable | None = None
     validation_keys: StoredTable | None = None
     # Whether any text of the training table may have nothing to read.
@@ -58,11 +67,108 @@ class Prepared:
     unencoded: Unencoded | None = None
     # Those of the base model, and this job's.
     seen_rows: StoredFile | None = None
+    # Whether the job's counts include the rows that were encoded while it trained.
+    counted_later_rows: bool = False
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """What a scoring job has beside its model and its snapshot."""
+class _Part(Struct, frozen=True, kw_only=True, tag_field="step"):
+    """One step's part of a job's record."""
+
+    # Names its working folder, its history, and the model or files that it makes. An only step has the job's.
+    id: str
+    name: str
+    base_model: str
+    model_spec: ModelSpec
+    # 0 until its data has been copied.
+    workers: int = 0
+    snapshot: Snapshot | None = None
+    counts: dict[str, int] = {}
+    warnings: list[str] = []
+    ended: bool = False
+
+    @property
+    def shards(self) -> int:
+        return 1
+
+    @property
+    def slots(self) -> int:
+        return self.workers * self.shards
+
+    @property
+    def charged_files(self) -> Files:
+        """Those of a model that count towards its owner's quota."""
+        return {}
+
+    @property
+    def resumes_from_folder(self) -> bool:
+        return False
+
+    def expired(self) -> Self:
+        """Without any file."""
+        return replace(self, snapshot=None, model_spec=dataclasses.replace(self.model_spec, files={}))
+
+
+class Training(_Part, frozen=True, kw_only=True, tag="training"):
+    # What its progress is counted in, and why it cannot be resumed once it has ended.
+    unit = "step"
+    nothing_left = "The job has succeeded. To train its model further, pass that to loom.train."
+
+    # As the user gave them.
+    options: TrainingOptions
+    # With the server's choices filled in.
+    settings: TrainingOptions | None = None
+    profile: JobProfile = JobProfile()
+    # A copy of the base model's, kept with the snapshot.
+    base_seen_rows: StoredFile | None = None
+    prepared: Prepared | None = None
+    # Oldest first. Writing the record is what commits a checkpoint.
+    checkpoints: list[Checkpoint] = []
+    exchange: str = ""
+    # Apart from `warnings`, which planning replaces.
+    label_warnings: list[str] = []
+    # A few encoded examples, kept as long as the snapshot.
+    preview: list[Example] = []
+
+    @property
+    def shards(self) -> int:
+        return self.options.shards or 1
+
+    @property
+    def committed(self) -> int:
+        """What it would go on from."""
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def rows_used(self) -> int:
+        return self.counts.get("rows", 0)
+
+    @property
+    def charged_files(self) -> Files:
+        return self.model_spec.files if self.snapshot else {}
+
+    @property
+    def resumes_from_folder(self) -> bool:
+        return self.prepared is not None
+
+    def describe(self) -> JobInfo:
+        return JobInfo(
+            settings=self.settings,
+            exchange=self.exchange,
+            total_steps=Schedule(self.settings, self.counts["examples"]).total_steps if self.settings else 0,
+            checkpoint_step=self.committed if self.checkpoints else None,
+        )
+
+    def at_end(self) -> Self:
+        """Without what only an unfinished step needs."""
+        return replace(self, prepared=None, checkpoints=[])
+
+    def expired(self) -> Self:
+        return replace(super().expired().at_end(), preview=[])
+
+
+class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
+    unit = "row"
+    nothing_left = "The job has succeeded, and has no rows left to score."
 
     # The output's folder, as Spark reads it and as we do.
     to: str
@@ -74,54 +180,62 @@ class Scoring:
     # Whether a job without rows has found the folder empty, or emptied it.
     claimed: bool = False
     # Writing the record is what commits a piece.
-    done: list[Range] = field(default_factory=list)
+    done: list[Range] = []
     # The pieces of the last commit, which may not have been moved into view.
-    moving: list[Piece] = field(default_factory=list)
+    moving: list[Piece] = []
+
+    @property
+    def committed(self) -> int:
+        return size_of(self.done)
+
+    @property
+    def rows_used(self) -> int:
+        return self.committed
+
+    def describe(self) -> JobInfo:
+        return JobInfo(total_steps=self.counts.get("rows", 0))
+
+    def at_end(self) -> Self:
+        return replace(self, snapshot=None)
 
 
-class JobRecord(msgspec.Struct, frozen=True):
+Part = Training | Scoring
+P = TypeVar("P", bound=Part)
+
+
+class JobRecord(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """Each kind of job has a subclass, with a tag and any fields of its own."""
+
     id: str
     owner: str
-    name: str
+    # Who of the owner's people submitted it.
+    person: str
     status: str
-    base_model: str
     created_at: float
-    model_spec: ModelSpec
-    # As the user gave them.
-    options: TrainingOptions
-    workers: int = 0
-    # With the server's choices filled in.
-    settings: TrainingOptions | None = None
-    snapshot: Snapshot | None = None
-    prepared: Prepared | None = None
-    # Oldest first. Writing the record is what commits a checkpoint.
-    checkpoints: list[Checkpoint] = msgspec.field(default_factory=list)
-    step: int = 0
-    exchange: str = ""
-    counts: dict[str, int] = msgspec.field(default_factory=dict)
-    notes: list[str] = msgspec.field(default_factory=list)
-    warnings: list[str] = msgspec.field(default_factory=list)
-    # Apart from `warnings`, which planning replaces.
-    label_warnings: list[str] = msgspec.field(default_factory=list)
-    # A few encoded examples, kept as long as the snapshot.
-    preview: list[Example] = msgspec.field(default_factory=list)
+    # In the order in which their steps run. There is at least one.
+    parts: list[Part]
+    notes: list[str] = []
     cancel_requested: bool = False
     failure: Failure | None = None
     finished_at: float | None = None
+    # How far its last step had come by then.
+    step: int = 0
     resumed_at: float | None = None
-    # None in a job from before defaults were chosen, which keeps the fixed ones that it was submitted under.
-    profile: JobProfile | None = None
-    # None in a training job.
-    scoring: Scoring | None = None
-    # A copy of the base model's, kept with the snapshot.
-    base_seen_rows: StoredFile | None = None
     slot_seconds: float = 0
-    # Who submitted it. Empty in records of earlier releases, whose person is the owner.
-    person: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].name
+
+    @property
+    def current(self) -> Part:
+        """The first that has not ended, or else the last."""
+        return next((part for part in self.parts if not part.ended), self.parts[-1])
 
     @property
     def slots(self) -> int:
-        return self.workers * (self.options.shards or 1)
+        """It keeps them from one step to the next."""
+        return max(part.slots for part in self.parts)
 
     @property
     def in_line_since(self) -> float:
@@ -130,3 +244,46 @@ class JobRecord(msgspec.Struct, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status in (SUCCEEDED, FAILED, CANCELLED)
+
+    @property
+    def work_folders(self) -> list[str]:
+        """The names of those that are still needed."""
+        return [part.id for part in self.parts if part.resumes_from_folder or not self.finished]
+
+    def parts_of(self, step: type[P]) -> list[P]:
+        return [part for part in self.parts if isinstance(part, step)]
+
+    def describe(self) -> JobInfo:
+        shared = JobInfo(
+            id=self.id,
+            name=self.name,
+            owner=self.owner,
+            person=self.person,
+            status=self.status,
+            base_model=self.parts[0].base_model,
+            created_at=self.created_at,
+            finished_at=self.finished_at,
+            counts=self.current.counts,
+            notes=self.notes,
+            warnings=[
+                *(text for part in self.parts_of(Training) for text in part.label_warnings),
+                *(text for part in self.parts for text in part.warnings),
+            ],
+            failure=self.failure,
+            output=next((part.to for part in reversed(self.parts_of(Scoring))), None),
+        )
+        shared.MergeFrom(self.current.describe())
+        return shared
+
+
+class TrainingJob(JobRecord, frozen=True, tag="train"):
+    pass
+
+
+class ScoringJob(JobRecord, frozen=True, tag="score"):
+    pass
+
+
+def job_types() -> Any:
+    """The records of all kinds that have been imported, told apart by their tags."""
+    return reduce(or_, JobRecord.__subclasses__())

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord
-from sparkloom_server.coordinator.tenancy.provenance import provenance
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, job_types
 from sparkloom_server.coordinator.tenancy.records import (
     AliasRecord,
     DeletedUsage,
@@ -34,7 +33,7 @@ class Namespace:
     def __init__(self, store: Store, folder: str) -> None:
         self.store = store
         self.folder = folder
-        self.jobs = Records(store, f"{folder}/jobs", JobRecord)
+        self.jobs: Records[JobRecord] = Records(store, f"{folder}/jobs", job_types())
         self.models = Records(store, f"{folder}/{MODELS}", ModelRecord)
         self.hub = Records(store, f"{folder}/hub", HubRecord)
         self.aliases = Records(store, f"{folder}/aliases", AliasRecord)
@@ -48,6 +47,9 @@ class Namespace:
 
     def new_folder(self, kind: str) -> str:
         return f"{self.folder}/{kind}/{uuid.uuid4().hex}"
+
+    def work_folder(self, name: str) -> str:
+        return f"{self.folder}/{WORK}/{name}"
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -80,8 +82,6 @@ class Namespace:
                 return existing
             taken = [each.version for each in self.models.every() if each.name == record.name]
             record = replace(record, version=max(taken, default=0) + 1, owner=self.owner)
-            if job := self.jobs.get(record.job_id):
-                record = replace(record, provenance=provenance(job, record.provenance))
             self.models.save(record)
             return record
 
@@ -125,14 +125,15 @@ class Namespace:
 
     def stored_bytes(self) -> int:
         """What the owner's jobs, models and uploads hold. Deleting one frees its share at once."""
-        jobs, models = self.jobs.readable(), [each for each in self.models.readable() if not each.deleted_at]
+        parts = [part for record in self.jobs.readable() for part in record.parts]
+        models = [each for each in self.models.readable() if not each.deleted_at]
         every_files = [
-            *(record.model_spec.files for record in jobs if record.snapshot and not record.scoring),
+            *(part.charged_files for part in parts),
             *(files for record in models for files in record.every_files),
             *({"": record.seen_rows} for record in models if record.seen_rows),
         ]
         folders = {f"{self.folder}/{WORK}", f"{self.folder}/{UPLOADS}"}
-        folders |= {record.snapshot.folder for record in jobs if record.snapshot}
+        folders |= {part.snapshot.folder for part in parts if part.snapshot}
         named = {file.path: file.size for files in every_files for file in files.values()}
         return sum(named.values()) + sum(map(self.bytes_in, folders))
 

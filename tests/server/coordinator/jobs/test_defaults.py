@@ -92,12 +92,6 @@ def test_a_job_with_a_strategy_warms_up_only_to_a_chosen_learning_rate():
     assert resolved(strategy=sl.FedAvg()).settings.warmup_steps == 0.1
 
 
-def test_a_job_that_an_earlier_release_queued_keeps_the_fixed_defaults():
-    settings = resolved(100, profile=None, strategy=sl.FedAvg()).settings
-    assert (settings.optimizer.adamw.lr, settings.epochs, settings.batch_size) == (5e-5, 3, 32)
-    assert settings.warmup_steps == 0
-
-
 @pytest.mark.parametrize("gang", [True, False])
 @pytest.mark.parametrize("workers", [2, 8, 12, 17, 64])
 def test_no_number_of_workers_leaves_an_embedding_model_fewer_negatives(workers, gang):

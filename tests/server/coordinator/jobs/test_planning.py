@@ -10,12 +10,14 @@ from sparkloom.options.messages import as_dict
 from sparkloom_server.coordinator.jobs.planning import resolve
 from sparkloom_server.training.profile import JobProfile
 
+PLAIN = JobProfile()
+
 
 def options_of(**options):
     return plans.train_message("some/model", {"task": sl.TextClassification(), **options}).options
 
 
-def resolved(workers, *, examples=10_000, gang=True, trained_values=0, profile=None, **options):
+def resolved(workers, *, examples=10_000, gang=True, trained_values=0, profile=PLAIN, **options):
     return resolve(options_of(**options), workers, examples, gang, trained_values, profile)
 
 
@@ -37,7 +39,7 @@ def test_waves_take_local_steps_with_momentum_outside_only():
 
 
 def test_a_job_of_few_rounds_keeps_its_momentum_inside():
-    chosen = resolved(8, examples=1000, gang=False).settings
+    chosen = resolved(8, examples=1000, epochs=3, gang=False).settings
     assert (chosen.strategy.diloco.outer_momentum, chosen.optimizer.adamw.betas[0]) == (0, 0.9)
 
 

@@ -7,22 +7,22 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord
+from sparkloom_server.coordinator.tenancy.job_records import Training
 
 
-def provenance(job: JobRecord, known: str = "") -> str:
-    """The JSON of ModelInfo.provenance. `known` is JSON too, of what was found in storing the model."""
+def provenance(part: Training, why_wider: str) -> str:
+    """The JSON of ModelInfo.provenance."""
     data: dict[str, Any] = {}
-    if job.snapshot:
-        data["fingerprint"] = job.snapshot.training.fingerprint
-        if job.snapshot.validation:
-            data["validation_fingerprint"] = job.snapshot.validation.fingerprint
+    if part.snapshot:
+        data["fingerprint"] = part.snapshot.training.fingerprint
+        if part.snapshot.validation:
+            data["validation_fingerprint"] = part.snapshot.validation.fingerprint
     return json.dumps(
         {
-            "data": data | dict(sorted(job.counts.items())),
-            "settings": _set_fields(job.settings or job.options),
-            "model_options": _set_fields(job.model_spec.options),
-            **json.loads(known or "{}"),
+            "data": data | dict(sorted(part.counts.items())),
+            "settings": _set_fields(part.settings or part.options),
+            "model_options": _set_fields(part.model_spec.options),
+            **({"why_wider": why_wider} if why_wider else {}),
         }
     )
 
