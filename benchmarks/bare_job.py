@@ -8,7 +8,7 @@ import torch
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_protos.v1.training_pb2 import ModelOptions, TrainingOptions
-from sparkloom_server.coordinator.jobs.planning import resolve
+from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import put_block, put_table

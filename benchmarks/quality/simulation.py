@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from sparkloom import plans
-from sparkloom_server.coordinator.jobs import planning
+from sparkloom_server.coordinator.training import planning
 from sparkloom_server.evaluation.tallies import tally_examples
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Store

@@ -8,7 +8,7 @@ import pyarrow as pa
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_protos.v1.training_pb2 import ModelOptions, TrainingOptions
-from sparkloom_server.coordinator.jobs.planning import resolve
+from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.executor.channel import EVENTS, Channel
 from sparkloom_server.executor.device import Slot, borrowing, claim_device
 from sparkloom_server.executor.environment import Environment

@@ -23,7 +23,6 @@ from sparkloom_server.coordinator.ingest.snapshots import Snapshots
 from sparkloom_server.coordinator.jobs.admission import Admission
 from sparkloom_server.coordinator.jobs.kind import Kind, Services
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.jobs.submission import TrainingKind
 from sparkloom_server.coordinator.ops.cleanup import clean_up
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.spark.cluster import Cluster
@@ -31,6 +30,7 @@ from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.spark.stages import StageLauncher
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
+from sparkloom_server.coordinator.training.submission import TrainingKind
 from sparkloom_server.executor.environment import Environment
 
 JOB_KINDS: list[type[Kind]] = [TrainingKind, ScoringKind]

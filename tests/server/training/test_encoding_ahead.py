@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 import sparkloom as sl
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
-from sparkloom_server.coordinator.jobs.planning import resolve
+from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import put_block, put_table

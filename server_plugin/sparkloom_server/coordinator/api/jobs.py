@@ -12,10 +12,10 @@ from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Kind
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.jobs.submission import TrainingKind
 from sparkloom_server.coordinator.ops.usage import usage_of
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_records import Training
+from sparkloom_server.coordinator.training.submission import TrainingKind
 
 
 class JobHandlers:

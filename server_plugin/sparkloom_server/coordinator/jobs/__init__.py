@@ -1,1 +1,1 @@
-"""Submitting, planning, queueing and running training jobs."""
+"""What all jobs share: their queue, their retries, and what a kind of job implements."""

@@ -8,7 +8,7 @@ import transformers
 
 import sparkloom as sl
 from sparkloom import plans
-from sparkloom_server.coordinator.jobs.planning import resolve
+from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.training.profile import JobProfile, WeightProfile, profile_weights
 from sparkloom_server.training.schedule import Schedule
 from tests.topics import tiny_encoder, topic_rows

@@ -16,7 +16,6 @@ from sparkloom_protos.v1.training_pb2 import Table
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator import wiring
 from sparkloom_server.coordinator.jobs.kind import Kind
-from sparkloom_server.coordinator.jobs.submission import TrainingKind
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.plans import relation_of
@@ -24,6 +23,7 @@ from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.coordinator.training.submission import TrainingKind
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import sparkloom as sl
 from sparkloom import plans
 from sparkloom.options.messages import as_dict
-from sparkloom_server.coordinator.jobs.planning import resolve
+from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.training.profile import JobProfile
 
 PLAIN = JobProfile()

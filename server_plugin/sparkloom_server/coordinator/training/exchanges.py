@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 
 from sparkloom_protos.errors import CorruptFileError, StoreError, UnreachableError
-from sparkloom_server.coordinator.jobs.progress import Progress
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import NotStarted, Stages
+from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.training.exchanges.gang import train_in_gang
 from sparkloom_server.training.exchanges.waves import train_in_wave
 from sparkloom_server.training.run import Checkpoint, Event

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from sparkloom_protos.v1.training_pb2 import AllReduce, DiLoCo, FedAvg, Strategy, TrainingOptions
-from sparkloom_server.coordinator.jobs.defaults import ENOUGH_STEPS, FULL_BATCH
+from sparkloom_server.coordinator.training.defaults import ENOUGH_STEPS, FULL_BATCH
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.schedule import Schedule
 from sparkloom_server.training.strategies import strategy_for

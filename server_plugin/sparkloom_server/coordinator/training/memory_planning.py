@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.coordinator.catalog.outline import Outline
-from sparkloom_server.coordinator.jobs import planning
 from sparkloom_server.coordinator.memory.estimate import Demand, Estimate
 from sparkloom_server.coordinator.memory.fitting import Fit, fit, refusal, remedies
 from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.memory.shape import shape_of
 from sparkloom_server.coordinator.tenancy.limits import amount
+from sparkloom_server.coordinator.training import planning
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.training.profile import JobProfile, profile_job

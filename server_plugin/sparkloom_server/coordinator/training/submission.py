@@ -13,11 +13,7 @@ import pyarrow as pa
 from sparkloom_protos.errors import DataError, NotFoundError, PlanError
 from sparkloom_protos.v1.training_pb2 import MemoryPlan, ModelOptions, Train
 from sparkloom_server.coordinator.catalog.sources import Base
-from sparkloom_server.coordinator.jobs import planning
 from sparkloom_server.coordinator.jobs.kind import Kind, Services, Submission
-from sparkloom_server.coordinator.jobs.memory_planning import Forecast
-from sparkloom_server.coordinator.jobs.seen_rows import with_seen_rows
-from sparkloom_server.coordinator.jobs.training_runner import TrainingStep
 from sparkloom_server.coordinator.labels.label_set import choose_labels
 from sparkloom_server.coordinator.memory import fitting
 from sparkloom_server.coordinator.memory.room import Surveyor
@@ -25,6 +21,10 @@ from sparkloom_server.coordinator.tenancy import policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_records import Part, Snapshot, Training, TrainingJob
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
+from sparkloom_server.coordinator.training import planning
+from sparkloom_server.coordinator.training.memory_planning import Forecast
+from sparkloom_server.coordinator.training.runner import TrainingStep
+from sparkloom_server.coordinator.training.seen_rows import with_seen_rows
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
 from sparkloom_server.tasks.heads.task import HeadTask

@@ -12,15 +12,15 @@ from sparkloom_protos.errors import DataError
 from sparkloom_protos.rules import shuffles
 from sparkloom_server.config import GB
 from sparkloom_server.coordinator.catalog.outline import Outline
-from sparkloom_server.coordinator.jobs import planning
-from sparkloom_server.coordinator.jobs.memory_planning import demand_of, settle
-from sparkloom_server.coordinator.jobs.progress import Progress
-from sparkloom_server.coordinator.jobs.reports import SO_FAR, count_notes
-from sparkloom_server.coordinator.jobs.splitting import split_notes, split_snapshot
 from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Prepared, Snapshot
+from sparkloom_server.coordinator.training import planning
+from sparkloom_server.coordinator.training.memory_planning import demand_of, settle
+from sparkloom_server.coordinator.training.progress import Progress
+from sparkloom_server.coordinator.training.reports import SO_FAR, count_notes
+from sparkloom_server.coordinator.training.splitting import split_notes, split_snapshot
 from sparkloom_server.store.tables import StoredTable, put_table, share
 from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.registry import kind_of, task_class

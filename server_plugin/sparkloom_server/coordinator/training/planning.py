@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.metrics import greater_is_better
 from sparkloom_protos.v1.training_pb2 import Train, TrainingOptions
-from sparkloom_server.coordinator.jobs import defaults, strategy_choice
 from sparkloom_server.coordinator.spark.cluster import Cluster
+from sparkloom_server.coordinator.training import defaults, strategy_choice
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.objectives.in_batch_negatives import ENOUGH_EXAMPLES

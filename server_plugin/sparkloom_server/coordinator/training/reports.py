@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
-from sparkloom_server.coordinator.jobs.progress import Progress
+from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.training.data.preview import count_warnings
 from sparkloom_server.training.run import Checkpoint, Run
 

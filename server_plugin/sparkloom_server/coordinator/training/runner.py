@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 from sparkloom_protos.errors import NoRouteError, SetupError, UnreachableError
-from sparkloom_server.coordinator.jobs import planning, strategy_choice
-from sparkloom_server.coordinator.jobs.exchanges import Exchange
-from sparkloom_server.coordinator.jobs.preparation import prepare
-from sparkloom_server.coordinator.jobs.progress import Progress
-from sparkloom_server.coordinator.jobs.provenance import provenance
-from sparkloom_server.coordinator.jobs.reports import report_end
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import BarrierRefused, Interrupted, NotStarted, Stages
 from sparkloom_server.coordinator.tenancy.namespace import FILES
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.coordinator.training import planning, strategy_choice
+from sparkloom_server.coordinator.training.exchanges import Exchange
+from sparkloom_server.coordinator.training.preparation import prepare
+from sparkloom_server.coordinator.training.progress import Progress
+from sparkloom_server.coordinator.training.provenance import provenance
+from sparkloom_server.coordinator.training.reports import report_end
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.training.export import Written, write_model

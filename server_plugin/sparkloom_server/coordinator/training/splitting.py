@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from sparkloom_protos.errors import DataError, NotFoundError
-from sparkloom_server.coordinator.jobs.progress import Progress
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Snapshot
+from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.data.split import RowsToSplit, Split, split_rows

@@ -1,0 +1,1 @@
+"""Training jobs: from a plan and a table to a published model."""
