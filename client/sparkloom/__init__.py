@@ -6,6 +6,7 @@ from sparkloom.data.prompts import prompt
 from sparkloom.data.tables import HubDataset
 from sparkloom.display.shortfalls import PredictionWarning
 from sparkloom.evaluation import Evaluation, EvaluationWarning
+from sparkloom.inference_options import EvaluateOptions, PredictOptions
 from sparkloom.job import Job, TrainingWarning
 from sparkloom.loom import Loom
 from sparkloom.memory_plan import MemoryPlan
@@ -31,6 +32,7 @@ from sparkloom.tasks.speech_recognition import SpeechRecognition
 from sparkloom.tasks.text_classification import TextClassification
 from sparkloom.tasks.token_classification import TokenClassification
 from sparkloom.tasks.zero_shot_classification import ZeroShotClassification
+from sparkloom.training_options import TrainOptions
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import (
     CorruptFileError,
@@ -60,6 +62,7 @@ __all__ = [
     "DataError",
     "DiLoCo",
     "Embedding",
+    "EvaluateOptions",
     "Evaluation",
     "EvaluationWarning",
     "FedAdam",
@@ -78,6 +81,7 @@ __all__ = [
     "ObjectDetection",
     "Optimizer",
     "PlanError",
+    "PredictOptions",
     "PredictionWarning",
     "Preference",
     "QuestionAnswering",
@@ -94,6 +98,7 @@ __all__ = [
     "Task",
     "TextClassification",
     "TokenClassification",
+    "TrainOptions",
     "TrainingError",
     "TrainingWarning",
     "UnreachableError",

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, ClassVar, Literal, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, cast, overload
+
+from typing_extensions import Self, TypeVar
 
 from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.progress import JobProgress
@@ -29,6 +31,12 @@ from sparkloom_protos.errors import (
 )
 from sparkloom_protos.v1 import jobs_pb2
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Result = TypeVar("Result", default=Model, covariant=True)
+Status = Literal["submitting", "queued", "running", "succeeded", "failed", "cancelled"]
+
 # The server holds a poll this long, and answers sooner if the job ends.
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 30
@@ -42,7 +50,7 @@ class TrainingWarning(UserWarning):
     """The job will run as requested, but its options are likely to give a poor model."""
 
 
-class Job:
+class Job(Generic[Result]):
     """A training job on the server. Properties that can change query the server on every read."""
 
     _warning: ClassVar[type[Warning]] = TrainingWarning
@@ -58,6 +66,7 @@ class Job:
 
     @property
     def id(self) -> str:
+        """What `loom.job` finds it by, from any process."""
         return self._info.id
 
     @property
@@ -67,6 +76,7 @@ class Job:
 
     @property
     def owner(self) -> str:
+        """The tenant that it belongs to."""
         return self._info.owner
 
     @property
@@ -76,12 +86,13 @@ class Job:
 
     @property
     def created_at(self) -> datetime:
+        """When it was submitted, in UTC."""
         return datetime.fromtimestamp(self._info.created_at, timezone.utc)
 
     @property
-    def status(self) -> str:
-        """One of submitting, queued, running, succeeded, failed and cancelled."""
-        return self._refresh().status
+    def status(self) -> Status:
+        """Where it stands now."""
+        return cast(Status, self._refresh().status)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -126,7 +137,7 @@ class Job:
         lines = map(summaries.log_line, self._log_lines(follow))
         return lines if follow else "\n".join(lines)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """A matplotlib Figure of the loss and the validation metrics by step. Needs sparkloom[notebook]."""
         return tracking.plot(self._info, self.history())
 
@@ -141,7 +152,7 @@ class Job:
         """Rewrites this job's folder under `log_dir` with its history. Needs sparkloom[tensorboard]."""
         return tracking.to_tensorboard(self._info, self.history(), log_dir)
 
-    def wait(self, *, timeout: float | None = None, progress: bool = True) -> Model:
+    def wait(self, *, timeout: float | None = None, progress: bool = True) -> Result:
         """Waits for the job to end, even across server restarts, and returns its model.
 
         Ctrl-C and `timeout`, in seconds, stop the waiting, not the job.
@@ -156,7 +167,7 @@ class Job:
         """Stops the job, and keeps its last checkpoint. A job that has ended is left as it is."""
         self._link.command(cancel_job=self._reference)
 
-    def resume(self) -> Job:
+    def resume(self) -> Self:
         """Continues a failed or cancelled job from its last checkpoint, under the same id."""
         self._link.command(resume_job=self._reference)
         return self

@@ -3,23 +3,26 @@ from __future__ import annotations
 import os
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, overload
 
+from typing_extensions import Unpack
+
 from sparkloom import plans, production
 from sparkloom.data import tables
+from sparkloom.data.tables import Rows, Table
 from sparkloom.display import notebook
+from sparkloom.inference_options import PredictOptions
 from sparkloom.job import Job
 from sparkloom.memory_plan import MemoryPlan
 from sparkloom.model import Model
-from sparkloom.options.lora import LoRA
+from sparkloom.options.descriptions import spells_out_options
 from sparkloom.options.messages import build, refuse_unknown
-from sparkloom.options.optimizers import Optimizer
-from sparkloom.options.strategies import Strategy
 from sparkloom.scoring import ScoringJob, attach, start_scoring
 from sparkloom.sweeps import Search, Sweep, start_sweep
 from sparkloom.tasks import Task
+from sparkloom.training_options import HubOptions, TrainOptions
 from sparkloom.transport import transfers
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
@@ -27,6 +30,7 @@ from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1 import jobs_pb2, models_pb2, production_pb2
 
 
+@spells_out_options
 class Loom:
     """A connection to a Sparkloom server. `sl.connect` makes one."""
 
@@ -41,40 +45,31 @@ class Loom:
 
     @overload
     def train(
-        self, model: str | Model | None, data: Any, *, dry_run: Literal[True], **options: Any
-    ) -> MemoryPlan: ...
+        self,
+        model: str | Model | None,
+        data: Table,
+        *,
+        dry_run: Literal[False] = False,
+        **options: Unpack[TrainOptions],
+    ) -> Job: ...
 
     @overload
     def train(
-        self, model: str | Model | None, data: Any, *, dry_run: Literal[False] = False, **options: Any
-    ) -> Job: ...
+        self,
+        model: str | Model | None,
+        data: Table,
+        *,
+        dry_run: Literal[True],
+        **options: Unpack[TrainOptions],
+    ) -> MemoryPlan: ...
 
     def train(
         self,
         model: str | Model | None,
-        data: Any,
+        data: Table,
         *,
-        task: Task | None = None,
-        name: str | None = None,
-        epochs: float | None = None,
-        batch_size: int | None = None,
-        workers: int | None = None,
-        seed: int | None = None,
-        validation: Any = None,
-        optimizer: Optimizer | None = None,
-        strategy: Strategy | None = None,
-        exchange: Literal["auto", "gang", "waves"] | None = None,
-        lora: LoRA | None = None,
-        freeze: str | Sequence[str] | None = None,
-        config_overrides: Mapping[str, Any] | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-        precision: Literal["auto", "fp32", "bf16", "int8", "int4"] | None = None,
-        shards: int | None = None,
-        teacher: str | Model | None = None,
-        teacher_options: Mapping[str, Any] | None = None,
         dry_run: bool = False,
-        **options: Any,
+        **options: Unpack[TrainOptions],
     ) -> Job | MemoryPlan:
         """Copies the data into the server's store, and starts a job that outlives this process.
 
@@ -83,37 +78,14 @@ class Loom:
                 the cluster. None for a CustomTask.
             data: A Spark, pandas, Arrow or `datasets` table, a list of dicts, a HubDataset, or the Path of
                 a folder with a sub-folder of images for each class.
-            task: What to learn, and from which columns. A stored model keeps its own task by default.
-            name: The model is stored as the next version of this name.
-            epochs: Passes over the data.
-            batch_size: Examples in one forward pass of one worker.
-            workers: The number of model replicas. It may exceed the cluster's task slots.
-            seed: Seeds the order of the data, new weights and dropout.
-            validation: A fraction of the data to hold out, or a table.
-            optimizer: The optimizer that each worker runs. It holds the learning rate.
-            strategy: How the workers' models are combined. By default the server chooses.
-            exchange: With "gang", workers run together and exchange tensors directly. With "waves", they
-                run as slots come free and exchange tensors through the store.
-            lora: Trains LoRA adapters and keeps the model's own weights frozen.
-            freeze: Glob patterns for parameters that are not trained, such as "bert.embeddings.*".
-            config_overrides: Values to override in the model's config.
-            revision: The hub model's branch, tag or commit.
-            token: For a private or gated hub model. Used for this one fetch, and never stored.
-            precision: By default a 16-bit model trains in bf16, and any other in fp32. "int8" and "int4"
-                quantize the frozen base under `lora`.
-            shards: Splits each worker's weights, gradients and optimizer state over this many slots.
-            teacher: A classifier, or a language model with choices, whose probabilities stand in for labels.
-            teacher_options: The teacher's options, as in `predict`, such as its template and its choices.
-            dry_run: Returns the plan for the job's memory, and starts nothing.
-            **options: The rest are listed in docs/training.md, most under their TrainingArguments names.
+            dry_run: Gives the plan for the job's memory, and starts nothing.
         """
-        teacher = teacher and self._stored(teacher)
-        named = {key: value for key, value in locals().items() if key in plans.TRAIN_OPTIONS}
-        plan = plans.train_message(self._resolved(model), {**named, **options})
+        plan = plans.train_message(self._resolved(model), self._with_teacher(options))
         if dry_run:
             return MemoryPlan._from(self._link.command(plan_training=plan, shown=True).memory_plan)
-        held_out = None if plans.is_fraction(validation) else validation
-        job_id, columns = uuid.uuid4().hex, set() if teacher else plans.columns_named_by(task)
+        held_out = None if plan.options.HasField("validation_fraction") else options.get("validation")
+        columns = set() if options.get("teacher") else plans.columns_named_by(options.get("task"))
+        job_id = uuid.uuid4().hex
 
         def submit(session: SparkSession) -> jobs_pb2.JobInfo:
             plan.data.CopyFrom(tables.table_message(session, data, columns))
@@ -132,38 +104,45 @@ class Loom:
     def sweep(
         self,
         model: str | Model | None,
-        data: Any,
+        data: Table,
         *,
         search: Search,
         trials: int | None = None,
         metric: str = "loss",
-        **options: Any,
+        **options: Unpack[TrainOptions],
     ) -> Sweep:
-        """Trains once for each choice of options, on one copy of the data.
+        """Trains once for each choice of options, on one copy of the data. It needs `validation`.
 
         Args:
             model: As in `train`.
             data: As in `train`.
-            search: From options of `train` to a list of values, or to a function of a random.Random.
+            search: From options of `train` to a list of values, or to a function of a random.Random. All
+                trials share the other options.
             trials: How many choices to draw. By default, every combination of the lists.
             metric: The validation metric that ranks the trials.
-            **options: The options of `train` that all trials share. `validation` is needed.
         """
         return start_sweep(
-            self._link, self.train, self._resolved(model), data, search, trials, metric, options
+            self._link,
+            self.train,
+            self._resolved(model),
+            data,
+            search,
+            trials,
+            metric,
+            self._with_teacher(options),
         )
 
     def score(
         self,
         model: str | Model,
-        data: Any,
+        data: Rows,
         *,
-        to: str,
+        to: str | os.PathLike[str],
         key: str | Sequence[str],
         input_columns: str | Sequence[str] | None = None,
         overwrite: bool = False,
         workers: int | None = None,
-        **options: Any,
+        **options: Unpack[PredictOptions],
     ) -> ScoringJob:
         """Copies the rows into the server's store, and starts a job that writes their predictions.
 
@@ -172,15 +151,13 @@ class Loom:
                 stands for now.
             data: A DataFrame, or rows on the client. It is read once.
             to: A folder on the cluster, under a root that the operator allows. It gets Parquet files.
-            key: The column, or columns, to write beside each prediction.
+            key: The column, or columns, to write beside each prediction, which always has its details.
             input_columns: As in `Model.transform`.
-            overwrite: Replaces what the folder holds. Without this, it must be empty. It may not hold `data`.
+            overwrite: Replaces what the folder holds, unless that is the input. Otherwise it must be empty.
             workers: The most slots to use. By default, all.
-            **options: Those of `Model.transform`. Predictions always have their details.
         """
-        target = os.fspath(to) if isinstance(to, os.PathLike) else to
         values = {
-            "to": target,
+            "to": os.fspath(to) if isinstance(to, os.PathLike) else to,
             "key": key,
             "input_columns": input_columns,
             "overwrite": overwrite,
@@ -188,12 +165,12 @@ class Loom:
         }
         return start_scoring(self._link, self._stored(model), data, values, options)
 
-    def job(self, id: str) -> Job:
+    def job(self, id: str) -> Job[Any]:
         """Attaches to a job, from any process, by its id or a prefix of that. An admin finds anyone's."""
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
         return attach(self._link, self._link.query(job=reference).job)
 
-    def jobs(self, *, all_tenants: bool = False) -> list[Job]:
+    def jobs(self, *, all_tenants: bool = False) -> list[Job[Any]]:
         """Your jobs, newest first. An admin may ask for those of `all_tenants`."""
         found = self._link.query(jobs={"all_tenants": all_tenants}).jobs.jobs
         return notebook.Listing([attach(self._link, info) for info in found], notebook.jobs_html)
@@ -210,21 +187,10 @@ class Loom:
         found = self._link.query(models={"all_tenants": all_tenants}).models.models
         return notebook.Listing([Model(self._link, info) for info in found], notebook.models_html)
 
-    def pretrained(
-        self,
-        model: str,
-        *,
-        task: Task | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-        trust_remote_code: bool | None = None,
-        **unknown: Any,
-    ) -> Model:
+    def pretrained(self, model: str, *, task: Task | None = None, **options: Unpack[HubOptions]) -> Model:
         """A hub model, or a folder on the cluster, to use as it is. By default its config names the task."""
-        refuse_unknown("pretrained", unknown, ("task", "revision", "token", "trust_remote_code"))
-        source = plans.model_source(
-            model, revision=revision, token=token, trust_remote_code=trust_remote_code
-        )
+        refuse_unknown("pretrained", options, ("task", *HubOptions.__annotations__))
+        source = plans.model_source(model, **options)
         request = models_pb2.ImportModel(
             source=source, task=None if task is None else plans.task_message(task)
         )
@@ -261,7 +227,7 @@ class Loom:
         self._link.command(drop_alias=production.parse_name(alias))
 
     def create_function(
-        self, name: str, model: str | Model, *, replace: bool = False, **options: Any
+        self, name: str, model: str | Model, *, replace: bool = False, **options: Unpack[PredictOptions]
     ) -> None:
         """Makes a model a SQL function in all your sessions, from any client, until you drop it.
 
@@ -289,6 +255,7 @@ class Loom:
         return list(map(production.function_row, self._link.query(functions={}).functions.functions))
 
     def drop_function(self, name: str) -> None:
+        """Removes a lasting function from all your sessions."""
         self._link.command(
             drop_function=build(production_pb2.FunctionRef, {"name": name}, owner="drop_function")
         )
@@ -317,6 +284,10 @@ class Loom:
                 return self.pretrained(model)
             except NotFoundError as error:
                 raise NotFoundError(f"{not_shared} {error.problem}", remedy=error.remedy) from None
+
+    def _with_teacher(self, options: TrainOptions) -> TrainOptions:
+        teacher = options.get("teacher")
+        return {**options, "teacher": self._stored(teacher)} if teacher else options
 
     def _resolved(self, model: str | Model | None) -> str | Model | None:
         return self.model(str(model)) if production.names_alias(model) else model

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import TypedDict, Unpack
 
 from sparkloom import plans
 from sparkloom.connection import connect
 from sparkloom.display import summaries
+from sparkloom.inference_options import PredictOptions
 from sparkloom.model import Model
+from sparkloom.options.descriptions import described, spells_out_options
 from sparkloom.options.inference import inference_options
 from sparkloom.options.messages import refuse_unknown
+from sparkloom.training_options import TrainOptions
 from sparkloom.transport.spark import DataFrame, col
 from sparkloom_protos.columns import find_column, quoted
 from sparkloom_protos.errors import PlanError
@@ -26,16 +32,29 @@ __all__ = ["Estimator", "Transformer"]
 _TRAIN_OPTIONS = tuple(name for name in plans.TRAIN_OPTIONS if name != "token")
 
 
-def _param(name: str, meaning: str) -> Param:
-    return Param(Params._dummy(), name, meaning)
+class OutputOptions(TypedDict, total=False):
+    """How a stage adds its predictions."""
+
+    input_columns: str | Sequence[str] | None
+    """The columns to read. By default, those that the model was trained on."""
+    output_column: str | None
+    """The column to add. By default "prediction"."""
+    output_field: str | None
+    """Keeps only this field of each prediction, such as "label". Spark's evaluators read no struct."""
+    inference_options: PredictOptions | None
+    """The options of `Model.transform`, as a dict."""
+
+
+class EstimatorOptions(TrainOptions, OutputOptions):
+    """Each but `token` is a Param, and so can be tuned."""
 
 
 class _Output(Params):
-    model = _param("model", "The model.")
-    input_columns = _param("input_columns", "The columns to read. By default, those that it was trained on.")
-    output_column = _param("output_column", "The column to add.")
-    output_field = _param("output_field", 'Keeps only this field of each prediction, such as "label".')
-    inference_options = _param("inference_options", "The options of `Model.transform`, as a dict.")
+    model = Param(Params._dummy(), "model", "The model.")
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, option: str) -> Param[Any]: ...
 
     def _take(self, **values: Any) -> None:
         refuse_unknown(type(self).__name__, values, (param.name for param in self.params))
@@ -47,15 +66,15 @@ class _Output(Params):
         return {name: self.getOrDefault(name) for name in names if self.isDefined(name)}
 
 
+@spells_out_options
 class Transformer(ml.Model, _Output, MLWritable, MLReadable):
     """Adds a column of predictions.
 
     Args:
         model: A model's handle, or a stored model's name such as "topics:2".
-        **options: input_columns, output_column, output_field and inference_options.
     """
 
-    def __init__(self, model: Model | str | None = None, **options: Any) -> None:
+    def __init__(self, model: Model | str | None = None, **options: Unpack[OutputOptions]) -> None:
         super().__init__()
         if isinstance(model, Model) and model.name:
             model = summaries.full_name(model._info)
@@ -85,31 +104,32 @@ class Transformer(ml.Model, _Output, MLWritable, MLReadable):
 
     @classmethod
     def read(cls) -> DefaultParamsReader:
+        """Reads what `write` saved."""
         return DefaultParamsReader(cls)
 
 
+@spells_out_options
 class Estimator(ml.Estimator, _Output):
     """Trains a model on the DataFrame, stores it, and gives a Transformer for that version.
 
     Args:
         model: As in `Loom.train`.
-        **options: Those of `Loom.train` and of Transformer. Each is a Param, and so can be tuned.
     """
 
-    def __init__(self, model: Model | str | None, *, token: str | None = None, **options: Any) -> None:
+    def __init__(self, model: Model | str | None, **options: Unpack[EstimatorOptions]) -> None:
         super().__init__()
-        self._token = token
+        self._token = options.pop("token", None)
         self._take(model=model, **options)
-        plans.train_message(model, self._given(*_TRAIN_OPTIONS))
+        # A teacher may be a name, which only a server can look up.
+        plans.train_message(model, self._given(*_TRAIN_OPTIONS) | {"teacher": None, "teacher_options": None})
 
     def _fit(self, dataset: DataFrame) -> Transformer:
         with connect(dataset.sparkSession) as loom:
             base = self._given("model").get("model")
             model = loom.train(base, dataset, token=self._token, **self._given(*_TRAIN_OPTIONS)).wait()
-        return Transformer(
-            model, **self._given("input_columns", "output_column", "output_field", "inference_options")
-        )
+        return Transformer(model, **self._given(*OutputOptions.__annotations__))
 
 
-for _name in _TRAIN_OPTIONS:
-    setattr(Estimator, _name, _param(_name, "As in `Loom.train`."))
+for _stage, _names in ((_Output, OutputOptions.__annotations__), (Estimator, _TRAIN_OPTIONS)):
+    for _name in _names:
+        setattr(_stage, _name, Param(Params._dummy(), _name, described(EstimatorOptions).get(_name, "")))

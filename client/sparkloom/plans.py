@@ -16,28 +16,12 @@ from sparkloom.options.strategies import Strategy
 from sparkloom.options.training_arguments import options_from
 from sparkloom.options.user_code import to_code
 from sparkloom.tasks import Task
+from sparkloom.training_options import Hooks, HubOptions, ModelChanges, Settings, TrainOptions
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2, tasks_pb2, training_pb2, user_code_pb2
 
-_SOURCE = ("revision", "token", "trust_remote_code")
-_MODEL = tuple(training_pb2.ModelOptions.DESCRIPTOR.fields_by_name)
-_HOOKS = tuple(user_code_pb2.Hooks.DESCRIPTOR.fields_by_name)
-_TRAINING = tuple(
-    name for name in training_pb2.TrainingOptions.DESCRIPTOR.fields_by_name if name != "validation_fraction"
-)
+TRAIN_OPTIONS = tuple(TrainOptions.__annotations__)
 _OF_OPTIMIZER = {"learning_rate": "lr", "weight_decay": "weight_decay"}
-TRAIN_OPTIONS = (
-    "task",
-    "name",
-    "validation",
-    "training_arguments",
-    *_OF_OPTIMIZER,
-    *_SOURCE,
-    *_MODEL,
-    "teacher_options",
-    *_HOOKS,
-    *_TRAINING,
-)
 
 
 def train_message(model: Any, options: Mapping[str, Any]) -> training_pb2.Train:
@@ -47,32 +31,29 @@ def train_message(model: Any, options: Mapping[str, Any]) -> training_pb2.Train:
         given = _over(options_from(given["training_arguments"]), given)
     if given.keys() & _OF_OPTIMIZER.keys():
         given["optimizer"] = _with_shorthands(given)
-
+    if "bf16" in given:
+        given["precision"] = _precision(given["bf16"], given.get("precision"))
     if "teacher" in given:
         given["teacher"] = _teacher(given["teacher"], given.get("teacher_options", {}))
     elif "teacher_options" in given:
         raise PlanError("teacher_options needs a teacher.")
 
-    def among(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: given[name] for name in names if name in given}
+    def among(group: Any) -> dict[str, Any]:
+        return {name: given[name] for name in group.__annotations__ if name in given}
 
     if "optimizer" in given and "optimizer_fn" in given:
         raise PlanError("optimizer_fn creates the optimizer itself. Leave out optimizer and learning_rate.")
     if "task" not in given and not isinstance(model, Model):
         raise PlanError("train needs a task, such as task=sl.TextClassification(text='body', label='topic').")
     values = {
-        "model": None if model is None else model_source(model, **among(_SOURCE)),
+        "model": None if model is None else model_source(model, **among(HubOptions)),
         "task": task_message(given["task"]) if "task" in given else model._info.task,
         "name": given.get("name"),
-        "options": _training_options(among(_TRAINING), given.get("validation")),
-        "model_options": _model_options(among(_MODEL), among(_SOURCE[1:])),
-        "hooks": user_code_pb2.Hooks(**{name: to_code(name, code) for name, code in among(_HOOKS).items()}),
+        "options": _training_options(among(Settings), given.get("validation")),
+        "model_options": _model_options(among(ModelChanges), among(HubOptions) | {"revision": None}),
+        "hooks": user_code_pb2.Hooks(**{name: to_code(name, code) for name, code in among(Hooks).items()}),
     }
     return build(training_pb2.Train, values, owner="train")
-
-
-def is_fraction(validation: Any) -> bool:
-    return isinstance(validation, numbers.Real)
 
 
 def task_message(task: Any) -> tasks_pb2.Task:
@@ -132,6 +113,7 @@ def _over(arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         "optimizer_fn": ("optimizer", *_OF_OPTIMIZER),
         "global_batch_size": ("batch_size",),
         "epochs": ("max_steps",),
+        "precision": ("bf16",),
     }
     replaced = {other for name in given for other in conflicts.get(name, ())}
     return {name: value for name, value in arguments.items() if name not in replaced} | given
@@ -147,6 +129,15 @@ def _with_shorthands(given: dict[str, Any]) -> Optimizer:
     return optimizer
 
 
+def _precision(bf16: Any, precision: Any) -> Any:
+    """A quantized base computes in bf16, so bf16=True leaves "int8" and "int4" as they are."""
+    if not isinstance(bf16, bool):
+        raise PlanError(f"bf16 must be True or False, not {bf16!r}.")
+    if precision == ("fp32" if bf16 else "bf16"):
+        raise PlanError(f'bf16={bf16} and precision="{precision}" contradict each other. Leave one out.')
+    return "bf16" if bf16 and precision in (None, "auto") else precision
+
+
 def _training_options(values: dict[str, Any], validation: Any) -> training_pb2.TrainingOptions:
     if "optimizer" in values:
         optimizer = _instance("optimizer", values["optimizer"], Optimizer, "sl.AdamW(lr=2e-4)")
@@ -154,8 +145,8 @@ def _training_options(values: dict[str, Any], validation: Any) -> training_pb2.T
     if "strategy" in values:
         strategy = _instance("strategy", values["strategy"], Strategy, "sl.FedAvg()")
         values["strategy"] = strategy._within(training_pb2.Strategy)
-    if is_fraction(validation):
-        if not 0 < validation < 1:
+    if isinstance(validation, numbers.Real):
+        if validation <= 0 or not validation < 1:
             raise PlanError(f"validation must be a fraction between 0 and 1, or a table, not {validation!r}.")
         values["validation_fraction"] = validation
     return build(training_pb2.TrainingOptions, values, owner="train")

@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ class ScoringWarning(UserWarning):
     """Some rows of a scoring job have an error in place of a prediction, or were cut to fit the model."""
 
 
-class ScoringJob(Job):
+class ScoringJob(Job[DataFrame]):
     """A scoring job on the server. Its steps are rows."""
 
     _warning: ClassVar[type[Warning]] = ScoringWarning
@@ -44,7 +44,7 @@ class ScoringJob(Job):
         return self._link.live_session().read.parquet(pattern)
 
 
-def attach(link: Link, info: jobs_pb2.JobInfo) -> Job:
+def attach(link: Link, info: jobs_pb2.JobInfo) -> Job[Any]:
     return (ScoringJob if info.HasField("output") else Job)(link, info)
 
 
@@ -63,7 +63,7 @@ def refuse_overwriting(source: str | os.PathLike[str], to: str, *, overwrite: bo
 
 
 def start_scoring(
-    link: Link, model: Model, data: Any, values: dict[str, Any], options: dict[str, Any]
+    link: Link, model: Model, data: Any, values: dict[str, Any], options: Mapping[str, Any]
 ) -> ScoringJob:
     """`values` are fields of the Score message."""
     call, job_id = model._call("predict", options), uuid.uuid4().hex

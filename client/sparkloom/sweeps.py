@@ -25,7 +25,12 @@ Search = Mapping[str, Sequence[Any] | Callable[[random.Random], Any]]
 
 
 class Sweep:
-    """The trials of one search. Each is an ordinary job, whose model is named as in "topics-trial-3"."""
+    """The trials of one search. Each is an ordinary job, whose model is named as in "topics-trial-3".
+
+    Attributes:
+        jobs: The trials, in the order in which they were submitted.
+        metric: The validation metric that ranks them.
+    """
 
     def __init__(self, jobs: list[Job], choices: list[dict[str, Any]], metric: str, greater: bool) -> None:
         self.jobs = jobs
@@ -67,6 +72,7 @@ class Sweep:
         return sorted(rows, key=self._rank)
 
     def cancel(self) -> None:
+        """Stops every trial that has not ended."""
         # In reverse, so that a freed slot does not start a trial that is still queued.
         for job in reversed(self.jobs):
             job.cancel()
@@ -84,7 +90,7 @@ def start_sweep(
     search: Search,
     trials: int | None,
     metric: str,
-    options: dict[str, Any],
+    options: Mapping[str, Any],
 ) -> Sweep:
     if options.get("validation") is None:
         raise PlanError("A sweep compares its trials on validation data. Pass validation=0.1, or a table.")

@@ -42,6 +42,10 @@ def test_any_value_gives_a_valid_plan_or_our_error(name, value):
         (lambda: plan(name="../up"), "name must be"),
         (lambda: plan(strategy="fedavg"), r"sl\.FedAvg\(\)"),
         (lambda: plan(learning_rate=1e-3, optimizer=sl.AdamW(lr=1e-4)), "not both"),
+        (lambda: plan(bf16=True, precision="fp32"), "contradict"),
+        (lambda: plan(bf16=False, precision="bf16"), "contradict"),
+        (lambda: plan(bf16="no"), "bf16 must be True or False"),
+        (lambda: plan(validation=float("nan")), "between 0 and 1"),
         (lambda: sl.AdamW(lr=float("nan")), "finite"),
         (lambda: sl.AdamW(2e-4), "by name"),
         (lambda: sl.FedAvg(sync_evry=3), "'sync_every'"),
@@ -80,6 +84,23 @@ def test_a_whole_training_arguments_file_is_accepted(tmp_path):
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(fields):
     with pytest.raises(sl.PlanError, match=f"cannot honour {next(iter(fields))}="):
         plan(training_arguments=fields)
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [
+        ({"bf16": True}, "bf16"),
+        ({"bf16": True, "precision": "auto"}, "bf16"),
+        ({"bf16": True, "precision": "int4"}, "int4"),
+        ({"bf16": False}, None),
+        ({"training_arguments": {"bf16": True}}, "bf16"),
+        ({"training_arguments": {"bf16": True}, "bf16": False}, None),
+        ({"training_arguments": {"bf16": True}, "precision": "fp32"}, "fp32"),
+        ({"training_arguments": {"bf16": False}, "precision": "bf16"}, "bf16"),
+    ],
+)
+def test_bf16_is_a_spelling_of_a_precision(options, precision):
+    assert plan(**options) == plan(precision=precision)
 
 
 def test_a_random_search_is_seeded_and_repeats_no_point():

@@ -45,7 +45,8 @@ def _named(path, value):
         yield from (
             f"base {path}: {base.__name__}" for base in value.__mro__[1:] if issubclass(base, Exception)
         )
-        for name, member in vars(value).items():
+        ours = [base for base in reversed(value.__mro__) if base.__module__.startswith("sparkloom.")]
+        for name, member in {name: each for base in ours for name, each in vars(base).items()}.items():
             if not name.startswith("_") or name == "__call__":
                 yield from _named(f"{path}.{name}", member)
 

@@ -18,8 +18,7 @@ from sparkloom.cli.files.numbers import is_missing, parse_number, parse_numbers
 from sparkloom.cli.files.table import as_text, shorten, warn
 from sparkloom.data import chats, tables
 from sparkloom.data.media import file_bytes
-from sparkloom.display.summaries import task_name
-from sparkloom.tasks import TASKS
+from sparkloom.tasks import TASKS, class_of, spec_of
 from sparkloom_protos.cells import cell_text
 from sparkloom_protos.chats import is_turn
 from sparkloom_protos.errors import DataError
@@ -35,15 +34,6 @@ _TURN = re.compile(r"""[\s\[]*\{\s*["'](role|from)["']\s*:\s*["'](system|user|as
 _ONE_CLASS = "--problem-type single_label_classification"
 Place = Callable[[int], str]
 Values = list[Any]
-
-
-def spec_of(task: tasks_pb2.Task) -> Any:
-    return getattr(task, str(task.WhichOneof("kind")))
-
-
-def roles_of(task: tasks_pb2.Task) -> dict[str, str]:
-    """From each column that training reads to its role."""
-    return TASKS[task_name(task)]._columns_in(spec_of(task))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +81,7 @@ class Converter:
             "messages": self._chats,
             "text_or_chats": self._text_or_chats,
         }
-        declared = TASKS[task_name(self.task)]._roles().get(role)
+        declared = class_of(self.task)._roles().get(role)
         return readers.get((declared and declared.cells) or role, self._text)
 
     def _text(self, values: Values, place: Place) -> Values:
@@ -161,7 +151,7 @@ class Converter:
         return parse_numbers(values, place, decimal=self.decimal, commas_likely=self.file.delimiter == ";")
 
     def _targets(self, values: Values, place: Place) -> Values:
-        classes = self.task.custom_task.loss_name == "cross_entropy"
+        classes = spec_of(self.task).loss_name == "cross_entropy"
         return self._classes(values, place) if classes else self._numbers(values, place)
 
     def _tags(self, values: Values, place: Place) -> Values:
@@ -180,7 +170,7 @@ class Converter:
         if problem:
             return self._classes(values, place)
         values = labels.lists_if_all(values)
-        strays = _strays_among_fractions(values) if self.task.HasField("text_classification") else None
+        strays = _strays_among_fractions(values) if class_of(self.task)._regresses else None
         fractions = strays == []
         joined = None if fractions and self.decimal else labels.joined_labels(values)
         if joined:

@@ -1,25 +1,23 @@
-"""Flags made from the fields of option classes and messages, with their own documentation as help."""
+"""Flags made from the types of options, with their descriptions as help."""
 
 from __future__ import annotations
 
 import argparse
 import csv
 import dataclasses
-import inspect
 import json
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from importlib import resources
-from typing import Any
-
-from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorSet
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from sparkloom.cli.files.labels import parse_list
 from sparkloom.cli.parser import Arguments
 from sparkloom.options.base import Options
-from sparkloom_protos import rules, v1
+from sparkloom.options.descriptions import described
 from sparkloom_protos.errors import PlanError
+
+_types_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def number(text: str) -> float:
@@ -52,21 +50,9 @@ def listed(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return comma_separated
 
 
-_TEXTS: dict[str, Any] = {"type": listed(str), "action": "extend", "metavar": "A,B"}
-# The options that the client takes in another form than their fields have.
-_CONVERTED: dict[str, dict[str, Any]] = {
-    **{
-        name: {"type": json_value, "metavar": "JSON"}
-        for name in (
-            "class_weights",
-            "config_overrides",
-            "tokenizer_options",
-            "chat_template_kwargs",
-            "examples",
-        )
-    },
+# The options whose flags are not read as their types suggest.
+_SPECIAL: dict[str, dict[str, Any]] = {
     "sync_every": {"type": steps, "metavar": "N"},
-    "features": _TEXTS,
     "stop_strings": {"action": "append", "metavar": "TEXT"},
 }
 
@@ -75,11 +61,10 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_message(group: Any, message_type: Any, names: Iterable[str], known: Mapping[str, str] = {}) -> None:
-    """`known` has the help of the options that a docstring documents. The rest have it in the .proto file."""
-    described = {**_comments(message_type.DESCRIPTOR), **known}
+def add_options(group: Any, owner: Any, names: Iterable[str]) -> None:
+    """`owner` is the TypedDict, or the method, that types and describes them."""
     for name in names:
-        _add(group, name, described.get(name, ""), _reading(message_type, name))
+        _add(group, name, described(owner).get(name, ""), _reading(name, _types_of(owner)[name]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +80,7 @@ class FlagGroup:
         for field, kinds in self._kinds_by_field().items():
             if field in without:
                 continue
-            classes = [self.kinds[kind] for kind in kinds]
-            readings = [_reading(each._message_type, field) for each in classes]
+            readings = [_reading(field, _types_of(self.kinds[kind])[field]) for kind in kinds]
             reading = max(readings, key=lambda reading: len(reading.get("metavar", "")))
             _add(group, self.renamed.get(field, field), self._help(field, kinds), reading)
 
@@ -128,53 +112,29 @@ class FlagGroup:
     def _help(self, field: str, kinds: list[str]) -> str:
         by_text: dict[str, list[str]] = {}
         for kind in kinds:
-            texts = (
-                documented(each).get(field) for each in (*self.kinds[kind].__mro__, *self.kinds.values())
-            )
+            texts = (described(each).get(field) for each in (*self.kinds[kind].__mro__, *self.kinds.values()))
             by_text.setdefault(next(filter(None, texts), ""), []).append(kind)
         if len(by_text) == 1 and len(kinds) == len(self.kinds):
             return next(iter(by_text))
         return " ".join(f"[{', '.join(named)}] {text}".strip() for text, named in by_text.items())
 
 
-@cache
-def documented(owner: Any) -> dict[str, str]:
-    """The entries under "Args:" or "Attributes:" in a docstring."""
-    entries = re.findall(
-        r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.cleandoc(owner.__doc__ or ""), re.MULTILINE
-    )
-    return {name: " ".join(text.split()) for name, text in entries}
-
-
-@cache
-def _comments(message: Any) -> dict[str, str]:
-    """The comment above each field of a top-level message, as protoc recorded it."""
-    recorded = FileDescriptorSet.FromString((resources.files(v1) / "descriptors.binpb").read_bytes())
-    file = next(each for each in recorded.file if each.name == message.file.name)
-    comments = {tuple(place.path): place.leading_comments for place in file.source_code_info.location}
-    index = [each.name for each in file.message_type].index(message.name)
-    path = (file.MESSAGE_TYPE_FIELD_NUMBER, index, DescriptorProto.FIELD_FIELD_NUMBER)
-    return {field.name: " ".join(comments[(*path, field.index)].split()) for field in message.fields}
-
-
-def _reading(message_type: Any, name: str) -> dict[str, Any]:
-    """How argparse is to read a field's value."""
-    field = message_type.DESCRIPTOR.fields_by_name.get(name)
-    if name in _CONVERTED or field is None or field.message_type:
-        return _CONVERTED.get(name, {"metavar": "TEXT"})
-    if field.cpp_type == field.CPPTYPE_BOOL:
+def _reading(name: str, annotation: Any) -> dict[str, Any]:
+    """How argparse is to read a value. Of a union's members, a list counts before the first."""
+    if name in _SPECIAL:
+        return _SPECIAL[name]
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    for each in (each for each in members if get_origin(each) in (Sequence, tuple)):
+        item = _reading(name, get_args(each)[0])
+        return {"type": listed(item["type"]), "action": "extend", "metavar": f"{item['metavar']},..."}
+    if members[0] is bool:
         return {"action": argparse.BooleanOptionalAction}
-    by_type: dict[int, tuple[Any, str]] = {
-        field.CPPTYPE_STRING: (str, "TEXT"),
-        field.CPPTYPE_DOUBLE: (number, "X"),
-        field.CPPTYPE_FLOAT: (number, "X"),
-    }
-    item, metavar = by_type.get(field.cpp_type, (integer, "N"))
-    choices = rules.CHOICES.get(f"{message_type.DESCRIPTOR.name}.{name}") or rules.CHOICES.get(name)
-    metavar = f"{{{','.join(choices)}}}" if choices else metavar
-    if hasattr(getattr(message_type(), name), "extend"):
-        return {"type": listed(item), "action": "extend", "metavar": f"{metavar},..."}
-    return {"type": item, "metavar": metavar}
+    if get_origin(members[0]) is Literal:
+        return {"type": str, "metavar": f"{{{','.join(get_args(members[0]))}}}"}
+    if get_origin(members[0]) in (Mapping, Iterable):
+        return {"type": json_value, "metavar": "JSON"}
+    read, metavar = {int: (integer, "N"), float: (number, "X")}.get(members[0], (str, "TEXT"))
+    return {"type": read, "metavar": metavar}
 
 
 def _add(group: Any, name: str, text: str, reading: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom.cli import console, flags, model_flags, reading
-from sparkloom.cli.columns import INPUT_ROLES, ROLES, roles_of
+from sparkloom.cli.columns import INPUT_ROLES, ROLES
 from sparkloom.cli.files import WRITE_FORMATS, Rows, TableFile, WriteOptions, write_table
 from sparkloom.cli.files.formats import format_of_name
 from sparkloom.cli.files.records import table_of_records
@@ -21,23 +21,20 @@ from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.data.unicode import well_formed
 from sparkloom.display.progress import progress_bar
 from sparkloom.display.shortfalls import Shortfalls
+from sparkloom.inference_options import GenerateOptions, PredictOptions, RunOptions
 from sparkloom.model import Model
 from sparkloom.options.inference import inference_options, template_columns
-from sparkloom.tasks import TASKS, Task
+from sparkloom.tasks import TASKS, Task, roles_of, spec_of
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.templates import CELL
-from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 
 OPTIONS = tuple(
-    name
-    for name in InferenceOptions.DESCRIPTOR.fields_by_name
-    if name not in ("logits_to_keep", *INPUT_ROLES)
+    name for name in PredictOptions.__annotations__ if name not in ("logits_to_keep", *INPUT_ROLES)
 )
-_EVALUATING = ("batch_size", "precision", "max_length")
+_EVALUATING = tuple(RunOptions.__annotations__)
 # Those of `evaluate --generate`.
-_ANSWERING = tuple(
-    name for name in OPTIONS[OPTIONS.index("max_new_tokens") :] if name not in ("template", "max_length")
-)
+_ANSWERING = tuple(name for name in GenerateOptions.__annotations__ if name != "template")
+USUAL = "task text batch_size precision details all_scores template choices schema max_new_tokens"
 _PREDICTING_TASKS = flags.FlagGroup("task", {name: task for name, task in TASKS.items() if not task._trains})
 _EXAMPLES = {
     "predict": """\
@@ -75,16 +72,16 @@ def add_commands(root: Parser) -> None:
         add("--output-column", metavar="NAME", help='By default "prediction".')
         add("--verbatim", action="store_true", help="Does not escape CSV text that looks like a formula.")
         add_inference_flags(parser)
+        parser.keep_help_short(f"{USUAL} output output_format output_column")
     parser = _add_command(root, evaluate, ROLES)
-    flags.add_message(parser, InferenceOptions, _EVALUATING)
-    group = parser.add_argument_group(
-        "generated texts", "Flags without help work as in transformers' generate."
-    )
+    flags.add_options(parser, RunOptions, _EVALUATING)
+    group = parser.add_argument_group("generated texts", GenerateOptions.__doc__)
     group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
-    flags.add_message(group, InferenceOptions, _ANSWERING)
+    flags.add_options(group, GenerateOptions, _ANSWERING)
     _PREDICTING_TASKS.add_to(
         parser.add_argument_group("the task"), without=(*ROLES, *_ANSWERING, *_EVALUATING)
     )
+    parser.keep_help_short("task text label generate max_new_tokens")
 
 
 def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
@@ -94,8 +91,7 @@ def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
 
 
 def add_inference_flags(parser: Parser) -> None:
-    group = parser.add_argument_group("inference", "Flags without help work as in transformers' generate.")
-    flags.add_message(group, InferenceOptions, OPTIONS)
+    flags.add_options(parser.add_argument_group("inference"), PredictOptions, OPTIONS)
     _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*INPUT_ROLES, *OPTIONS))
 
 
@@ -106,17 +102,13 @@ def add_model_flags(parser: Parser, roles: tuple[str, ...], *, needs_file: bool)
         help="A stored model, as topics, topics:2 or topics@production; or a hub id, or a URI.",
     )
     parser.add_argument("file", metavar="FILE", nargs=None if needs_file else "?", help=reading.FILE_HELP)
-    group = parser.add_argument_group("columns", "By default, those that the model was trained on.")
+    group = parser.add_argument_group("columns, if not those that the model was trained on")
     for role in roles:
         several = (
             {"type": flags.listed(str), "metavar": "A,B"} if role == "features" else {"metavar": "COLUMN"}
         )
         group.add_argument(flags.flag_of(role), **several)
-    group = parser.add_argument_group("hub models")
-    group.add_argument(
-        "--task", choices=TASKS, metavar="TASK", help="By default, inferred from the model's config."
-    )
-    model_flags.add_hub_flags(group)
+    model_flags.add_hub_flags(parser, task=True)
     reading.add_reading_flags(parser)
 
 
@@ -167,7 +159,7 @@ def _take_task_options(arguments: Arguments) -> list[str]:
 def _reading_also(task: Any, columns: dict[str, Any]) -> Any:
     changed = type(task)()
     changed.CopyFrom(task)
-    spec = getattr(changed, changed.WhichOneof("kind"))
+    spec = spec_of(changed)
     for role, column in columns.items():
         if not hasattr(spec, role):
             raise PlanError(f"A {spec.DESCRIPTOR.name} model does not take {flags.flag_of(role)}.")
@@ -200,7 +192,7 @@ def inputs_of(model: Model, arguments: Arguments, template_columns: list[str]) -
             role == "text_pair" and model._task_class._takes_pairs
         ) or role == model._task_class._optional_input:
             inputs.append((role, column))
-        elif role in ("text", "prompt", "messages") and model.task in ("causal-lm", "seq2seq", "preference"):
+        elif role in ("text", "prompt", "messages") and model._task_class._generates:
             inputs[0] = (role, column)
         elif role not in options_for(model, arguments):
             raise PlanError(f"A {model.task} model does not take {flags.flag_of(role)}.")
@@ -235,8 +227,8 @@ def _score(arguments: Arguments, method: str) -> None:
 
 
 def options_for(model: Model, arguments: Arguments) -> dict[str, Any]:
-    """--prompt names a column for a language model, and is an option for an embedding model."""
-    return flags.given(arguments, ["prompt"] if model.task == "embedding" else [])
+    """--prompt names a column for a language model, and is an option for an embedding model or a reranker."""
+    return flags.given(arguments, ["prompt"] if model._task_class._takes_prompt else [])
 
 
 def available(

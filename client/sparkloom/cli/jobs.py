@@ -54,7 +54,7 @@ def refuse_detaching_from_local(arguments: Arguments) -> None:
         raise PlanError("--detach needs a server that outlives this command. Pass --remote sc://host:15002.")
 
 
-def follow(job: Job, arguments: Arguments) -> None:
+def follow(job: Job[object], arguments: Arguments) -> None:
     if "detach" in arguments:
         console.show(arguments, summaries.job_details(job._info), job.id)
         return

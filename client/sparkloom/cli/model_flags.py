@@ -11,19 +11,23 @@ from sparkloom.cli import flags
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
 from sparkloom.model import Model
+from sparkloom.options.descriptions import described
 from sparkloom.plans import refuse_path
 from sparkloom.production import names_alias
 from sparkloom.tasks import TASKS, Task
+from sparkloom.training_options import HubOptions
 from sparkloom_protos.errors import PlanError
 
 TASK_FLAGS = flags.FlagGroup("task", TASKS)
 HUB_OPTIONS = ("revision", "trust_remote_code")
 
 
-def add_task_flags(parser: Parser, purpose: str, *, without: Collection[str] = ()) -> None:
+def add_task_flags(parser: Parser, purpose: str) -> None:
     group = parser.add_argument_group("the task")
-    group.add_argument("--task", choices=TASKS, metavar="TASK", help=f"{purpose} One of {', '.join(TASKS)}.")
-    TASK_FLAGS.add_to(group, without=without)
+    text = f"{purpose} One of {', '.join(TASKS)}. Follow it with --help to see that task's flags."
+    group.add_argument("--task", choices=TASKS, metavar="TASK", help=text)
+    TASK_FLAGS.add_to(group)
+    parser.task_help = {name: described(task) for name, task in TASKS.items()}
 
 
 def task_from(arguments: Arguments, *, without: Collection[str] = ()) -> Task | None:
@@ -39,13 +43,12 @@ def task_from(arguments: Arguments, *, without: Collection[str] = ()) -> Task | 
     return TASK_FLAGS.make(arguments.task, values)
 
 
-def add_hub_flags(group: Any) -> None:
-    group.add_argument("--revision", metavar="TEXT", help=flags.documented(Loom.train)["revision"])
-    group.add_argument(
-        "--trust-remote-code",
-        action="store_true",
-        help="Runs the model's own code, if the server's operator allows that.",
-    )
+def add_hub_flags(parser: Parser, *, task: bool) -> None:
+    group = parser.add_argument_group("hub models")
+    if task:
+        text = "By default, inferred from the model's config."
+        group.add_argument("--task", choices=TASKS, metavar="TASK", help=text)
+    flags.add_options(group, HubOptions, HUB_OPTIONS)
     group.add_argument(
         "--token-from-env",
         metavar="NAME",

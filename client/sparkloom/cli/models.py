@@ -53,6 +53,7 @@ def add_commands(root: Parser) -> None:
         help="It is stored as the next version of this name.",
     )
     model_flags.add_task_flags(command, "By default, inferred from the model's config.")
+    command.keep_help_short("task")
 
     for run in (share, unshare):
         command = parser.command(run.__name__, run, "NAME TENANT")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import re
 import textwrap
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from sparkloom_protos.errors import PlanError, suggest
@@ -14,13 +15,32 @@ from sparkloom_protos.errors import PlanError, suggest
 Arguments = argparse.Namespace
 
 
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: Any, arguments: Arguments, *_: Any) -> None:
+        of_task = parser.task_help.get(getattr(arguments, "task", None), {})
+        short = copy.copy(parser)
+        # The first two groups hold the operands and the command's own flags.
+        short._action_groups = parser._action_groups[:2]
+        for group in map(copy.copy, parser._action_groups[2:]):
+            shown = [copy.copy(each) for each in group._group_actions if each.dest in (*self.const, *of_task)]
+            for action in shown:
+                action.help = of_task.get(action.dest, action.help)
+            group._group_actions, group.description = shown, None
+            short._action_groups.append(group)
+        short.print_help()
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
     """A flag that was not given is absent from the result, so that the server's default holds."""
+
+    # For each task, the help of its flags. They are shown if --help follows --task.
+    task_help: Mapping[str, Mapping[str, str]] = {}
 
     def __init__(self, *, examples: str = "", **options: Any) -> None:
         super().__init__(
             epilog=examples and f"examples:\n{textwrap.indent(examples, '  ')}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30),
             argument_default=argparse.SUPPRESS,
             # An abbreviation in someone's script would break when a flag is added.
             allow_abbrev=False,
@@ -51,6 +71,14 @@ class Parser(argparse.ArgumentParser):
             description=description,
             examples=examples,
         )
+
+    def keep_help_short(self, usual: str) -> None:
+        """--help then shows the operands, the command's own flags and the `usual` ones of its groups."""
+        self._optionals.conflict_handler = "resolve"
+        self.add_argument(
+            "-h", "--help", action=_ShortHelp, nargs=0, const=usual.split(), help="Shows the usual flags."
+        )
+        self.add_argument("--help-all", action="help", help="Shows every flag.")
 
     @cached_property
     def _commands(self) -> Any:

@@ -12,12 +12,13 @@ from sparkloom.cli.files.source import require_file
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_table
+from sparkloom.inference_options import PredictOptions
+from sparkloom.loom import Loom
 from sparkloom.model import Model
 from sparkloom.scoring import refuse_overwriting
-from sparkloom.tasks import TASKS
 from sparkloom_protos.errors import NotFoundError, PlanError
-from sparkloom_protos.v1.production_pb2 import Score
 
+_OF_THE_JOB = ("to", "key", "overwrite", "workers")
 _FORCE_HELP = "Moves it even if that breaks a function, a program or a tenant that uses it."
 _EXAMPLES = {
     "score": """\
@@ -39,8 +40,9 @@ def add_commands(root: Parser) -> None:
     inference.add_inference_flags(parser)
     group = parser.add_argument_group("the job")
     group.add_argument("--table", metavar="NAME", help="A table on the cluster, in place of FILE.")
-    flags.add_message(group, Score, ("to", "key", "overwrite", "workers"))
+    flags.add_options(group, Loom.score, _OF_THE_JOB)
     jobs.add_waiting_flags(parser, detach=True)
+    parser.keep_help_short(f"{inference.USUAL} table {' '.join(_OF_THE_JOB)}")
 
     parser = root.command("functions", list_functions, "[COMMAND]", examples=_EXAMPLES["functions"])
     parser.command("list", list_functions)
@@ -49,11 +51,10 @@ def add_commands(root: Parser) -> None:
     command.add_argument("name", metavar="NAME", help="Its name in SQL.")
     command.add_argument("model", metavar="MODEL", help="Such as router@production, router:2 or a hub id.")
     command.add_argument("--replace", action="store_true", help="Replaces a function of that name.")
-    command.add_argument("--prompt", metavar="TEXT", help="For an embedding model: a prefix for each text.")
-    group = command.add_argument_group("hub models")
-    group.add_argument("--task", choices=TASKS, metavar="TASK", help="By default, inferred from the config.")
-    model_flags.add_hub_flags(group)
+    flags.add_options(command, PredictOptions, ["prompt"])
+    model_flags.add_hub_flags(command, task=True)
     inference.add_inference_flags(command)
+    command.keep_help_short(inference.USUAL)
 
     parser = root.command("aliases", list_aliases, "[COMMAND]", examples=_EXAMPLES["aliases"])
     for command in (parser, parser.command("list", list_aliases)):
@@ -92,7 +93,7 @@ def score(arguments: Arguments) -> None:
             names = [column for _, column in inference.available(model, arguments, inputs, present)]
         else:
             data, names = _read(model, arguments, inputs)
-        given = flags.given(arguments, ("to", "key", "overwrite", "workers"))
+        given = flags.given(arguments, _OF_THE_JOB)
         jobs.follow(
             loom.score(
                 model,

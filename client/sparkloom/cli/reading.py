@@ -11,11 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom.cli import console, flags
-from sparkloom.cli.columns import INPUT_ROLES, Converter, roles_of
+from sparkloom.cli.columns import INPUT_ROLES, Converter
 from sparkloom.cli.files import READ_FORMATS, ReadOptions, TableFile, open_table
 from sparkloom.cli.parser import Arguments, Parser
-from sparkloom.display.summaries import task_name
-from sparkloom.tasks import TASKS
+from sparkloom.tasks import class_of, roles_of
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.templates import CELL
 from sparkloom_protos.v1 import tasks_pb2
@@ -120,7 +119,7 @@ def _read(
 ) -> pa.Table:
     wanted = {name: (renamed or {}).get(name, name) for name in roles}
     with open_file(location, arguments, wanted.values()) as file:
-        optional = TASKS[task_name(task)]._optional_columns
+        optional = class_of(task)._optional_columns
         roles = {name: role for name, role in roles.items() if wanted[name] not in optional or file.has(name)}
         sources = {name: source_column(file, wanted[name], role) for name, role in roles.items()}
         if not file.num_rows:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,16 +13,18 @@ import pyarrow as pa
 
 from sparkloom import plans
 from sparkloom.cli import console, flags, jobs, model_flags, plan_files, reading
-from sparkloom.cli.columns import roles_of
 from sparkloom.cli.files import labels
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
+from sparkloom.options.descriptions import described
 from sparkloom.options.inference import inference_options, template_columns
 from sparkloom.options.lora import LoRA
 from sparkloom.options.optimizers import Optimizer
 from sparkloom.options.strategies import Strategy
+from sparkloom.tasks import TASKS, class_of, roles_of, spec_of
+from sparkloom.training_options import Hooks, ModelChanges, Settings, TrainOptions
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.v1 import tasks_pb2, training_pb2, user_code_pb2
+from sparkloom_protos.v1 import tasks_pb2
 
 _OPTIMIZERS = flags.FlagGroup("optimizer", Optimizer._kinds())
 _STRATEGIES = flags.FlagGroup("strategy", Strategy._kinds(), {"betas": "outer_betas"})
@@ -30,15 +33,17 @@ _LORA = flags.FlagGroup(
     {"lora": LoRA},
     {each.name: f"lora_{each.name.removeprefix('lora_')}" for each in dataclasses.fields(LoRA)},
 )
-# The options of `Loom.train` that are a field's plain value.
+# The options whose flags follow from their types, by the title of their group.
 _PLAIN = {
-    message: [
-        name
-        for name in message.DESCRIPTOR.fields_by_name
-        if name in plans.TRAIN_OPTIONS and name not in ("optimizer", "strategy", "lora", "teacher")
-    ]
-    for message in (training_pb2.TrainingOptions, training_pb2.ModelOptions, user_code_pb2.Hooks)
+    "training": [
+        name for name in (*Settings.__annotations__, "bf16") if name not in ("optimizer", "strategy")
+    ],
+    "changes to the model": [
+        name for name in ModelChanges.__annotations__ if name not in ("lora", "teacher")
+    ],
+    "your own code, as module:function on the executors": list(Hooks.__annotations__),
 }
+_USUAL = "file model from_model name validation task epochs batch_size workers precision lr strategy lora"
 _SHORTHANDS = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 _EXAMPLES = """\
 sparkloom train news.csv --model google/bert_uncased_L-2_H-128_A-2 --task text-classification \\
@@ -59,40 +64,32 @@ def add_commands(root: Parser) -> None:
     parser.add_argument(
         "--save-plan", metavar="FILE", help="Writes the flags to a JSON file, and runs nothing."
     )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="Shows the plan for the job's memory, and starts nothing."
-    )
+    parser.add_argument("--dry-run", action="store_true", help=described(Loom.train).get("dry_run"))
     _add_plan_flags(parser)
+    parser.keep_help_short(_USUAL)
 
 
 def _add_plan_flags(parser: Parser) -> None:
-    known = flags.documented(Loom.train)
+    known = defaultdict(str, described(TrainOptions))
     add = parser.add_argument_group("data and model").add_argument
     add("file", nargs="?", metavar="FILE", help=reading.FILE_HELP)
-    add("--validation", metavar="FRACTION|FILE", help="A fraction of the data to hold out, or another file.")
+    add("--validation", metavar="FRACTION|FILE", help=known["validation"])
     add("--name", type=model_flags.model_name, help=known["name"])
     add("--model", metavar="ID", help="A hub id, or the URI of a folder on the cluster.")
     add("--from-model", metavar="NAME", help="A stored model to train further, as topics or topics:2.")
     add("--teacher", metavar="MODEL", help=known["teacher"])
     add("--teacher-options", type=flags.json_value, metavar="JSON", help=known["teacher_options"])
-    add("--training-arguments", metavar="FILE", help="transformers' TrainingArguments, saved as JSON.")
-    model_flags.add_hub_flags(parser.add_argument_group("hub models"))
-    model_flags.add_task_flags(parser, "What to learn. With --from-model, that model's task by default.")
-    titles = (
-        ("training", "Flags without help work as in transformers' TrainingArguments."),
-        ("changes to the model", None),
-        ("your own code", "Each is module:function, installed on the executors."),
-    )
-    for title, (message, names) in zip(titles, _PLAIN.items(), strict=True):
-        flags.add_message(parser.add_argument_group(*title), message, names, known)
+    add("--training-arguments", metavar="FILE", help=known["training_arguments"])
+    model_flags.add_hub_flags(parser, task=False)
+    model_flags.add_task_flags(parser, known["task"])
+    for title, names in _PLAIN.items():
+        flags.add_options(parser.add_argument_group(title), TrainOptions, names)
     for family in (_OPTIMIZERS, _STRATEGIES):
         group = parser.add_argument_group(f"the {family.name}")
         group.add_argument(f"--{family.name}", choices=family.kinds, help=known[family.name])
         family.add_to(group)
         if family is _OPTIMIZERS:
-            group.add_argument(
-                "--learning-rate", dest="lr", type=flags.number, metavar="X", help="The same as --lr."
-            )
+            group.add_argument("--learning-rate", dest="lr", type=flags.number, metavar="X", help="As --lr.")
     group = parser.add_argument_group("LoRA", "Any of these flags turns LoRA on.")
     group.add_argument("--lora", action=argparse.BooleanOptionalAction, help=known["lora"])
     _LORA.add_to(group)
@@ -159,7 +156,7 @@ def _options(arguments: Arguments) -> dict[str, Any]:
         )
     if "model" in arguments:
         plans.refuse_path(arguments.model)
-    elif "from_model" not in arguments and arguments.task != "custom-task":
+    elif "from_model" not in arguments and TASKS[arguments.task]._has_base_model:
         raise PlanError("train needs --model with a hub id, or --from-model with a stored model's name.")
     options = flags.given(
         arguments, ["name", "training_arguments", *(name for names in _PLAIN.values() for name in names)]
@@ -186,9 +183,9 @@ def _as_in(data: pa.Table, task: tasks_pb2.Task) -> tuple[tasks_pb2.Task, list[A
     columns = [data[name] for name, role in roles_of(task).items() if role in ("label", "labels")]
     settled = tasks_pb2.Task()
     settled.CopyFrom(task)
-    if task.HasField("text_classification") and not task.text_classification.problem_type:
+    if class_of(task)._regresses and not spec_of(task).problem_type:
         kind = columns[0].type
-        settled.text_classification.problem_type = (
+        spec_of(settled).problem_type = (
             "regression"
             if pa.types.is_floating(kind)
             else f"{'multi' if pa.types.is_list(kind) else 'single'}_label_classification"

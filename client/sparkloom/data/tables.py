@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from typing_extensions import Self
 
 from sparkloom.data.chats import as_written
 from sparkloom.data.images import image_bytes, image_folder
@@ -53,8 +54,26 @@ class HubDataset(Options):
     _message_type = training_pb2.HubDataset
     _kind = "hub_dataset"
 
-    def __new__(cls, name: str | None = None, **options: Any) -> Any:
+    def __new__(cls, name: str | None = None, **options: Any) -> Self:
         return super().__new__(cls, **options)
+
+
+class LocalTable(Protocol):
+    """A table of pandas, Arrow, Polars or `datasets`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self) -> Any: ...
+
+
+# A mapping holds columns, and a path is a folder with a sub-folder of images for each class.
+Rows = (
+    DataFrame | LocalTable | ArrowStream | Sequence[Mapping[str, Any]] | Mapping[str, Any] | os.PathLike[str]
+)
+Table = Rows | HubDataset
 
 
 def table_message(session: SparkSession, data: Any, wanted: Collection[str] = ()) -> training_pb2.Table:

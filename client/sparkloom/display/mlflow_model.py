@@ -11,16 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparkloom_protos.errors import SetupError
 from sparkloom_protos.rules import MLFLOW_KIT
 
 
 def save(files: Path, target: Path) -> None:
     from mlflow import __version__, models, pyfunc
 
-    if not (archive := files / MLFLOW_KIT).exists():
-        raise SetupError("The server's Sparkloom is too old to describe a model to MLflow. Upgrade it.")
-    with zipfile.ZipFile(archive) as opened:
+    with zipfile.ZipFile(archive := files / MLFLOW_KIT) as opened:
         opened.extractall(unpacked := target.with_name("kit"))
     archive.unlink()
     kit = json.loads((unpacked / "kit.json").read_text())

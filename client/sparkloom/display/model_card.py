@@ -15,7 +15,7 @@ from sparkloom_protos.v1.models_pb2 import ModelInfo
 _MOST_LABELS = 200
 
 
-def model_card(model: ModelInfo, pipeline_tag: str | None = None) -> str:
+def model_card(model: ModelInfo, library: str | None = None, pipeline_tag: str | None = None) -> str:
     provenance = json.loads(model.provenance or "{}")
     task = summaries.task_name(model.task)
     labels = json.loads(model.labels or "[]")
@@ -40,17 +40,17 @@ def model_card(model: ModelInfo, pipeline_tag: str | None = None) -> str:
         },
         "Validation metrics": dict(sorted(model.metrics.items())),
     }
-    parts = [_front_matter(model, task, pipeline_tag), f"# {_code(summaries.model_title(model))}"]
+    parts = [_front_matter(model, library, pipeline_tag), f"# {_code(summaries.model_title(model))}"]
     parts += [f"## {title}\n\n{table}" for title, values in sections.items() if (table := _table(values))]
     if why := provenance.get("why_wider"):
         parts.append(f"## Precision\n\n{why}")
     return "\n\n".join(parts) + "\n"
 
 
-def _front_matter(model: ModelInfo, task: str, pipeline_tag: str | None) -> str:
+def _front_matter(model: ModelInfo, library: str | None, pipeline_tag: str | None) -> str:
     hub_id = re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)@[0-9a-f]+", model.base_model)
     values = {
-        "library_name": None if task == "custom-task" else "transformers",
+        "library_name": library,
         "pipeline_tag": pipeline_tag,
         "base_model": hub_id and hub_id[1],
         "tags": ["sparkloom"],

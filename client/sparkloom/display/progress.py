@@ -87,7 +87,7 @@ def command_progress(ask: Callable[[], Progress], *, shown: bool) -> Iterator[No
 
 def _follow(ask: Callable[[], Progress], ended: threading.Event) -> None:
     activity = ""
-    # A server of an earlier release cannot tell, and any other fault will show in the command itself.
+    # A fault will show in the command itself.
     with ExitStack() as bars, suppress(SparkloomError):
         while not ended.wait(_ASK_SECONDS):
             now = ask()

@@ -1,14 +1,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from google.protobuf.message import Message
+from typing_extensions import Self
 
 from sparkloom.options.messages import M, build, refuse_unknown
 from sparkloom_protos.errors import PlanError
-
-Kind = TypeVar("Kind", bound="Options")
 
 
 class Options:
@@ -18,7 +17,7 @@ class Options:
     # Its field in the envelope that holds one of several kinds.
     _kind: ClassVar[str]
 
-    def __new__(cls, *args: Any, **options: Any) -> Any:
+    def __new__(cls, *args: Any, **options: Any) -> Self:
         if args:
             raise PlanError(f"{cls.__name__} takes its options by name: {', '.join(_names(cls)) or 'none'}.")
         refuse_unknown(cls.__name__, options, _names(cls))
@@ -28,7 +27,7 @@ class Options:
         self._message()
 
     @classmethod
-    def _kinds(cls: type[Kind]) -> dict[str, type[Kind]]:
+    def _kinds(cls) -> dict[str, type[Self]]:
         """This class and its subclasses, by their `_kind`."""
         found = {cls._kind: cls} if "_kind" in vars(cls) else {}
         for subclass in cls.__subclasses__():

@@ -12,10 +12,11 @@ class LoRA(Options):
     """Trains low-rank adapters and any new head. Only they are exchanged and stored.
 
     Attributes:
-        r: The adapters' rank.
+        r: The adapters' rank. By default 8.
         lora_alpha: Adapters are scaled by lora_alpha / r. By default, twice the rank.
-        lora_dropout: Dropout on an adapter's input.
-        target_modules: The layers to adapt, or "all-linear". By default, peft's choice for the architecture.
+        lora_dropout: Dropout on an adapter's input. By default 0.
+        target_modules: The layers to adapt, or "all-linear". By default, peft's choice for the architecture,
+            or "all-linear" if it has none.
         modules_to_save: Layers to train in full.
         freeze_a: Trains only the B factors, so that averaging the workers' adapters is exact.
     """
@@ -28,4 +29,3 @@ class LoRA(Options):
     freeze_a: bool = False
 
     _message_type = training_pb2.LoRA
-    _kind = "lora"

@@ -1,4 +1,4 @@
-"""The optimizer that each worker runs. An option left out takes the default in docs/training.md."""
+"""The optimizer that each worker runs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ class Optimizer(Options):
     """Base of the optimizers.
 
     Attributes:
-        lr: The peak learning rate.
-        weight_decay: Weight decay, which is not applied to biases and normalization layers.
+        lr: The peak learning rate. By default the server chooses, or 0.01 for SGD.
+        weight_decay: By default 0. It is not applied to biases and normalization layers.
     """
 
     lr: float | None = None
@@ -23,7 +23,12 @@ class Optimizer(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """`torch.optim.Adam`, whose weight decay is added to the gradient."""
+    """`torch.optim.Adam`, whose weight decay is added to the gradient.
+
+    Attributes:
+        betas: The decay rates of the gradient's mean and of its square's. By default 0.9 and 0.999.
+        eps: Added to the denominator of each step. By default 1e-8.
+    """
 
     betas: tuple[float, float] | None = None
     eps: float | None = None
@@ -41,7 +46,12 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
-    """`torch.optim.SGD`."""
+    """`torch.optim.SGD`.
+
+    Attributes:
+        momentum: The share of each step that is carried into the next. By default 0.
+        nesterov: Uses Nesterov's form of momentum. Off by default.
+    """
 
     momentum: float | None = None
     nesterov: bool | None = None

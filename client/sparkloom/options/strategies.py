@@ -1,4 +1,4 @@
-"""How the workers' models are combined. docs/strategies.md says which to choose when."""
+"""How the workers' models are combined."""
 
 from __future__ import annotations
 
@@ -32,8 +32,10 @@ class FedAvg(_LocalSteps):
     """Workers train independently, and their models are averaged, weighted by the examples that each saw.
 
     Attributes:
-        sync_every: The optimizer steps between two averages. By default "epoch".
-        compression: Sends weight updates in fewer bits. The rounding error is carried into the next round.
+        sync_every: The optimizer steps between two averages, or "epoch". By default "epoch" for FedAvg, and
+            16 for FedAdam and DiLoCo.
+        compression: "bf16" sends half the bytes, and "int8" a quarter. The rounding error is carried into
+            the next round. By default "none".
     """
 
     _message_type = training_pb2.FedAvg
@@ -45,9 +47,9 @@ class FedAdam(_LocalSteps):
     """Like FedAvg, but an outer Adam optimizer applies the workers' mean update.
 
     Attributes:
-        outer_lr: The outer optimizer's learning rate.
-        betas: The outer Adam's two decay rates.
-        tau: The outer Adam's epsilon. A larger value makes it less adaptive.
+        outer_lr: The outer optimizer's learning rate. By default 0.01.
+        betas: The outer Adam's two decay rates. By default 0.9 and 0.99.
+        tau: The outer Adam's epsilon. A larger value makes it less adaptive. By default 0.001.
     """
 
     outer_lr: float | None = None
@@ -63,8 +65,8 @@ class DiLoCo(_LocalSteps):
     """Like FedAvg, but outer SGD with Nesterov momentum applies the workers' mean update.
 
     Attributes:
-        outer_lr: The outer optimizer's learning rate.
-        outer_momentum: The outer optimizer's momentum.
+        outer_lr: The outer optimizer's learning rate. By default 1.
+        outer_momentum: The outer optimizer's momentum. By default 0.5.
     """
 
     outer_lr: float | None = None

@@ -9,20 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 from sparkloom.options.base import Options
 from sparkloom.options.messages import as_json
 
-# A text field with one of these names is a column even if it is not declared as one.
-_ROLES = (
-    "text",
-    "text_pair",
-    "negative",
-    "prompt",
-    "completion",
-    "messages",
-    "image",
-    "boxes",
-    "label",
-    "labels",
-)
-
 
 class Role(NamedTuple):
     """A task's field that names a column."""
@@ -49,6 +35,14 @@ class Task(Options):
 
     # The options of a task that only predicts are flags of `sparkloom predict`.
     _trains: ClassVar[bool] = True
+    # Whether it starts from a transformers model, and so is one when it is downloaded.
+    _has_base_model: ClassVar[bool] = True
+    # Whether it writes text, for a text, a prompt or a chat, whichever of these it was trained on.
+    _generates: ClassVar[bool] = False
+    # Whether `predict` takes the option `prompt`, which for other tasks names a column.
+    _takes_prompt: ClassVar[bool] = False
+    # Whether its labels may be numbers to predict. Its `problem_type` then says so.
+    _regresses: ClassVar[bool] = False
     # Whether `predict` takes pairs even from a model that names one input column, as a pretrained one does.
     _takes_pairs: ClassVar[bool] = False
     # The role of its last input, if `predict` can do without it.
@@ -62,12 +56,8 @@ class Task(Options):
 
     @classmethod
     def _roles(cls) -> dict[str, Role]:
-        empty = cls._message_type()
-        return {
-            field.name: field.metadata.get("role") or Role(getattr(cls, field.name, None))
-            for field in dataclasses.fields(cls)  # type: ignore[arg-type]
-            if "role" in field.metadata or (field.name in _ROLES and getattr(empty, field.name) == "")
-        }
+        fields = getattr(cls, "__dataclass_fields__", {}).values()
+        return {field.name: field.metadata["role"] for field in fields if "role" in field.metadata}
 
     @classmethod
     def _columns_in(cls, spec: Any) -> dict[str, str]:

@@ -43,6 +43,7 @@ class CausalLM(Task):
 
     _message_type = text_tasks_pb2.CausalLM
     _kind = "causal_lm"
+    _generates = True
     _pipeline_tag = "text-generation"
     _rows_per_call = 512
     _optional_input = "tools"

@@ -6,6 +6,7 @@ from typing import Any
 
 from sparkloom.options.user_code import to_code
 from sparkloom.tasks.base import Task, input_column, training_column
+from sparkloom.transport.spark import DataType
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import user_code_pb2
 
@@ -34,11 +35,12 @@ class CustomTask(Task):
     loss: str | Callable[[Any, Any], Any] | None = None
     features: Columns | Mapping[str, Columns] = input_column("features", cells="numbers")  # noqa: RUF009
     label: str | None = training_column("label", cells="target")
-    output_schema: Any = None
+    output_schema: str | DataType | None = None
     output_fn: str | Callable[[Any], Any] | None = None
 
     _message_type = user_code_pb2.CustomTask
     _kind = "custom_task"
+    _has_base_model = False
 
     def _values(self) -> dict[str, Any]:
         made_already = hasattr(self.model_fn, "state_dict") and not isinstance(self.model_fn, type)
@@ -53,7 +55,7 @@ class CustomTask(Task):
             "features": [_argument(name, columns) for name, columns in named.items()],
             "label": self.label,
             **self._loss(),
-            "output_schema": schema.simpleString() if hasattr(schema, "simpleString") else schema,
+            "output_schema": schema.simpleString() if isinstance(schema, DataType) else schema,
             "output_fn": None if self.output_fn is None else to_code("output_fn", self.output_fn),
         }
 

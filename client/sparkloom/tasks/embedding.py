@@ -42,4 +42,5 @@ class Embedding(Task):
 
     _message_type = text_tasks_pb2.Embedding
     _kind = "embedding"
+    _takes_prompt = True
     _pipeline_tag = "feature-extraction"

@@ -36,6 +36,7 @@ class Preference(Task):
 
     _message_type = text_tasks_pb2.Preference
     _kind = "preference"
+    _generates = True
     _pipeline_tag = "text-generation"
     _rows_per_call = 512
     _optional_input = "tools"

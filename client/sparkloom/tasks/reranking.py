@@ -26,4 +26,5 @@ class Reranking(Task):
 
     _message_type = text_tasks_pb2.Reranking
     _kind = "reranking"
+    _takes_prompt = True
     _pipeline_tag = "text-ranking"

@@ -26,4 +26,5 @@ class Seq2Seq(Task):
 
     _message_type = text_tasks_pb2.Seq2Seq
     _kind = "seq2seq"
+    _generates = True
     _rows_per_call = 512

@@ -36,6 +36,7 @@ class TextClassification(Task):
 
     _message_type = tasks_pb2.TextClassification
     _kind = "text_classification"
+    _regresses = True
     _pipeline_tag = "text-classification"
     _takes_pairs = True
 

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 import pyarrow as pa
@@ -37,22 +37,28 @@ with ExitStack() as _importing:
         from pyspark.errors import ParseException, PySparkException
         from pyspark.sql.connect import functions, proto
         from pyspark.sql.connect.client.retries import DefaultPolicy
-        from pyspark.sql.connect.column import Column
-        from pyspark.sql.connect.dataframe import DataFrame
         from pyspark.sql.connect.expressions import Expression
         from pyspark.sql.connect.functions import col
         from pyspark.sql.connect.plan import LocalRelation, LogicalPlan
-        from pyspark.sql.connect.session import SparkSession
         from pyspark.sql.pandas.types import from_arrow_schema
+        from pyspark.sql.types import DataType
 
         from sparkloom_protos.address import Address
+
+        # Users' programs know these by the names that pyspark's own annotations give them.
+        if TYPE_CHECKING:
+            from pyspark.sql import Column, DataFrame, SparkSession
+        else:
+            from pyspark.sql.connect.column import Column
+            from pyspark.sql.connect.dataframe import DataFrame
+            from pyspark.sql.connect.session import SparkSession
     except ImportError as error:
         raise ImportError(
             f"Sparkloom needs a Spark Connect client ({error}). Install sparkloom[client], or "
             "sparkloom[server] to run a server too."
         ) from None
 
-__all__ = ["VERSION", "Column", "DataFrame", "SparkSession", "col", "functions"]
+__all__ = ["VERSION", "Column", "DataFrame", "DataType", "SparkSession", "col", "functions"]
 
 PEER = Peer(protocol_version=sparkloom_protos.PROTOCOL_VERSION, release=sparkloom_protos.__version__)
 

@@ -16,7 +16,7 @@ from typing import Any
 from sparkloom.display.progress import progress_bar
 from sparkloom.transport.link import Link
 from sparkloom.transport.paths import local_path
-from sparkloom_protos.errors import CorruptFileError, DataError, PlanError, SetupError, UnreachableError
+from sparkloom_protos.errors import CorruptFileError, DataError, PlanError, UnreachableError
 from sparkloom_protos.model_files import select_model_files
 from sparkloom_protos.rules import CHUNK_BYTES, TASK_FILE
 from sparkloom_protos.v1 import models_pb2
@@ -37,8 +37,8 @@ def upload(
     stamps = [(name, (stat := (root / name).stat()).st_size, stat.st_mtime_ns) for name in names]
     fingerprint = hashlib.sha256(repr((str(root.resolve()), request.name, stamps)).encode()).hexdigest()[:32]
     send = partial(_send, link, root, names, request, progress)
-    # A server of an earlier release cannot resume. Nor can any if the chunks have changed or gone meanwhile.
-    with suppress(SetupError, DataError):
+    # It starts afresh if the chunks have changed or gone meanwhile.
+    with suppress(DataError):
         arrived = link.query(upload={"upload_id": fingerprint}).chunks.chunks
         request.upload_id, request.model_id = fingerprint, uuid.uuid4().hex
         return send({(chunk.file, chunk.offset) for chunk in arrived})

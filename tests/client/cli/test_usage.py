@@ -1,5 +1,6 @@
 """Help, mistakes and plans: all that needs no server."""
 
+import argparse
 import dataclasses
 import io
 import json
@@ -17,9 +18,10 @@ from hypothesis import strategies as st
 
 import sparkloom as sl
 from sparkloom import plans
-from sparkloom.cli import build_parser, console, main, model_flags, plan_files, train
+from sparkloom.cli import build_parser, console, inference, main, model_flags, plan_files, train
 from sparkloom.cli.parser import Parser
 from sparkloom.tasks import TASKS
+from sparkloom_protos.v1.models_pb2 import ModelInfo
 
 TRAIN = "train a.csv --model org/bert --task text-classification"
 
@@ -46,15 +48,54 @@ def test_the_examples_in_the_help_parse(cli, command):
 
 
 def test_every_option_of_train_and_of_each_task_has_a_flag(cli):
-    text = " ".join(cli("train --help").ok().out.split())
+    text = " ".join(cli("train --help-all").ok().out.split())
     fields = {field.name for task in TASKS.values() for field in dataclasses.fields(task)}
     assert {name.replace("_", "-") for name in {*fields, *plans.TRAIN_OPTIONS}} - set(
         re.findall(r"--([\w-]+)", text)
     ) == {"token"}
-    assert "The peak learning rate." in text  # From a docstring.
-    assert (
-        "--max-grad-norm X Gradients are clipped to this norm. 0 turns clipping off." in text
-    )  # From a .proto file.
+    assert "--lr X The peak learning rate." in text
+    assert "--max-grad-norm X Gradients are clipped to this norm." in text
+
+
+def commands(parser):
+    yield parser
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for child in action.choices.values():
+                yield from commands(child)
+
+
+def test_each_commands_help_fits_two_screens(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    for parser in commands(build_parser()):
+        with pytest.raises(SystemExit):
+            parser.parse_args(["--help"])
+        shown = capsys.readouterr().out
+        assert len(shown.splitlines()) <= 90, parser.prog
+        assert shown == parser.format_help() or "--help-all" in shown
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_help_after_a_task_adds_that_tasks_flags(cli, monkeypatch, task):
+    monkeypatch.setenv("COLUMNS", "100")
+    usual, shown = (cli(f"train {flags} --help").ok().out for flags in ("", f"--task {task}"))
+    flags = [set(re.findall(r"(?m)^  --([\w-]+)", text)) for text in (usual, shown)]
+    assert flags[1] - flags[0] == {field.name.replace("_", "-") for field in dataclasses.fields(TASKS[task])}
+    assert len(shown.splitlines()) <= 90 and f"[{task}" not in shown
+
+
+def test_a_prompt_is_an_option_or_a_column_as_the_task_says():
+    arguments = build_parser().parse_args(["predict", "m", "a.csv", "--prompt", "q"])
+
+    def read_as(task, *columns):
+        model = sl.Model(None, ModelInfo(task=plans.task_message(task), input_columns=columns))
+        return inference.inputs_of(model, arguments, []), inference.options_for(model, arguments)
+
+    assert read_as(sl.Seq2Seq(), "text") == ([("prompt", "q")], {})
+    assert read_as(sl.Embedding(), "text") == ([("text", "text")], {"prompt": "q"})
+    assert read_as(sl.Reranking(), "text", "text_pair")[1] == {"prompt": "q"}
+    with pytest.raises(sl.PlanError, match="does not take --prompt"):
+        read_as(sl.MaskedLM(), "text")
 
 
 def test_flags_become_option_objects():

@@ -16,10 +16,6 @@ message Sorting {
   repeated string labels = 2;
   optional uint32 max_length = 3;
 }
-message Ranking {
-  optional string text = 1;
-  optional string negative = 2;
-}
 message Grading {
   optional string essay = 1;
   optional string mark = 2;
@@ -49,15 +45,6 @@ class Grading(Task):
 
     _message_type = tasks_pb2.Grading
     _kind = "grading"
-
-# As release 0.1 said to write one.
-@dataclass(frozen=True, kw_only=True)
-class Ranking(Task):
-    text: str = "text"
-    negative: str = "negative"
-
-    _message_type = tasks_pb2.Ranking
-    _kind = "ranking"
 """
 STRATEGY = """
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +81,9 @@ assert (given["task"], given["strategy"]) == (sl.ObjectDetection(labels="kinds")
 print(json.dumps({
     "predicting": [options, inference.inputs_of(model, predicting, []), list(plans.columns_named_by(task))],
     "grading": examples("--task grading --essay a --mark b"),
-    "ranking": examples("--task ranking --text a --negative b"),
     "noise": plans.train_message("org/m", given).options.noise,
 }))
-main(["train", "--help"])
+main(["train", "--help-all"])
 """
 
 
@@ -116,17 +102,15 @@ def test_a_message_and_a_class_are_all_that_the_client_needs(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name)
     (tmp_path / ".venv-oldest").symlink_to(ROOT / ".venv-oldest")
     protos, client = tmp_path / "protos/sparkloom_protos/v1", tmp_path / "client/sparkloom"
-    kinds = "Sorting sorting = 90; Ranking ranking = 91; Grading grading = 92;"
+    kinds = "Sorting sorting = 90; Grading grading = 92;"
     edit(protos / "tasks.proto", "oneof kind {", kinds, MESSAGES)
     (client / "tasks/added.py").write_text(TASKS)
     gossip = "message Gossip { optional uint32 peers = 1; }"
     edit(protos / "training.proto", "FedAvg fedavg = 1;", "Gossip gossip = 90;", gossip)
     edit(client / "options/strategies.py", "", "", STRATEGY)
-    edit(
-        protos / "training.proto",
-        "message TrainingOptions {",
-        "\n// Adds noise.\noptional double noise = 90;",
-    )
+    edit(protos / "training.proto", "message TrainingOptions {", "optional double noise = 90;")
+    noise = '\n    noise: float | None\n    """Adds noise."""'
+    edit(client / "training_options.py", 'How many checkpoints are kept. By default 2."""', noise)
     subprocess.run(["bash", tmp_path / "protos/generate.sh"], check=True, timeout=120)
     (tmp_path / "a.csv").write_text("a,b,unused\ngood,1.5,x\n")
 
@@ -139,7 +123,6 @@ def test_a_message_and_a_class_are_all_that_the_client_needs(tmp_path):
     assert json.loads(seen) == {
         "predicting": [{"batch_size": 2}, [["passage", "a"]], ["passage"]],
         "grading": {"a": ["good"], "b": [1.5]},
-        "ranking": {"a": ["good"], "b": ["1.5"]},
         "noise": 0.5,
     }
     assert "--noise X Adds noise." in " ".join(help_text.split())
