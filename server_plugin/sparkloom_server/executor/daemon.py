@@ -1,19 +1,19 @@
-"""For spark.python.daemon.module: Spark's own daemon, which imports torch once its workers have needed it.
+"""For spark.python.daemon.module: Spark's own daemon, which imports torch once if its workers need it.
 
-A session that only predicts never pays for that import. One that trains does not pay again each time Spark
-has ended a worker that idled or raised.
+A session that only predicts never pays for that import. One that trains does not pay again for each worker.
 """
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
 import traceback
 from contextlib import redirect_stdout
 from functools import cache
-
-from pyspark import daemon
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 from sparkloom_server.executor.preloading import is_torch_wanted, preload
 
@@ -35,14 +35,28 @@ def _try_to_preload() -> None:
     """Only once, even if it fails."""
     try:
         with redirect_stdout(sys.stderr):
+            preload()
             for name in _MODULES:
                 importlib.import_module(name)
-            preload()
+            gc.freeze()
     except Exception:
         # The task that needs the missing package will name it.
         traceback.print_exc()
 
 
+def _prefer_installed_pyspark() -> None:
+    """Spark puts its zip of the same files first. It holds no bytecode, so each process compiles it."""
+    found = PathFinder.find_spec("pyspark", [each for each in sys.path if not each.endswith("pyspark.zip")])
+    home = Path(found.origin).parent if found and found.origin else None
+    if home and (archive := str(home / "python/lib/pyspark.zip")) in sys.path:
+        # Its jar holds no Python, and each new worker would read the listing again.
+        sys.path[:] = [each for each in sys.path if each != archive and Path(each).parent != home / "jars"]
+        sys.path_importer_cache.clear()
+
+
 if __name__ == "__main__":
+    _prefer_installed_pyspark()
+    from pyspark import daemon
+
     os.register_at_fork(before=_before_fork)
     daemon.manager()

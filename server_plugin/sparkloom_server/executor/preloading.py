@@ -18,6 +18,9 @@ _LIBRARIES = (
     "transformers.models.auto.tokenization_auto",
     "transformers.optimization",
 )
+# Spark tells a daemon little about its session, but it does pass on this setting, as SPARK_BUFFER_SIZE.
+# A size just above the default therefore marks a session whose workers will need torch.
+WANTS_TORCH = ("spark.sql.execution.pandas.udf.buffer.size", "65600")
 # Shared with forked children, which set it when they have had to import torch.
 _wanted = mmap.mmap(-1, 1)
 
@@ -28,7 +31,7 @@ def ask_for_torch() -> None:
 
 
 def is_torch_wanted() -> bool:
-    return bool(_wanted[0])
+    return bool(_wanted[0]) or os.environ.get("SPARK_BUFFER_SIZE") == WANTS_TORCH[1]
 
 
 @cache

@@ -72,7 +72,7 @@ class Surveyor:
         # A busy cluster is no reason to refuse a job. Its first stage will ask again.
         with suppress(Interrupted, SparkloomError), doing("asking an executor for its memory"):
             stages = self._launcher.stages(namespace.owner, folder, given_up)
-            [self._capacity] = stages.run([measure_capacity], Capacity)
+            [self._capacity] = stages.run([measure_capacity], Capacity, packages=("torch",))
             self._asked_at = time.monotonic()
         timer.cancel()
         namespace.store.delete_folder(folder)

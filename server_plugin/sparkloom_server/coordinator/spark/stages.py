@@ -32,6 +32,7 @@ from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.entry import RESULT_SCHEMA, StageEntry, pack_calls
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.executor.memory import out_of_memory, ran_out_of_memory
+from sparkloom_server.executor.preloading import WANTS_TORCH
 from sparkloom_server.store import codec
 
 # After one task fails, the others get this long to end by themselves and keep their process warm.
@@ -129,7 +130,7 @@ class Stages:
                 frame = plans.map_in_arrow(
                     session.range(0, len(calls), 1, len(calls)), ["id"], entry, RESULT_SCHEMA, barrier=barrier
                 )
-                rows = in_background(partial(_collect, session, tag, frame))
+                rows = in_background(partial(_collect, session, tag, frame, "torch" in packages))
                 try:
                     self._watch(stage, rows, watch, barrier)
                 finally:
@@ -214,7 +215,10 @@ class Stages:
             raise Overdue("Spark had no free slot for the work. Try again when the cluster is less busy.")
 
 
-def _collect(session: Any, tag: str, frame: Any) -> list[dict[str, Any]]:
+def _collect(session: Any, tag: str, frame: Any, needs_torch: bool) -> list[dict[str, Any]]:
+    if needs_torch:
+        with suppress(PySparkException):  # Without it, workers only start more slowly.
+            session.conf.set(*WANTS_TORCH)
     session.addTag(tag)  # Tags belong to the thread.
     return plans.collect(frame)
 
