@@ -32,7 +32,7 @@ docs: .venv/.installed
 demo: install
 	$(BIN)/python examples/demo.py
 
-build/spark.jsa: .venv/.installed
+build/spark.jsa: .venv/.installed tests/class_archive.py
 	$(BIN)/python -m tests.class_archive
 
 test: install .venv-oldest/.installed build/spark.jsa test-simulated-gpu

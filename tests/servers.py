@@ -1,6 +1,7 @@
 """Real servers for tests, on loopback and a free port."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,23 +11,29 @@ from pathlib import Path
 
 import psutil
 
-from sparkloom_server.launch.properties import ADDRESS, PORT
+from sparkloom_server.launch.properties import ADDRESS, PORT, as_file
 from sparkloom_server.launch.serve import SERVER_CLASS
 from sparkloom_server.launch.shim import spark_home
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
 
 TRUSTING = {"spark.sparkloom.allowUserCode": "true", "spark.sparkloom.allowedRoots": "/"}
-# The JVM's optimising compiler never pays for itself in a test, and a heap that grows costs collections.
-_QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xms512m -XX:MetaspaceSize=256m"
-# Made by tests.class_archive. A JVM with another class path ignores it.
+# Made by tests.class_archive. It serves each JVM whose class path starts with `SPARK_JARS`.
 CLASS_ARCHIVE = Path(__file__).parents[1] / "build" / "spark.jsa"
-_FROM_ARCHIVE = f' "-XX:SharedArchiveFile={CLASS_ARCHIVE}" -Xlog:disable' if CLASS_ARCHIVE.exists() else ""
-_QUICK = {
+_JARS = spark_home() / "jars"
+# As Spark's launcher orders them.
+SPARK_JARS = os.pathsep.join(map(str, [*_JARS.glob("slf4j-api-*.jar"), _JARS / "*"]))
+# In a test neither the optimising compiler nor the verifier pays, and a heap that grows costs collections.
+QUICK_JVM = [
+    *("-XX:TieredStopAtLevel=1", "-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"),
+    *("-XX:+UseSerialGC", "-Xms512m", "-XX:MetaspaceSize=256m", "-XX:ReservedCodeCacheSize=160m"),
+    *([f"-XX:SharedArchiveFile={CLASS_ARCHIVE}", "-Xlog:disable"] if CLASS_ARCHIVE.exists() else []),
+]
+QUICK = {
     "spark.ui.enabled": "false",
-    "spark.driver.extraJavaOptions": _QUICK_JVM + _FROM_ARCHIVE,
-    "spark.executor.extraJavaOptions": _QUICK_JVM,
     "spark.sql.shuffle.partitions": "4",
+    **{f"spark.{side}.extraClassPath": SPARK_JARS for side in ("driver", "executor")},
+    **{f"spark.{side}.extraJavaOptions": shlex.join(QUICK_JVM) for side in ("driver", "executor")},
 }
 
 
@@ -39,7 +46,7 @@ class Server:
         self.log = self.folder / "server.log"
         self.port = 0
         self.process = None
-        self._arguments = ["serve", f"--master={master}", *_as_flags(_QUICK | conf)]
+        self._arguments = ["serve", f"--master={master}", *_as_flags(QUICK | conf)]
         self._env = {**os.environ, **(env or {})}
 
     @property
@@ -109,7 +116,7 @@ class Server:
 
     def stop(self):
         if self.process.poll() is None:
-            self.process.communicate(timeout=90)
+            self.process.communicate(timeout=300)
 
 
 class StockServer(Server):
@@ -124,7 +131,7 @@ class StockServer(Server):
         super().__init__(folder, env={**local, "SPARK_HOME": str(spark_home()), **(env or {})})
         self.log, self.port = self.folder / "upstream.log", free_port()
         binding = {ADDRESS: "127.0.0.1", PORT: self.port, "spark.master": master, "spark.log.level": "WARN"}
-        self._conf = _QUICK | binding | (conf or {})
+        self._conf = QUICK | binding | (conf or {})
 
     def start(self, conf=None, env=None):
         """What is given holds for this start only."""
@@ -148,6 +155,13 @@ class Gateway(Server):
     def __init__(self, folder, upstream_url, *flags, conf=TRUSTING, store=None, env=None):
         super().__init__(folder, store=store, env={**(env or {}), "SPARKLOOM_UPSTREAM": upstream_url})
         self._arguments = ["gateway", *flags, *_as_flags(conf)]
+
+
+def quick_environment(folder):
+    """For a server that something else starts. Its settings are written to the new `folder`."""
+    folder.mkdir()
+    (folder / "spark-defaults.conf").write_text(as_file(QUICK))
+    return {"SPARK_CONF_DIR": str(folder)}
 
 
 @contextmanager
@@ -233,7 +247,10 @@ def contents_of(folder):
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return result
+        # Asking a server again and again would take the cores that it needs to get there.
+        time.sleep(min(0.5, 0.05 + 10 * (time.monotonic() - began)))
