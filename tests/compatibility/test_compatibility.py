@@ -1,10 +1,9 @@
-import tarfile
-from pathlib import Path
 
 import pytest
 
 import sparkloom as sl
 from tests.compatibility.api import RECORD, surface
+from tests.compatibility.stores import unpack_releases
 from tests.servers import TRUSTING, serving
 from tests.topics import topic_rows
 
@@ -17,11 +16,8 @@ def test_nothing_public_is_gone_and_nothing_new_is_unrecorded():
 
 @pytest.fixture(scope="module")
 def reopened(tmp_path_factory):
-    """What each release stored has an owner of its own, so one server can open it all."""
     folder = tmp_path_factory.mktemp("releases")
-    for file in Path(__file__).parent.glob("store-*.tar.gz"):
-        with tarfile.open(file) as archive:
-            archive.extractall(folder / "store", filter="data")
+    unpack_releases(folder / "store")
     # Or else their jobs would expire, a week after they were stored.
     with serving(folder, conf={**TRUSTING, "spark.sparkloom.retentionHours": "1000000"}) as server:
         yield server

@@ -1,13 +1,16 @@
-"""The released client, and the jobs that the released server left, on the working tree's server.
+"""Each release's client, and the jobs that its server left, on the working tree's server.
 
 `make test-upgrade` runs this. Its name keeps it out of `make test`, since it needs git's history and minutes.
 """
 
+import itertools
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,16 +21,17 @@ import torch
 import transformers
 
 import sparkloom as sl
+from sparkloom_server.coordinator.migration.opening import BACKUP, open_store
+from sparkloom_server.store.layout import open_format
+from sparkloom_server.store.store import Store
+from tests.compatibility.stores import unpack_releases
 from tests.faults.recipe import Gate, Outcome, base_model
-from tests.servers import TRUSTING, serving
+from tests.servers import TRUSTING, contents_of, serving, until
 from tests.topics import LABELS, tiny_encoder, topic_rows
 from tests.upgrade import program
-from tests.upgrade.program import CHECKPOINT_STEPS, JOBS, RUNNING_JOBS, STEPS
-from tests.upgrade.trees import WORKING_TREE, python_path, unpacked
+from tests.upgrade.program import CHECKPOINT_STEPS, JOBS, RUNNING_JOBS, SCORED_ROWS, STEPS
+from tests.upgrade.trees import FIRST_RELEASE, LAST_RELEASE, WORKING_TREE, python_path, unpacked
 
-RELEASE = "d6afbc753eca7146268e2bbf3a19461d1bb0ddaf"
-# The spare slot copies the last job's data, and is one too few for that job to start.
-MASTER = f"local[{2 * len(RUNNING_JOBS) + 1}]"
 # So that only save_steps causes a checkpoint, on any machine.
 CONF = {**TRUSTING, "spark.sparkloom.checkpointSeconds": "3600"}
 HELD_AT_STEP = CHECKPOINT_STEPS + 3
@@ -50,20 +54,28 @@ def running_from(tree, log, *commands):
 
 
 @contextmanager
-def server_of(tree, folder, store):
+def server_of(tree, folder, store, slots):
     # Spark forks the executors' Python workers from the daemon.
     commands = ("sparkloom_server serve", "sparkloom_server.coordinator", "sparkloom_server.executor.daemon")
     with (
         running_from(tree, folder / "imports", *commands) as env,
-        serving(folder, master=MASTER, conf=CONF, store=store, env=env) as server,
+        serving(folder, master=f"local[{slots}]", conf=CONF, store=store, env=env) as server,
     ):
         yield server
 
 
-@pytest.fixture(scope="module")
-def release():
-    with unpacked(RELEASE) as tree:
-        yield tree
+@pytest.fixture(scope="module", params=[FIRST_RELEASE, LAST_RELEASE], ids=lambda commit: commit[:7])
+def release(request):
+    """The first had no scoring jobs, and drew other dropout masks."""
+    is_first = request.param == FIRST_RELEASE
+    with unpacked(request.param) as tree:
+        yield SimpleNamespace(
+            tree=tree,
+            scores=not is_first,
+            base=tiny_encoder().as_uri() if is_first else base_model(),
+            # The spare one copies the last job's data, and is one too few for that job to start.
+            slots=2 * len(RUNNING_JOBS) + (1 if is_first else 3),
+        )
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +84,7 @@ def released_client(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("client")
 
     def call(server, function, *arguments):
-        with running_from(release, folder / "imports", program.__file__) as env:
+        with running_from(release.tree, folder / "imports", program.__file__) as env:
             ended = subprocess.run(
                 [sys.executable, program.__file__],
                 input=cloudpickle.dumps((server.url, function.__name__, arguments)),
@@ -86,17 +98,26 @@ def released_client(release, tmp_path_factory):
     return call
 
 
+def parts_of(output):
+    return {file: file.stat().st_mtime_ns for file in output.glob("part-*")}
+
+
 @pytest.fixture(scope="module")
 def left_behind(release, released_client, tmp_path_factory):
     """The release's server ran each job twice: to its end, and then until the server was killed."""
     folder = tmp_path_factory.mktemp("release")
     store, gates = folder / "store", {name: Gate(folder / name) for name in JOBS}
-    with server_of(release, folder, store) as server, sl.connect(server.url) as loom:
+    scoring = SimpleNamespace(gate=folder / "scoring", to=folder / "scored")
+    with server_of(release.tree, folder, store, release.slots) as server, sl.connect(server.url) as loom:
 
         def submit(hooks):
-            return released_client(server, program.submit, base_model(), topic_rows(100), hooks)
+            return released_client(server, program.submit, release.base, topic_rows(100), hooks)
 
         undisturbed = {name: Outcome(loom.job(id)) for name, id in submit({}).items()}
+        if release.scores:
+            scoring.gate.touch()
+            scoring.id = released_client(server, program.start_scoring, scoring.gate, scoring.to)
+            scoring.shown = until(lambda: parts_of(scoring.to), 600)
         ids = submit({name: gate.hook for name, gate in gates.items()})
         for name in RUNNING_JOBS:
             gates[name].advance(loom.job(ids[name]), 2 * HELD_AT_STEP)
@@ -108,12 +129,16 @@ def left_behind(release, released_client, tmp_path_factory):
     batches = {name: gate.batches for name, gate in gates.items()}
     for gate in gates.values():
         gate.open()
-    return SimpleNamespace(store=store, ids=ids, gates=gates, batches=batches, undisturbed=undisturbed)
+    scoring.gate.unlink(missing_ok=True)
+    return SimpleNamespace(
+        store=store, ids=ids, gates=gates, batches=batches, undisturbed=undisturbed, scoring=scoring
+    )
 
 
 @pytest.fixture(scope="module")
-def upgraded(left_behind, tmp_path_factory):
-    with server_of(WORKING_TREE, tmp_path_factory.mktemp("upgraded"), left_behind.store) as server:
+def upgraded(release, left_behind, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("upgraded")
+    with server_of(WORKING_TREE, folder, left_behind.store, release.slots) as server:
         yield server
 
 
@@ -133,6 +158,16 @@ def test_a_job_that_the_release_left_ends_as_if_undisturbed(loom, left_behind, n
     # Starting again from step 0 would give the same weights too.
     steps_left = STEPS - CHECKPOINT_STEPS if name in RUNNING_JOBS else STEPS
     assert left_behind.gates[name].batches - left_behind.batches[name] == 2 * steps_left
+
+
+def test_a_scoring_job_that_the_release_left_writes_each_row_once(loom, release, left_behind):
+    if not release.scores:
+        pytest.skip("It had no scoring jobs.")
+    scoring = left_behind.scoring
+    scored = loom.job(scoring.id).wait(timeout=600, progress=False)
+    found = sorted((row.id, row.prediction.value) for row in scored.collect())
+    assert found == [(number, [number]) for number in range(SCORED_ROWS)]
+    assert scoring.shown.items() < parts_of(scoring.to).items()
 
 
 def test_the_released_clients_main_job(upgraded, released_client, tmp_path):
@@ -163,3 +198,42 @@ def test_the_released_client_gets_whole_errors(upgraded, loom, released_client, 
     assert errors == program.mistakes(loom, *arguments)
     assert "same release on both" in released_client(upgraded, program.registering, model.name)
     assert program.registering(loom, model.name) is None
+
+
+def migrate_partly(store, monkeypatch):
+    """The store fails once the backup, format.json and one more file are written."""
+    writes = itertools.count(1)
+
+    def fail(*_):
+        if next(writes) > 3:
+            raise sl.StoreError("It is down.")
+
+    with monkeypatch.context() as patch, pytest.raises(sl.StoreError):
+        patch.setattr(Store, "_before_change", fail)
+        open_store(store)
+    assert open_format(store).unmigrated
+
+
+def test_the_release_refuses_a_migrated_store_until_its_operator_goes_back(
+    release, released_client, tmp_path, monkeypatch
+):
+    """Going back is as docs/store.md says."""
+    folder = unpack_releases(tmp_path / "store")
+    store, env = Store(str(folder)), {"PYTHONPATH": python_path(release.tree)}
+    for number, migrate in enumerate((lambda: migrate_partly(store, monkeypatch), lambda: open_store(store))):
+        migrate()
+        before, logs = contents_of(folder / "owners"), tmp_path / str(number)
+        logs.mkdir()
+        refusal = pytest.raises(RuntimeError, match=f"{folder} has format 2, and this release reads up to 1")
+        with refusal, serving(logs, store=folder, env=env):
+            pass
+        assert contents_of(folder / "owners") == before
+
+    for kind in ("jobs", "models", "aliases", "functions"):
+        for records in folder.glob(f"owners/*/{kind}"):
+            shutil.rmtree(records)
+    with tarfile.open(folder / BACKUP) as archive:
+        archive.extractall(folder, filter="data")
+    with serving(tmp_path, store=folder, env=env) as server:
+        owner = SimpleNamespace(url=f"{server.url}/;user_id=fixture")
+        assert released_client(owner, program.holdings) == (["cancelled", "succeeded"], ["base", "topics"])

@@ -1,12 +1,14 @@
-"""A program written against the release. Its input and its output are pickles of plain values."""
+"""A program written against the releases. Its input and its output are pickles of plain values."""
 
 import pickle
 import sys
+import time
 
 import sparkloom as sl
 
 STEPS = 48
 CHECKPOINT_STEPS = 6
+SCORED_ROWS = 400
 _DILOCO = {"sync_every": 3, "outer_lr": 1.0, "outer_momentum": 0.5}
 # Between them they have every kind of state that a checkpoint holds.
 RUNNING_JOBS = {
@@ -35,6 +37,31 @@ def submit(loom, base, rows, hooks):
         name: loom.train(base, rows, name=name, collate_fn=hooks.get(name), **usual, **options).id
         for name, options in JOBS.items()
     }
+
+
+def start_scoring(loom, gate, to):
+    """Each row's prediction is its id. The second of two workers waits for as long as `gate` exists."""
+
+    def model_fn():
+        import torch
+
+        layer = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.ones_(layer.weight)
+        return layer
+
+    def output_fn(output):
+        while output.max() >= SCORED_ROWS // 2 and gate.exists():
+            time.sleep(0.05)
+        return output
+
+    task = sl.CustomTask(model_fn=model_fn, features="x", label=None, loss="mse", output_fn=output_fn)
+    job = loom.train(None, [{"x": [0.0]}] * 4, task=task, max_steps=1, workers=1, optimizer=sl.SGD(lr=1e-9))
+    rows = loom.spark.range(0, SCORED_ROWS, 1, 1).selectExpr("id", "array(double(id)) AS x")
+    return loom.score(job.wait(timeout=600, progress=False), rows, to=to, key="id", workers=2).id
+
+
+def holdings(loom):
+    return [job.status for job in loom.jobs()], [model.name for model in loom.models()]
 
 
 def main_job(loom, base, rows, texts, folder):
