@@ -1,45 +1,92 @@
-"""The manual's Python samples run, and the links lead somewhere."""
+"""The manual's samples run or type-check, its commands parse, and its links lead somewhere."""
 
 import re
+import shlex
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import sparkloom as sl
+from sparkloom import cli
+from sparkloom.cli.operator import ON_THE_SERVER
+from sparkloom_server import __main__ as server_cli
 from tests.topics import topic_rows
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 # The tests of confinement run these two.
-FIRST_HOUR, PRODUCTION = ROOT / "docs" / "first-hour.md", ROOT / "docs" / "production.md"
+FIRST_HOUR, PRODUCTION = DOCS / "first-hour.md", DOCS / "production.md"
+# The other guides go on from this one.
+TRAINING = DOCS / "training.md"
 
 
 def samples_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [sample for sample, _ in steps_of(page)]
 
 
 def steps_of(page):
-    """Each Python sample, with the output that is shown right after it, or "" if none is."""
+    """Each sample fenced as `python`, with the output that is shown right after it, or "" if none is."""
     pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
     return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def without_numbers(text):
+    """They vary with the CPU's rounding, and with what other tests have stored."""
+    return re.sub(r"\d+(\.\d+)?(e-\d+)?", "<number>", text).rstrip()
+
+
+def run_page(page, names):
+    loom = names["loom"]
+    before = {job.id for job in loom.jobs()}
+    for sample, shown in steps_of(page):
+        with redirect_stdout(StringIO()) as printed:
+            exec(compile(sample, page.name, "exec"), names)
+        if shown:
+            assert without_numbers(printed.getvalue()) == without_numbers(shown)
+    assert {job.status for job in loom.jobs() if job.id not in before} <= {"succeeded"}
+
+
+@pytest.fixture(scope="module")
+def after_training(loom):
+    """The names of a reader who has followed the guide to training."""
+    tickets = loom.spark.createDataFrame(pd.read_csv(ROOT / "examples/demo_messages.csv"))
+    news = loom.spark.createDataFrame([tuple(row.values()) for row in topic_rows(30)], ["body", "topic"])
+    names = {"sl": sl, "loom": loom, "tickets": tickets, "news": news, "__name__": "__main__"}
+    run_page(TRAINING, names)
+    return names
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if samples_of(page) and page not in (FIRST_HOUR, PRODUCTION)],
+    [page for page in PAGES if samples_of(page) and page not in (FIRST_HOUR, PRODUCTION, TRAINING)],
     ids=lambda page: page.name,
 )
-def test_samples_run(page, loom, topics, tmp_path, monkeypatch):
+def test_samples_run_and_print_what_is_shown(page, loom, after_training, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    news = loom.spark.createDataFrame(
-        [(row["text"], row["label"]) for row in topic_rows(30)], ["body", "topic"]
-    )
-    news.createOrReplaceTempView("news")
-    names = {"sl": sl, "loom": loom, "news": news, "__name__": "__main__"}
-    before = {job.id for job in loom.jobs()}
-    for sample in samples_of(page):
-        exec(compile(sample, page.name, "exec"), names)
-    assert {job.status for job in loom.jobs() if job.id not in before} <= {"succeeded"}
+    run_page(page, dict(after_training))
+
+
+def commands_of(page):
+    """The arguments of each `sparkloom` command, in a shell sample or quoted whole in the text."""
+    text = page.read_text()
+    shell = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", text)).replace("\\\n", " ")
+    found = re.findall(r"(?m)(?:^|\| |\$\()sparkloom ([^|>)\n]*)", shell)
+    found += re.findall(r"`sparkloom ([a-z]+ [^`\n]+)`", text)
+    return [shlex.split(command, comments=True) for command in found]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
+def test_commands_parse(page):
+    for arguments in commands_of(page):
+        parser = server_cli.build_parser() if arguments[0] in ON_THE_SERVER else cli.build_parser()
+        try:
+            parser.parse_args(arguments)
+        except SystemExit as stop:
+            assert stop.code == 0, arguments  # It asked for help.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -52,6 +99,11 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", (DOCS / "SUMMARY.md").read_text())
+    assert sorted([*listed, "SUMMARY.md"]) == sorted(page.name for page in DOCS.glob("*.md"))
 
 
 def test_the_architecture_page_lists_every_folder_of_the_source():
