@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,9 +10,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from sparkloom_server.evaluation.class_keys import Key, class_keys
+from sparkloom_protos.v1.inference_pb2 import Evaluation
 from sparkloom_server.evaluation.guessing import hits_by_chance
 from sparkloom_server.evaluation.tallies import Metrics, Tally, mean_loss
+
+# A model's own classes go by their ids. A label that it lacks goes by text with no slash in it.
+Key = int | str
 
 
 class ClassMetrics(Metrics):
@@ -42,6 +46,11 @@ class ClassMetrics(Metrics):
         return hits_by_chance(hits, expected, sum(truth.values()))
 
 
+def class_keys(known: int, unknown: Sequence[object]) -> list[Key]:
+    """How a tally names each class, alike in every partition."""
+    return [*range(known), *(f"x{json.dumps(label).encode().hex()}" for label in unknown)]
+
+
 def single_label_tally(logits: torch.Tensor, targets: torch.Tensor, unknown: Sequence[object] = ()) -> Tally:
     """Targets past the last logit stand for the `unknown` labels."""
     keys, known = class_keys(logits.shape[1], unknown), targets < logits.shape[1]
@@ -65,6 +74,28 @@ def multi_label_tally(logits: torch.Tensor, targets: torch.Tensor, unknown: Sequ
         exact=int((truth == guesses).all(-1).sum()),
         loss=loss.item(),
     )
+
+
+def add_class_report(
+    evaluation: Evaluation, labels: Sequence[object], unknown: Sequence[object], tally: Tally
+) -> None:
+    """Each class's scores, and which are taken for which. The `unknown` labels follow the model's own."""
+    if not any(name.startswith("truth/") for name in tally):
+        return
+    numbers = {str(key): number for number, key in enumerate(class_keys(len(labels), unknown))}
+    for key, label in zip(numbers, [*labels, *unknown], strict=True):
+        truth, guessed, hit = (tally.get(f"{kind}/{key}", 0) for kind in ("truth", "guessed", "hit"))
+        evaluation.classes.add(
+            label=json.dumps(label),
+            precision=hit / max(guessed, 1),
+            recall=hit / max(truth, 1),
+            f1=2 * hit / max(truth + guessed, 1),
+            support=truth,
+        )
+    for name, count in tally.items():
+        if name.startswith("confusion/"):
+            truth, predicted = (numbers[key] for key in name.split("/")[1:])
+            evaluation.confusion.add(truth=truth, predicted=predicted, count=count)
 
 
 def _class_tally(truth: list[Key], guessed: list[Key], hit: list[Key], **totals: float) -> Tally:

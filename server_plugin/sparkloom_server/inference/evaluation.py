@@ -15,7 +15,7 @@ import torch
 from sparkloom_protos.errors import DataError, from_wire, suggest
 from sparkloom_protos.v1.inference_pb2 import Evaluation, InferenceOptions
 from sparkloom_protos.v1.service_pb2 import Reply
-from sparkloom_server.evaluation.class_report import add_class_report
+from sparkloom_server.evaluation.classification import add_class_report
 from sparkloom_server.evaluation.tallies import NOT_FINITE, Tally, add_tallies, caveats_of, tally_examples
 from sparkloom_server.evaluation.texts import text_metrics, text_tally
 from sparkloom_server.executor.failures import NotFinite

@@ -1,10 +1,10 @@
-"""Computing in 16 bits, also on hardware that has no instructions for them."""
+"""Computing in 16 bits, also on hardware that has no instructions for them, and in TF32."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sparkloom_server.executor.gpu_settings import allow_tf32
 from sparkloom_server.executor.instructions import has_instructions_for
 from sparkloom_server.models.nested import map_tensors
 from sparkloom_server.torch_versions import Interceptor, find
@@ -165,3 +166,33 @@ def _product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None 
         block = wide @ right[:, columns].float()
         result[:, columns] = block if bias is None else block.add_(bias.expand_as(result)[:, columns])
     return result
+
+
+class Tf32:
+    """Multiplies fp32 on a GPU's tensor cores, which round the factors to 11 significant bits.
+
+    torch's switches hold for the whole process, which computes for one caller at a time.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        # A user's own module may multiply raw features, such as dates, so it gets torch's defaults.
+        self._products = type(module).__module__.startswith(("transformers", "peft"))
+        self._rotaries = [each for each in module.modules() if "rotary" in type(each).__name__.lower()]
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        with ExitStack() as undoing:
+            undoing.callback(_forbid)
+            # Older transformers gets their angles by a product, which would round positions past 2,048.
+            for rotary in self._rotaries:
+                undoing.enter_context(rotary.register_forward_pre_hook(_forbid))
+                undoing.enter_context(rotary.register_forward_hook(self._allow, always_call=True))
+            self._allow()
+            yield
+
+    def _allow(self, *_: object) -> None:
+        allow_tf32(products=self._products, convolutions=True)
+
+
+def _forbid(*_: object) -> None:
+    allow_tf32(products=False, convolutions=False)

@@ -95,3 +95,11 @@ def list_array(matrix: np.ndarray | pa.Array, width: int) -> pa.ListArray:
     """Values, row after row, as lists of `width` each."""
     values = pa.array(matrix.reshape(-1)) if isinstance(matrix, np.ndarray) else matrix
     return pa.ListArray.from_arrays(np.arange(0, len(values) + 1, width, dtype=np.int32), values)
+
+
+def ragged_array(values: pa.Array, lengths: np.ndarray) -> pa.ListArray:
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
+
+
+def as_struct(fields: dict[str, pa.Array]) -> pa.Array:
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields))

@@ -117,8 +117,12 @@ class ModelFolder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer, with a pad token even if the model came without one."""
+        return self.load_tokenizer({})
+
+    def load_tokenizer(self, defaults: Mapping[str, Any]) -> Any:
+        """With a pad token even if the model came without one."""
         options = {
+            **defaults,
             **json.loads(self.options.tokenizer_options or "{}"),
             "trust_remote_code": self.trust_remote_code,
         }

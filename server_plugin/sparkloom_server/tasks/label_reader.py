@@ -10,13 +10,12 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkloom_protos.errors import DataError
 from sparkloom_server.executor.failures import RowError
-from sparkloom_server.models.batching import Batch
+from sparkloom_server.models.batching import Batch, ragged_array
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import Encoded
 from sparkloom_server.tasks.label_summary import summarise
@@ -51,11 +50,11 @@ class LabelReader:
         if values.null_count:
             raise RowError("A list of labels holds a null. Remove it; an empty list means no label.")
         if not self._is_multi_hot(column):
-            return _lists(lengths, self.ids(values))
+            return ragged_array(self.ids(values), lengths)
         marks = values.cast(pa.float32()).to_numpy().reshape(len(lists), -1) != 0
         positions = pa.array(marks.nonzero()[1], pa.int32())
         numbered = self._names or set(self._labels.values) == set(range(len(self._labels)))
-        return _lists(marks.sum(axis=1), self.ids(positions) if numbered else positions)
+        return ragged_array(self.ids(positions) if numbered else positions, marks.sum(axis=1))
 
     def as_predicted(self, column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         """A data set's class column in the values that the model predicts."""
@@ -104,7 +103,3 @@ def unknown_labels(examples: pa.Table) -> Batch:
     """What to add to a batch of these examples."""
     found = (examples.schema.metadata or {}).get(UNKNOWN_LABELS.encode())
     return {UNKNOWN_LABELS: tuple(json.loads(found))} if found else {}
-
-
-def _lists(lengths: np.ndarray, values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)

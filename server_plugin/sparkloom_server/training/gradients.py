@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from sparkloom_server.models.arithmetic import mixed_precision
 from sparkloom_server.models.batching import Batch, to_device
+from sparkloom_server.training.micro_batches import row_count, rows_are_independent, split_rows
 from sparkloom_server.training.model import TrainingModel
+from sparkloom_server.training.state.sharded import ShardedState
 
 
 class Gradients(torch.nn.Module):
@@ -59,3 +63,46 @@ class Gradients(torch.nn.Module):
 
     def diverged(self, loss: float, gradient_norm: float) -> bool:
         return not math.isfinite(loss + gradient_norm)
+
+
+class ShardGradients(Gradients):
+    """Every shard is given the replica's batches. It runs its share of the rows, or all if they interact."""
+
+    leaves_hooks = True
+
+    def __init__(self, model: TrainingModel, bf16: bool) -> None:
+        super().__init__(model, bf16)
+        assert isinstance(model.state, ShardedState)
+        self.state = model.state
+        self._shares_rows = rows_are_independent(model) and _runs_alike(model)
+
+    def backward(self, batches: list[Batch], weight: float) -> tuple[float, bool]:
+        if not weight:
+            return 0.0, False
+        total = torch.zeros((), device=self.model.device)
+        for batch in batches:
+            mine, factor = self._share(batch)
+            loss = self(mine) * factor
+            (loss / weight).backward()
+            total += loss.detach()
+        self.state.take_gradients()
+        dist.all_reduce(total, group=self.state.group)
+        return total.item() / self.state.shards, True
+
+    def _share(self, batch: Batch) -> tuple[Batch, int]:
+        """What this shard runs, and its loss's factor, given that FSDP2 averages over the shards."""
+        if not (self._shares_rows and row_count(batch)):
+            return batch, 1
+        shares = split_rows(batch, self.state.shards)
+        mine = shares[self.state.shard]
+        # A shard without a row must still hand its weights to the others.
+        return (mine, self.state.shards) if row_count(mine) else (shares[0], 0)
+
+
+def _runs_alike(model: TrainingModel) -> bool:
+    """Whether any rows take the same way through the blocks. Shards that parted ways would wait forever."""
+    config: Any = model.module.config
+    skips_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
+    # These classifiers take a pass for each kind of row.
+    groups_rows = hasattr(model.module, "sequence_summary") or hasattr(model.module, "classification_head")
+    return not (skips_layers or groups_rows)

@@ -10,20 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sparkloom_server.models.arithmetic import fast_kernels
+from sparkloom_server.models.arithmetic import Tf32, fast_kernels
 from sparkloom_server.models.precision import Precision
-from sparkloom_server.models.tf32 import Tf32
 from sparkloom_server.store.store import Store
 from sparkloom_server.training.adaptation import seed_torch
 from sparkloom_server.training.data.sampler import BatchSampler
 from sparkloom_server.training.dropout import FastDropout, has_dropout
-from sparkloom_server.training.gradients import Gradients
+from sparkloom_server.training.gradients import Gradients, ShardGradients
 from sparkloom_server.training.micro_batches import by_length, micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.objectives.in_batch_negatives import BORROWED, ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import make_optimizer
 from sparkloom_server.training.run import Run, Work
-from sparkloom_server.training.shard_gradients import ShardGradients
 from sparkloom_server.training.state.base import Slice
 from sparkloom_server.training.state.compression import Packed, pack
 from sparkloom_server.training.strategies import strategy_for

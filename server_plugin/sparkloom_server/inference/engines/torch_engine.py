@@ -27,6 +27,7 @@ from sparkloom_server.inference.engines.padding import (
 from sparkloom_server.inference.engines.token_logits import TokenLogits
 from sparkloom_server.models.arithmetic import (
     HALVES,
+    Tf32,
     cast_floats,
     fast_kernels,
     mixed_precision,
@@ -36,7 +37,6 @@ from sparkloom_server.models.batching import IGNORED, Batch, device_of
 from sparkloom_server.models.decoding import Completion, Prompts
 from sparkloom_server.models.engine import TokenScore
 from sparkloom_server.models.rope import forget_frequencies
-from sparkloom_server.models.tf32 import Tf32
 
 
 def are_tokens(inputs: Batch) -> bool:

@@ -24,11 +24,9 @@ from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import IGNORED, Batch, id_lists, pad
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.audio.audio_decoding import MOST_SECONDS, TooLong, decode_audio
-from sparkloom_server.tasks.audio.ctc import Ctc, Unspellable
-from sparkloom_server.tasks.audio.padded_sound import ignore_padding
+from sparkloom_server.tasks.audio.ctc import Ctc, Unspellable, ignore_padding
 from sparkloom_server.tasks.audio.silence import is_silent
-from sparkloom_server.tasks.audio.whisper import Whisper
-from sparkloom_server.tasks.audio.whisper_prompt import Prompt
+from sparkloom_server.tasks.audio.whisper import Prompt, Whisper
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.columns import files_of, require_files, require_text, texts_of
 

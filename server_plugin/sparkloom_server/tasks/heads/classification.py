@@ -16,8 +16,7 @@ from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.classification import ClassMetrics, multi_label_tally, single_label_tally
 from sparkloom_server.evaluation.tallies import Metrics
-from sparkloom_server.models.batching import list_array
-from sparkloom_server.tasks.heads.outputs import as_struct, with_logits
+from sparkloom_server.models.batching import as_struct, list_array, ragged_array
 from sparkloom_server.tasks.label_reader import LabelReader
 from sparkloom_server.tasks.labels import Labels
 
@@ -122,8 +121,14 @@ class MultiLabel(SingleLabel):
 
     def _answer(self, scores: np.ndarray, options: InferenceOptions) -> dict[str, pa.Array]:
         chosen = scores >= (options.threshold if options.HasField("threshold") else 0.5)
-        offsets = np.concatenate([[0], np.cumsum(chosen.sum(-1))]).astype(np.int32)
+        labels, counts = self.labels.decode(chosen.nonzero()[1]), chosen.sum(-1)
         return {
-            "label": pa.ListArray.from_arrays(offsets, self.labels.decode(chosen.nonzero()[1])),
-            "score": pa.ListArray.from_arrays(offsets, pa.array(scores[chosen])),
+            "label": ragged_array(labels, counts),
+            "score": ragged_array(pa.array(scores[chosen]), counts),
         }
+
+
+def with_logits(fields: dict[str, pa.Array], logits: torch.Tensor, options: InferenceOptions) -> pa.Array:
+    if options.logits:
+        fields["logits"] = list_array(logits.numpy(), logits.shape[1])
+    return as_struct(fields)

@@ -15,7 +15,7 @@ from sparkloom_server.evaluation.regression import RegressionMetrics, regression
 from sparkloom_server.evaluation.tallies import Metrics, Tally
 from sparkloom_server.executor.failures import RowError
 from sparkloom_server.tasks.columns import is_list, is_text
-from sparkloom_server.tasks.heads.outputs import with_logits
+from sparkloom_server.tasks.heads.classification import with_logits
 from sparkloom_server.tasks.label_reader import LabelReader
 from sparkloom_server.tasks.labels import Labels
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from sparkloom_protos.errors import DataError
 from sparkloom_server.evaluation.tallies import Metrics, Tally
 from sparkloom_server.models.batching import Batch, list_array
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.output_scale import scale_output
+from sparkloom_server.store.class_names import is_nominal
 from sparkloom_server.tasks.base import Spec, TrainableTask
-from sparkloom_server.tasks.columns import TEACHER, is_list
+from sparkloom_server.tasks.columns import TEACHER, is_list, is_number
 from sparkloom_server.tasks.heads.classification import (
     MULTI_LABEL,
     SINGLE_LABEL,
@@ -23,7 +25,7 @@ from sparkloom_server.tasks.heads.classification import (
     OneOutput,
     SingleLabel,
 )
-from sparkloom_server.tasks.heads.regression import Regression
+from sparkloom_server.tasks.heads.regression import REGRESSION, Regression
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 
@@ -32,6 +34,42 @@ class HeadTask(TrainableTask[Spec]):
     """Its message has `problem_type`, `class_weights` and `label_names`, and its batches have `labels`."""
 
     spec: Any
+    # Whether a label may be a number to predict.
+    regresses: ClassVar[bool] = False
+
+    def training_columns(self) -> dict[str, str]:
+        return {**self.input_columns(), "label": self.spec.label or "label"}
+
+    def class_role(self) -> str | None:
+        return None if self.spec.problem_type == REGRESSION else "label"
+
+    def settle_problem(self, label: pa.Field) -> None:
+        """Unless the task names its `problem_type`, the label's type decides."""
+        kind = label.type
+        if not self.spec.problem_type:
+            fractional = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+            measured = self.regresses and fractional and not is_nominal(label)
+            self.spec.problem_type = (
+                MULTI_LABEL if is_list(kind) else REGRESSION if measured else SINGLE_LABEL
+            )
+        fits = {
+            SINGLE_LABEL: _may_be_class(kind),
+            # Floats can only be multi-hot.
+            MULTI_LABEL: is_list(kind) and _may_be_class(kind.value_type),
+            REGRESSION: is_number(kind),
+        }
+        if not fits[self.spec.problem_type]:
+            raise DataError(
+                f"The label column holds {kind}, which does not suit {self.spec.problem_type}. Classes are "
+                "strings, integers or booleans, and several classes an array of them."
+                + " Regression needs a number."
+                * self.regresses
+            )
+
+    def head_config(self) -> dict[str, Any]:
+        if self.spec.problem_type == SINGLE_LABEL and self.labels and len(self.labels) < 2:
+            raise DataError(f"Every row has the label {self.labels.values[0]!r}; training needs two or more.")
+        return self.head.config()
 
     @abstractmethod
     def model_logits(self, engine: Engine, batch: Batch) -> torch.Tensor:
@@ -103,6 +141,5 @@ class HeadTask(TrainableTask[Spec]):
         }
 
 
-def holds_several_labels(kind: pa.DataType) -> bool:
-    """Floats can only be multi-hot."""
-    return is_list(kind) and (is_class_type(kind.value_type) or pa.types.is_floating(kind.value_type))
+def _may_be_class(kind: pa.DataType) -> bool:
+    return is_class_type(kind) or pa.types.is_floating(kind)

@@ -98,7 +98,7 @@ class TextInferenceTask(InferenceTask[Spec]):
     def graph_of(self, run: Callable[[Any, Batch], Any], output: str | tuple[str, ...]) -> Graph:
         """Its inputs are those that the tokenizer gives."""
         texts = [["a b c d", "e", "f g"], ["h"], ["i j", "k l m n o p q r s t u " * 8]]
-        batches = [self.model_inputs(pa.table(self.tokenize(each)[0])) for each in texts]
+        batches = [self.model_inputs(pa.table(self.tokenize_rows(each)[0])) for each in texts]
         return Graph(run, output, batches, ("batch", "tokens"))
 
     def load_model(self, *, for_training: bool) -> torch.nn.Module:
@@ -120,15 +120,10 @@ class TextInferenceTask(InferenceTask[Spec]):
                 config.pad_token_id = pad
         return model
 
-    def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> tuple[dict[str, pa.Array], int]:
-        """The columns input_ids, length and perhaps token_type_ids, and how many rows were cut short."""
-        columns, cut = self.tokenize_rows(texts, pairs)
-        return columns, sum(cut)
-
     def tokenize_rows(
         self, texts: list[str], pairs: list[str] | None = None, truncation: str = "longest_first"
     ) -> tuple[dict[str, pa.Array], list[bool]]:
-        """As `tokenize`, but says of each row whether it was cut."""
+        """The columns input_ids, length and perhaps token_type_ids, and whether each row was cut short."""
         side = self.tokenizer.truncation_side
         if pairs is None:
             texts = shortened(self.tokenizer, texts, self.max_length, side)

@@ -27,7 +27,6 @@ from sparkloom_server.tasks.text.sentence_models.pipelines import (
     Pipeline,
     StaticModule,
     StaticPipeline,
-    changed,
 )
 from sparkloom_server.tasks.text.sentence_models.task import SentenceTask
 from sparkloom_server.tasks.text.sentence_models.vetting import EMBEDDER, MODULES_FILE
@@ -175,7 +174,7 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
                 if usual not in given:
                     prompts[usual] = prompts[usual] or prompts[role]
             default = "text"
-        with changed(model, prompts=prompts, default_prompt_name=default):
+        with library.changed(model, prompts=prompts, default_prompt_name=default):
             super().save_processor(target)
 
     def encode(self, rows: pa.Table) -> Encoded:

@@ -16,6 +16,7 @@ from sparkloom_server.models.batching import (
     list_array,
     pad,
     padding_mask,
+    ragged_array,
     similar_lengths,
     to_device,
 )
@@ -59,9 +60,7 @@ def forward_predictor(task: _ReadsTokens, options: InferenceOptions) -> Predicto
                 found[row] = values[span].clone() if task.logits_per_token else values[None]
         matrix = torch.cat([found[row] for row in range(len(rows))]).numpy()
         vectors = list_array(matrix, matrix.shape[1])
-        if not task.logits_per_token:
-            return vectors
-        return pa.ListArray.from_arrays(np.concatenate([[0], kept.cumsum()]).astype(np.int32), vectors)
+        return ragged_array(vectors, kept) if task.logits_per_token else vectors
 
     roles, vector = ("input_ids", "attention_mask"), pa.list_(pa.float32())
     if task.logits_per_token:

@@ -18,11 +18,10 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.ranking import RankingMetrics
 from sparkloom_server.evaluation.tallies import Tally, finite_tally
 from sparkloom_server.executor.failures import NotFinite
-from sparkloom_server.models.batching import Batch
+from sparkloom_server.models.batching import Batch, as_struct
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_number, require_text, texts_of
-from sparkloom_server.tasks.heads.outputs import as_struct
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.text.sentence_models.task import SentenceTask
 from sparkloom_server.tasks.text.sentence_models.vetting import CLASSES, MODULES_FILE, RERANKER

@@ -7,53 +7,34 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from sparkloom_protos.errors import DataError, PlanError
+from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.store.class_names import is_nominal
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
-from sparkloom_server.tasks.columns import TEACHER, is_list, require_text
-from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
+from sparkloom_server.tasks.columns import TEACHER, require_text, texts_of
+from sparkloom_server.tasks.heads.classification import SINGLE_LABEL
 from sparkloom_server.tasks.heads.regression import REGRESSION
-from sparkloom_server.tasks.heads.task import HeadTask, holds_several_labels
+from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
-from sparkloom_server.tasks.labels import Labels, is_class_type
+from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.text.base import TextTask
 
 
 class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_pb2.TextClassification]):
     auto_class = "AutoModelForSequenceClassification"
     architectures = ("ForSequenceClassification",)
+    regresses = True
 
     def input_columns(self) -> dict[str, str]:
         pair = {"text_pair": self.spec.text_pair} if self.spec.text_pair else {}
         return {"text": self.spec.text or "text", **pair}
 
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
         for role in self.input_columns():
             require_text(schema, role)
-        kind = schema.field("label").type
-        fractional = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-        fits = {
-            SINGLE_LABEL: is_class_type(kind) or pa.types.is_floating(kind),
-            MULTI_LABEL: holds_several_labels(kind),
-            REGRESSION: fractional or pa.types.is_integer(kind),
-        }
-        if not self.spec.problem_type:
-            measured = fractional and not is_nominal(schema.field("label"))
-            self.spec.problem_type = (
-                MULTI_LABEL if is_list(kind) else REGRESSION if measured else SINGLE_LABEL
-            )
-        if not fits[self.spec.problem_type]:
-            raise DataError(
-                f"The label column holds {kind}, which does not suit {self.spec.problem_type}. Classes are "
-                "strings, integers or booleans, several classes an array of them, and regression a number."
-            )
+        self.settle_problem(schema.field("label"))
         for option in ("class_weights", "label_names"):
             if getattr(self.spec, option) and self.spec.problem_type == REGRESSION:
                 raise PlanError(f"Regression has no classes. Leave {option} out, or set problem_type.")
@@ -69,9 +50,6 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         if problem == REGRESSION and len(labels) > 1:
             raise PlanError(f"Regression gives one number, but this model has {len(labels)} outputs.")
         self.labels = None if problem == REGRESSION else labels.with_label_names(self.spec.label_names)
-
-    def class_role(self) -> str | None:
-        return None if self.spec.problem_type == REGRESSION else "label"
 
     def predictor(self, options: InferenceOptions) -> Predictor:
         def run(engine: Engine, rows: pa.Table) -> Answers:
@@ -90,9 +68,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
 
     def config_for_training(self) -> dict[str, Any]:
-        if self.spec.problem_type == SINGLE_LABEL and self.labels and len(self.labels) < 2:
-            raise DataError(f"Every row has the label {self.labels.values[0]!r}; training needs two or more.")
-        return {**super().config_for_training(), **self.head.config()}
+        return {**super().config_for_training(), **self.head_config()}
 
     def gives_one_example_a_row(self, schema: pa.Schema, *, blanks: bool) -> bool:
         return True
@@ -112,12 +88,10 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         )
 
     def _tokenize_rows(self, rows: pa.Table) -> tuple[dict[str, pa.Array], list[bool]]:
-        texts = []
-        for role in ("text", "text_pair"):
-            if role in rows.column_names:
-                require_text(rows.schema, role)
-                texts.append(rows[role].to_pylist())
-        return self.tokenize_rows(*texts)
+        texts = texts_of(rows, "text")
+        return self.tokenize_rows(
+            texts, texts_of(rows, "text_pair") if "text_pair" in rows.column_names else None
+        )
 
 
 TASK = TextClassification

@@ -8,16 +8,14 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1 import vision_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
-from sparkloom_server.tasks.columns import is_list
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
-from sparkloom_server.tasks.heads.task import HeadTask, holds_several_labels
-from sparkloom_server.tasks.labels import Labels, is_class_type
+from sparkloom_server.tasks.heads.task import HeadTask
+from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.vision.augmentation import augment
 from sparkloom_server.tasks.vision.base import ImageTask, stack
 from sparkloom_server.tasks.vision.image_decoding import image_files, open_image
@@ -30,30 +28,14 @@ class ImageClassification(
     architectures = ("ForImageClassification", "ForImageClassificationWithTeacher")
     labels: Labels
 
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
-        kind = schema.field("label").type
-        self.spec.problem_type = self.spec.problem_type or (MULTI_LABEL if is_list(kind) else SINGLE_LABEL)
-        if self.spec.problem_type == MULTI_LABEL:
-            fits = holds_several_labels(kind)
-        else:
-            fits = is_class_type(kind) or pa.types.is_floating(kind)
-        if not fits:
-            raise DataError(
-                f"The label column holds {kind}, which does not suit {self.spec.problem_type}. A class is a "
-                "string, a number or a boolean, and several classes are an array of them."
-            )
+        self.settle_problem(schema.field("label"))
         return super().settle(schema)
 
     def settle_pretrained(self) -> None:
         self.labels = Labels.from_config(self.folder.config).with_label_names(self.spec.label_names)
         several = self.folder.config.get("problem_type") == MULTI_LABEL
         self.spec.problem_type = self.spec.problem_type or (MULTI_LABEL if several else SINGLE_LABEL)
-
-    def class_role(self) -> str:
-        return "label"
 
     def predictor(self, options: InferenceOptions) -> Predictor:
         output_type = self.head.output_type(options)
@@ -75,11 +57,7 @@ class ImageClassification(
         return model.base_model
 
     def config_for_training(self) -> dict[str, Any]:
-        if self.spec.problem_type == SINGLE_LABEL and len(self.labels) < 2:
-            raise DataError(
-                f"Every image has the label {self.labels.values[0]!r}; training needs two or more."
-            )
-        return self.head.config()
+        return self.head_config()
 
     def encode(self, rows: pa.Table) -> Encoded:
         sizes, counts = self.usable_images(rows)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +16,7 @@ from PIL import ImageOps
 from sparkloom_protos.errors import DataError, SetupError
 from sparkloom_protos.v1 import vision_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.evaluation.class_keys import class_keys
+from sparkloom_server.evaluation.classification import class_keys
 from sparkloom_server.evaluation.detection import DetectionMetrics
 from sparkloom_server.evaluation.tallies import Tally
 from sparkloom_server.executor.failures import RowError
@@ -28,7 +30,6 @@ from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unk
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.vision.augmentation import augment, coin
 from sparkloom_server.tasks.vision.base import ImageTask, Size, stack
-from sparkloom_server.tasks.vision.boxes import to_corners
 from sparkloom_server.tasks.vision.image_decoding import image_files, open_image
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -41,7 +42,6 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
     auto_class = "AutoModelForObjectDetection"
     architectures = ("ForObjectDetection",)
     packages = (*ImageTask.packages, "scipy", "pycocotools")
-    objective = "detection"
     scorer = DetectionMetrics()
     labels: Labels
 
@@ -148,6 +148,24 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
             batch["sizes"].append(image.size)
         return batch
 
+    def weight(self, batch: Batch) -> float:
+        return len(batch["labels"])
+
+    def loss(self, engine: Any, batch: Batch) -> torch.Tensor:
+        """The model's own, counted once an image, with a forward pass for each shape of image."""
+        by_shape = defaultdict(list)
+        for row, inputs in enumerate(batch["inputs"]):
+            by_shape[inputs["pixel_values"].shape].append(row)
+        losses = []
+        for rows in by_shape.values():
+            if (output := self.output_for(engine, batch, rows)) is None:
+                # A loss that ends the job as any other NaN does.
+                return (
+                    next(each for each in engine.module.parameters() if each.requires_grad).sum() * torch.nan
+                )
+            losses.append(len(rows) * output.loss.float())
+        return torch.stack(losses).sum()
+
     def output_for(self, engine: Engine, batch: Batch, rows: list[int]) -> Any:
         """For rows of one shape. None if the model has diverged: its loss refuses boxes that are NaN."""
         inputs = stack([batch["inputs"][row] for row in rows])
@@ -199,6 +217,24 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
             for image in images
         ]
         return [table[table[:, -1].argsort(descending=True, stable=True)].tolist() for table in tables]
+
+
+def to_corners(boxes: list[Any], box_format: str) -> np.ndarray:
+    """One row a box: xmin, ymin, xmax, ymax."""
+    for box in boxes:
+        if box is None or len(box) != 4 or not all(side is not None and math.isfinite(side) for side in box):
+            raise RowError(f"A box must be four finite numbers, not {str(box)[:80]}.")
+    first, second = np.split(np.array(boxes, dtype=np.float64).reshape(-1, 4), 2, axis=1)
+    by_format = {
+        "xyxy": (first, second),
+        "xywh": (first, first + second),
+        "cxcywh": (first - second / 2, first + second / 2),
+    }
+    low, high = by_format[box_format]
+    if (high < low).any():
+        box = boxes[np.argwhere(high < low)[0, 0]]
+        raise RowError(f"Read as {box_format}, the box {box} has a negative size. Check box_format.")
+    return np.hstack([low, high])
 
 
 class _OnHost:

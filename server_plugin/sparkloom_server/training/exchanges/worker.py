@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from sparkloom_protos.errors import UnreachableError
 from sparkloom_protos.v1.jobs_pb2 import Round
-from sparkloom_server.evaluation.tallies import Caveat, Tally, add_tallies, caveats_of, metrics_of
+from sparkloom_server.evaluation.tallies import Tally, add_tallies, caveats_of, metrics_of
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.models.nested import map_tensors
 from sparkloom_server.training.checkpoints import CheckpointShare, ReplicaState, SpilledState, is_large
@@ -141,8 +141,10 @@ class Worker(ABC):
     def _save(self, step: int, *, resumable: bool, may_publish: bool) -> None:
         # One checkpoint at a time, so that a slow store cannot fill memory with copies.
         self._finish_writes()
-        guessing = self._guessing() if may_publish else ""
-        caveats = caveats_of(self._model.task.scorer, self._tally) if may_publish and self._tally else []
+        share = CheckpointShare(self._channel.store, self._run.folder, step)
+        if may_publish:
+            share.files.guessing = self._guessing()
+            share.files.caveats = caveats_of(self._model.task.scorer, self._tally) if self._tally else []
         slices = (
             (number, self._state.values(part), self._outer.get(number, {}) if resumable else {})
             for number, part in self._own.items()
@@ -153,10 +155,10 @@ class Worker(ABC):
             spilled = {
                 key: SpilledState(each) if isinstance(each, dict) else each for key, each in states.items()
             }
-            return self._write(step, guessing, caveats, slices, spilled)
+            return self._write(share, slices, spilled)
         live = (list(slices), states)
         copies = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), live)
-        self._in_background(self._write, step, guessing, caveats, *copies)
+        self._in_background(self._write, share, *copies)
 
     def _guessing(self) -> str:
         """The scores of a model that is no better than guessing, and otherwise nothing."""
@@ -168,15 +170,8 @@ class Worker(ABC):
         return scores or ""
 
     def _write(
-        self,
-        step: int,
-        guessing: str,
-        caveats: list[Caveat],
-        slices: Iterable[Any],
-        states: Mapping[int, ReplicaState],
+        self, share: CheckpointShare, slices: Iterable[Any], states: Mapping[int, ReplicaState]
     ) -> None:
-        share = CheckpointShare(self._channel.store, self._run.folder, step)
-        share.files.guessing, share.files.caveats = guessing, caveats
         for number, weights, outer in slices:
             share.put_slice(self._state.file_number(number), weights.cpu(), outer)
         for index, state in states.items():

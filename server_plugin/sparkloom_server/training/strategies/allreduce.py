@@ -7,8 +7,7 @@ import torch.distributed as dist
 from sparkloom_protos.v1 import training_pb2
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.store.tables import TableReader
-from sparkloom_server.training.gradients import Gradients
-from sparkloom_server.training.shard_gradients import ShardGradients
+from sparkloom_server.training.gradients import Gradients, ShardGradients
 from sparkloom_server.training.state.base import Slice
 from sparkloom_server.training.strategies.base import Strategy
 from sparkloom_server.training.strategies.host_gradients import HostGradients

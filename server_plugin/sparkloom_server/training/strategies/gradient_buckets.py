@@ -1,5 +1,6 @@
 """Summing DistributedDataParallel's buckets of gradients, without the vocabulary's rows that no one used."""
 
+# Without `from __future__ import annotations`, since DistributedDataParallel checks those of a hook.
 from types import EllipsisType
 
 import torch

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from contextlib import nullcontext
 from itertools import compress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,10 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.torch_versions import without_buffer_syncs
-from sparkloom_server.training.gradients import Gradients
-from sparkloom_server.training.shard_gradients import ShardGradients
+from sparkloom_server.training.gathering import all_gather
+from sparkloom_server.training.gradients import Gradients, ShardGradients
+from sparkloom_server.training.objectives.in_batch_negatives import SWAP
 from sparkloom_server.training.strategies.gradient_buckets import BucketSums
-from sparkloom_server.training.strategies.shared_negatives import with_swaps
+
+# Every replica scores all pairs against one another, which takes memory with the square of their number.
+_MOST_SHARED_EXAMPLES = 2048
 
 
 class AcrossReplicas(Gradients):
@@ -140,3 +144,26 @@ class SharedShardGradients(AcrossReplicas):
             each.wait()
         self.waited_seconds += time.perf_counter() - began
         return total
+
+
+def with_swaps(gradients: Gradients, batches: list[Batch], group: dist.ProcessGroup | None) -> list[Batch]:
+    """For in-batch negatives: in each forward pass of these batches, the replicas swap their vectors."""
+    model = gradients.model
+    largest = max(map(model.objective.weight, batches), default=0)
+    most = torch.tensor([len(batches), largest], device=model.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX, group)
+    passes, largest = most.tolist()
+    circle = max(1, _MOST_SHARED_EXAMPLES // max(1, int(largest)))
+
+    def swap(mine: Any) -> list[Any]:
+        began, me = time.perf_counter(), dist.get_rank(group)
+        shares = all_gather(mine, group)
+        gradients.waited_seconds += time.perf_counter() - began
+        near = (share for rank, share in enumerate(shares) if rank // circle == me // circle and rank != me)
+        return [share for share in near if share is not None]
+
+    # An epoch's last step may lack a replica's last passes. They come first, since no swap can follow
+    # the pass in which a replica sends its gradients.
+    for _ in range(passes - len(batches)):
+        swap(None)
+    return [{**batch, SWAP: swap} for batch in reversed(batches)]

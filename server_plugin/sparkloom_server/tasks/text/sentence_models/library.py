@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import copy
 import gc
 import importlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -27,6 +24,18 @@ _IMPORTED_WHEN_CALLED = ("sklearn.metrics", "scipy.stats")
 T5_TYPES = ("t5", "mt5", "umt5")
 
 
+@contextmanager
+def changed(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
 @cache
 def library() -> Any:
     usual = builtins.__import__
@@ -39,7 +48,7 @@ def library() -> Any:
 
     gc.disable()
     try:
-        with patch.object(builtins, "__import__", lazily):
+        with changed(builtins, __import__=lazily):
             return importlib.import_module("sentence_transformers")
     finally:
         gc.enable()
@@ -108,17 +117,16 @@ def _without_weights(folder: ModelFolder) -> Iterator[None]:
         return config, False
 
     def load_tokenizer(_: str, **settings: Any) -> Any:
-        own = copy.copy(folder)
-        vars(own).pop("tokenizer", None)
-        own.options = copy.deepcopy(folder.options)
-        saved = {name: settings[name] for name in TOKENIZER_SETTINGS if name in settings}
-        own.options.tokenizer_options = json.dumps(saved | json.loads(own.options.tokenizer_options or "{}"))
-        return own.tokenizer
+        return folder.load_tokenizer(
+            {name: settings[name] for name in TOKENIZER_SETTINGS if name in settings}
+        )
 
+    # The library takes no model or tokenizer that is already loaded, and saves a subclass under its own name.
     with (
-        patch.object(source.Transformer, "_load_config", load_config),
-        patch.object(source.Transformer, "_load_model", lambda *given, **_: _StandIn(given[3])),
-        patch.object(source, "AutoProcessor", SimpleNamespace(from_pretrained=load_tokenizer)),
+        changed(
+            source.Transformer, _load_config=load_config, _load_model=lambda *given, **_: _StandIn(given[3])
+        ),
+        changed(source, AutoProcessor=SimpleNamespace(from_pretrained=load_tokenizer)),
     ):
         yield
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ import transformers
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_server.models.batching import Batch, id_lists
+from sparkloom_server.tasks.text.sentence_models.library import changed
 from sparkloom_server.tasks.text.sentence_models.vetting import CLASSES, NEXT_TOKEN
 from sparkloom_server.tasks.text.shortening import shortened, shortened_pairs
 
@@ -226,15 +225,3 @@ class StaticModule(torch.nn.Module):
         lengths = attention_mask.sum(1)
         bags = {"input_ids": input_ids[attention_mask.bool()], "offsets": lengths.cumsum(0) - lengths}
         return {"sentence_embedding": self.model(bags)["sentence_embedding"]}
-
-
-@contextmanager
-def changed(model: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(model, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(model, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(model, name, value)
