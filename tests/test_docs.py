@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -22,6 +24,20 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 FIRST_HOUR, PRODUCTION = DOCS / "first-hour.md", DOCS / "production.md"
 # The other guides go on from this one.
 TRAINING = DOCS / "training.md"
+
+# What a sample may use without making it.
+FREE_NAMES = """
+import pyspark.sql
+import sparkloom as sl
+
+loom: sl.Loom
+model: sl.Model
+job: sl.Job
+task: sl.Task
+base: str
+tickets: pyspark.sql.DataFrame
+news = chats = pairs = training = held_out = tickets
+"""
 
 
 def samples_of(page):
@@ -68,6 +84,42 @@ def after_training(loom):
 def test_samples_run_and_print_what_is_shown(page, loom, after_training, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, dict(after_training))
+
+
+def as_module(text):
+    """A page's samples on their own lines. Each is a function inside the last, so it sees earlier names."""
+    lines, depth, inside = [], 0, False
+    for line in text.splitlines():
+        if line in ("```py", "```python"):
+            lines.append(" " * depth + "def _() -> None:")
+            depth, inside = depth + 1, True
+        else:
+            inside = inside and line != "```"
+            lines.append(" " * depth + line if inside else "")
+    return "\n".join(["from free_names import *", *lines[1:]])
+
+
+def test_samples_type_check_and_wrong_ones_do_not(tmp_path):
+    # The samples of a new task are parts of the source, and have a test of their own.
+    texts = {page.stem: page.read_text() for page in PAGES if page.name != "adding-a-task.md"}
+    planted = {
+        "wrong_name": ("training", "early_stopping_patience=3", "early_stoping_patience=3"),
+        "wrong_type": ("training", "epochs=3, batch_size=16", 'epochs="three", batch_size=16'),
+        "wrong_option": ("prompts", "llm.generate(ask, choices=", "llm.generate(ask, options="),
+        "wrong_method": ("export", "model.to_mlflow(", "model.to_ml_flow("),
+    }
+    texts |= {name: texts[page].replace(right, wrong) for name, (page, right, wrong) in planted.items()}
+    for name, text in texts.items():
+        (tmp_path / f"page_{name.replace('-', '_')}.py").write_text(as_module(text))
+    (tmp_path / "free_names.py").write_text(FREE_NAMES)
+    # Without site packages, since reading torch and pyspark would take mypy a minute.
+    (tmp_path / "mypy.ini").write_text(
+        f"[mypy]\nmypy_path = {ROOT / 'client'}, {ROOT / 'protos'}\nno_site_packages = true\n"
+        "ignore_missing_imports = true\nfollow_imports = silent\ncheck_untyped_defs = true\n"
+    )
+    run = subprocess.run([sys.executable, "-m", "mypy", "."], cwd=tmp_path, capture_output=True, text=True)
+    faulty = set(re.findall(r"(?m)^(?:page_)?(\w+)\.py:\d+: error", run.stdout))
+    assert faulty == set(planted), run.stdout + run.stderr
 
 
 def commands_of(page):

@@ -1,6 +1,6 @@
 """The epochs, batch and learning rate of a job whose user left them out, each with its reason.
 
-docs/defaults.md explains the rules, and measures them against grids.
+docs/defaults.md explains the rules, and docs/benchmarks.md measures them against grids.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The batch, learning-rate scaling and strategy that keep several workers as good as one.
 
 What costs accuracy is taking fewer optimizer steps, so workers share one worker's batch unless steps are
-plentiful. docs/strategies.md states the rule and its measurements.
+plentiful. docs/defaults.md states the rule, and docs/benchmarks.md measures it.
 """
 
 from __future__ import annotations

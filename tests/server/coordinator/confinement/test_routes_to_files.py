@@ -481,6 +481,6 @@ def test_nothing_comes_of_it(trial, route):
 
 def test_a_log_that_appears_under_a_running_stream(building, trial, request):
     if building.is_gateway:
-        reason = "A gateway checks a stream only as it starts. docs/gateway.md states this limit."
+        reason = "A gateway checks a stream only as it starts. docs/confinement.md states this limit."
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     trial.withstands(logged_once_it_runs)
