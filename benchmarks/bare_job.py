@@ -15,6 +15,7 @@ from sparkloom_server.store.tables import put_block, put_table
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.replica import Replica
 from sparkloom_server.training.run import Run
@@ -53,5 +54,6 @@ def predict(replica: Replica, texts: list[str]) -> list[str]:
     model = replica.model
     model.module.eval()
     with torch.inference_mode():
-        answers = model.task.predictor(InferenceOptions()).answers(model.engine, pa.table({"text": texts}))
+        backend = LocalBackend(model.task, model.engine)
+        answers = model.task.predictor(InferenceOptions()).answers(backend, pa.table({"text": texts}))
     return answers.values.field("label").to_pylist()

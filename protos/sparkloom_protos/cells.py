@@ -6,26 +6,32 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from sparkloom_protos.errors import DataError, to_wire
 
-_NOT_TEXT = (
+NOT_TEXT = (
     "A cell holds bytes that are not text, such as an image's, and this model reads only text. "
     "Name another column, or decode the bytes to a string."
 )
 
 
+def is_binary(value: Any) -> bool:
+    """Whether it is bytes that are no text, as an image's are."""
+    try:
+        return isinstance(value, bytes | bytearray) and "\0" in value.decode()
+    except UnicodeError:
+        return True
+
+
 def cell_text(value: Any) -> str:
     """A dict, a list or anything like them is JSON."""
+    if is_binary(value):
+        raise DataError(NOT_TEXT)
     if isinstance(value, bytes | bytearray):
-        with suppress(UnicodeError):
-            if b"\0" not in value:
-                return value.decode()
-        raise DataError(_NOT_TEXT)
+        return value.decode()
     value = plain(value)
     return _json(value) if isinstance(value, bool | list | dict | None) else str(value)
 
@@ -34,7 +40,7 @@ def cell_expression(column: Any, functions: Any) -> Any:
     """`cell_text` for a Spark Column. Spark keeps only the branch for the column's type."""
     kind, text = functions.typeof(column), column.cast("string")
     # In two pieces, or any error that prints the plan would be taken for this one.
-    wire = to_wire(DataError(_NOT_TEXT))
+    wire = to_wire(DataError(NOT_TEXT))
     refusal = functions.raise_error(functions.concat(functions.lit(wire[:5]), functions.lit(wire[5:])))
     unreadable = ~functions.is_valid_utf8(text) | text.contains(functions.char(functions.lit(0)))
     # to_json takes no plain value, but takes an array of anything. A variant's cast is JSON already.
@@ -67,7 +73,7 @@ def _json(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_json, value)) + "]"
     if isinstance(value, bytes | bytearray) or hasattr(value, "getexif"):
-        raise DataError(_NOT_TEXT)
+        raise DataError(NOT_TEXT)
     if isinstance(value, Decimal) and value.is_finite():
         return str(value)
     if isinstance(value, datetime):

@@ -11,6 +11,7 @@ from sparkloom_server.executor.gpu_settings import configure_gpu
 from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.registry import task_class
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 
 class OnDevice:
@@ -24,7 +25,7 @@ class OnDevice:
     def predict(self, rows, **options):
         predictor = self.task.predictor(InferenceOptions(**options))
         return predictor.answers(
-            self.engine, rows.select(predictor.roles[: predictor.required])
+            LocalBackend(self.task, self.engine), rows.select(predictor.roles[: predictor.required])
         ).values.to_pylist()
 
     def evaluate(self, rows):

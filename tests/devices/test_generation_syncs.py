@@ -22,6 +22,7 @@ from sparkloom_server.models import generation_config
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.registry import task_class
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.devices.counting import counting
 from tests.server.tasks.text.text_models import causal, encoder_decoder
 
@@ -138,7 +139,9 @@ def answer(task, model, texts, options):
     configure_gpu()
     # Without TF32, a GPU's answers are the CPU's.
     engine = engine_for(model, options.precision or "fp32")
-    values, errors, _ = predict_rows(task, engine, "generate", options, (pa.array(texts),))
+    values, errors, _ = predict_rows(
+        task, LocalBackend(task, engine), "generate", options, (pa.array(texts),)
+    )
     assert not any(error and "max_new_tokens" not in error for error in errors.to_pylist())
     return values.to_pylist()
 

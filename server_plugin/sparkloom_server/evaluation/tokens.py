@@ -15,6 +15,8 @@ class TokenMetrics(Metrics):
     names = ("perplexity", "accuracy")
 
     def compute(self, tally: Tally) -> dict[str, float]:
+        if "tokens" not in tally:  # The backend gave only texts.
+            return {}
         loss = tally["loss"] / tally["tokens"]
         perplexity = math.inf if loss > 700 else math.exp(loss)
         return {"perplexity": perplexity, "accuracy": tally["right"] / tally["tokens"], "loss": loss}

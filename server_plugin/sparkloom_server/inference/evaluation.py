@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import pyarrow as pa
@@ -19,17 +20,20 @@ from sparkloom_server.evaluation.classification import add_class_report
 from sparkloom_server.evaluation.tallies import NOT_FINITE, Tally, add_tallies, caveats_of, tally_examples
 from sparkloom_server.evaluation.texts import text_metrics, text_tally
 from sparkloom_server.executor.failures import NotFinite
+from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
-from sparkloom_server.inference.finite import load_checked
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.models.engine import Engine
+from sparkloom_server.models.backend import Backend
 from sparkloom_server.store.class_names import class_names_of, named_as_in
 from sparkloom_server.store.tables import without_missing
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import listed
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 _MOST_UNKNOWN_LABELS = 100_000
+# The tally and the counts of some rows.
+_Part = tuple[Tally, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,11 @@ class TallyRows:
         counts, rows = Counter[str](counted), named_as_in(self.schema, without_missing(batch))
         counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
         if len(rows):
-            loaded, engine = load_checked(self.model)
+            loaded, backend = open_backend(self.model)
             task = trainable(loaded.with_max_length(self.max_length))
-            run = partial(self._tally_rows, task, engine)
-            for part in (part for some in in_portions(rows) for part in around_bad_rows(run, some)):
+            run = partial(self._tally_rows, task, backend)
+            found = (each for some in in_portions(rows) for each in around_bad_rows(run, some))
+            for part in (part for each in found for part in ([each] if isinstance(each, str) else each)):
                 if isinstance(part, str):
                     counts["skipped_rows"] += 1
                     first_fault = first_fault or part
@@ -64,24 +69,38 @@ class TallyRows:
             )
         return json.dumps([tally, counts, first_fault]).encode()
 
-    def _tally_rows(
-        self, task: TrainableTask[Any], engine: Engine, rows: pa.Table
-    ) -> tuple[Tally, Mapping[str, int]]:
-        encoded = task.encode_for_evaluation(rows)
-        tally = tally_examples(task, engine, encoded.examples, self.batch_size)
-        if NOT_FINITE in tally:
-            raise NotFinite
+    def _tally_rows(self, task: TrainableTask[Any], backend: Backend, rows: pa.Table) -> list[_Part | str]:
+        """And the error of each row that the backend fails."""
+        parts = list[_Part | str]()
+        if isinstance(backend, LocalBackend):
+            encoded = task.encode_for_evaluation(rows)
+            tally = tally_examples(task, backend.engine, encoded.examples, self.batch_size)
+            if NOT_FINITE in tally:
+                raise NotFinite
+            parts = [(tally, encoded.counts)]
+        elif self.generate is None:
+            tally, faults = task.tally_answers(backend, rows)
+            parts = [(tally, {}), *faults]
         if self.generate is None:
-            return tally, encoded.counts
+            return parts
+        limit: Any = {task.length_option: self.max_length} if task.length_option and self.max_length else {}
+        options = InferenceOptions(**limit)
+        options.MergeFrom(self.generate)
+        return parts + self._tally_texts(task, backend, rows, options)
+
+    def _tally_texts(
+        self, task: TrainableTask[Any], backend: Backend, rows: pa.Table, options: InferenceOptions
+    ) -> list[_Part | str]:
         references = task.references(rows)
         asked = rows.select(list(task.input_columns())).filter([text is not None for text in references])
+        if not len(asked):
+            return [({}, {"generated_rows": 0})]
         with torch.inference_mode():
-            answers = (
-                task.predictor(self.generate).answers(engine, asked).values.to_pylist() if len(asked) else []
-            )
-        texts = [answer["text"] if answer else "" for answer in answers]
-        tally |= text_tally(texts, [text for text in references if text is not None])
-        return tally, {**encoded.counts, "generated_rows": len(asked)}
+            answers = task.predictor(options).answers(backend, asked)
+        found, wanted = answers.values.to_pylist(), [text for text in references if text is not None]
+        texts = [answer["text"] for answer in found if answer]
+        faults = [str(answers.errors[row]) for row, answer in enumerate(found) if not answer]
+        return [(text_tally(texts, list(compress(wanted, found))), {"generated_rows": len(texts)}), *faults]
 
 
 @dataclass(frozen=True)

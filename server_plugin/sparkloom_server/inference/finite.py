@@ -4,37 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
 from sparkloom_server.executor.failures import NotFinite
-from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.nested import leaves
-from sparkloom_server.tasks.base import InferenceTask
 
 _COMPUTING = {"sequence_logits", "token_logits", "sum_over_tokens", "generate", "choose"}
-# A larger model may have no room in fp32. bf16 has the same range in half the memory.
-_LARGEST_IN_FP32 = 2 << 30
 
 
-def load_checked(model: ModelOnExecutor) -> tuple[InferenceTask[Any], Engine]:
-    task, engine = model.load()
-    is_large = sum(file.size for file in model.model_spec.files.values()) > _LARGEST_IN_FP32
-    wider = replace(model, precision="bf16" if is_large else "fp32")
-    return task, checked(engine, lambda: wider.load()[1])
-
-
-def checked(engine: Engine, load_wider: Callable[[], Engine]) -> Engine:
-    return cast(Engine, _CheckedEngine(engine, load_wider))
-
-
-class _CheckedEngine:
+class CheckedEngine:
     """Computes again in a wider type what overflows in fp16. Raises NotFinite if that is no cure."""
 
     def __init__(self, engine: Any, load_wider: Callable[[], Engine]) -> None:

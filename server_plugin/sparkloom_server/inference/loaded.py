@@ -13,6 +13,7 @@ from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
+from sparkloom_server.inference.finite import CheckedEngine
 from sparkloom_server.inference.loans import Loan
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.precision import Loading, Precision
@@ -21,9 +22,12 @@ from sparkloom_server.store.cache import cached_folder, cached_version
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 # By content, for as long as some tenant's model holds them.
 _public_engines = WeakValueDictionary[Hashable, TorchEngine]()
+# A larger model may have no room in fp32. bf16 has the same range in half the memory.
+_LARGEST_IN_FP32 = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,13 @@ class ModelOnExecutor:
             task, engine = with_engine(task, device, precision)
             _public_engines[key] = engine
         return task, engine
+
+
+def open_local(model: ModelOnExecutor) -> tuple[InferenceTask[Any], LocalBackend]:
+    task, engine = model.load()
+    is_large = sum(file.size for file in model.model_spec.files.values()) > _LARGEST_IN_FP32
+    wider = replace(model, precision=Precision.BF16 if is_large else Precision.FP32)
+    return task, LocalBackend(task, CheckedEngine(engine, lambda: wider.load()[1]))
 
 
 def loaded_ids() -> tuple[str, ...]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from sparkloom_protos.columns import find_column
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.inference.finite import checked
+from sparkloom_server.inference.finite import CheckedEngine
 from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.inference.mlflow_kit import FILE_ROLES
 from sparkloom_server.inference.prediction import predict_rows
@@ -29,6 +29,7 @@ from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.model_spec import SPEC_FILE, ModelSpec
 from sparkloom_server.tasks.opening import with_user_code
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 
 class _Model:
@@ -42,12 +43,12 @@ class _Model:
             return with_engine(with_user_code(spec.task_in(files)), "cpu", precision)
 
         self._task, engine = load(Precision.AUTO)
-        self._engine = checked(engine, lambda: load(Precision.FP32)[1])
+        self._backend = LocalBackend(self._task, CheckedEngine(engine, lambda: load(Precision.FP32)[1]))
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """A DataFrame with the prediction's fields, or else an array with a row for each input."""
         predictions, errors, cut = predict_rows(
-            self._task, self._engine, "predict", InferenceOptions(), self._inputs(model_input)
+            self._task, self._backend, "predict", InferenceOptions(), self._inputs(model_input)
         )
         if cut.true_count:
             warnings.warn(

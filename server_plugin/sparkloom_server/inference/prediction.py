@@ -16,11 +16,12 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.failures import NotFinite
+from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
-from sparkloom_server.inference.finite import is_finite, load_checked
+from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.recent_answers import RecentAnswers
-from sparkloom_server.models.engine import Engine
+from sparkloom_server.models.backend import Backend
 from sparkloom_server.store.arrow_streams import table_bytes
 from sparkloom_server.store.text import with_valid_text
 from sparkloom_server.tasks.base import InferenceTask, Predictor
@@ -78,7 +79,7 @@ class Predict:
         # A user's module may draw a new sample for each of several equal feature rows.
         may_draw = self.model.model_spec.has_user_code and set(rows.schema.types) != {pa.string()}
         recent = None if may_draw else self._recent
-        answers = predict_rows(*load_checked(self.model), self.method, self.options, arguments, recent)
+        answers = predict_rows(*open_backend(self.model), self.method, self.options, arguments, recent)
         return table_bytes(pa.table({"prediction": self._shaped(*answers)}))
 
     @cached_property
@@ -109,7 +110,7 @@ def _with_details(values: pa.Array, errors: pa.Array, cut: pa.Array, model: str)
 
 def predict_rows(
     task: InferenceTask[Any],
-    engine: Engine,
+    backend: Backend,
     method: str,
     options: InferenceOptions,
     arguments: tuple[pa.Array, ...],
@@ -122,7 +123,7 @@ def predict_rows(
     present = np.logical_and.reduce([column.is_valid().to_numpy() for column in needed])
     rows, answers = with_valid_text(rows.filter(present)), []
     if len(rows):
-        compute = partial(_answers, predictor, engine)
+        compute = partial(_answers, predictor, backend)
         answers.append(
             recent.answer(rows, compute) if recent and is_repeatable(task, method, options) else compute(rows)
         )
@@ -133,9 +134,9 @@ def predict_rows(
     return tuple(each.combine_chunks() for each in pa.concat_tables(answers).take(chosen).columns)
 
 
-def _answers(predictor: Predictor, engine: Engine, rows: pa.Table) -> pa.Table:
+def _answers(predictor: Predictor, backend: Backend, rows: pa.Table) -> pa.Table:
     with torch.inference_mode():
-        run = partial(_run_in_memory, predictor, engine)
+        run = partial(_run_in_memory, predictor, backend)
         parts = [part for some in in_portions(rows) for part in around_bad_rows(run, some)]
     answers = (_refused(predictor, part) if isinstance(part, str) else part for part in parts)
     return pa.table([pa.concat_arrays(list(each)) for each in zip(*answers, strict=True)], _ANSWER_NAMES)
@@ -145,11 +146,11 @@ def _refused(predictor: Predictor, reason: str) -> _Answers:
     return pa.nulls(1, predictor.output_type), pa.array([reason]), pa.array([False])
 
 
-def _run_in_memory(predictor: Predictor, engine: Engine, rows: pa.Table) -> _Answers:
+def _run_in_memory(predictor: Predictor, backend: Backend, rows: pa.Table) -> _Answers:
     """Halves the rows for as long as a GPU has no room for them."""
     # Not in an except block, whose traceback would keep the failed batch's tensors alive.
     with suppress(*([torch.OutOfMemoryError] if len(rows) > 1 else [])):
-        answers = model_cache.with_room(partial(predictor.answers, engine, rows))
+        answers = model_cache.with_room(partial(predictor.answers, backend, rows))
         values = (
             answers.values.combine_chunks() if isinstance(answers.values, pa.ChunkedArray) else answers.values
         )
@@ -159,6 +160,6 @@ def _run_in_memory(predictor: Predictor, engine: Engine, rows: pa.Table) -> _Ans
         errors = pc.coalesce(errors, pc.if_else(values.is_null(), _NO_ANSWER, None))
         return values, errors, pa.array(answers.truncated or np.zeros(len(rows), bool), pa.bool_())
     halves = (
-        _run_in_memory(predictor, engine, half) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])
+        _run_in_memory(predictor, backend, half) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])
     )
     return tuple(pa.concat_arrays(list(each)) for each in zip(*halves, strict=True))

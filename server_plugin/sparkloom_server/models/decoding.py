@@ -1,11 +1,11 @@
-"""What generation takes and gives. The caller's options override the model's generation config."""
+"""What generation takes. The caller's options override the model's generation config."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
@@ -159,9 +159,3 @@ class Prompts:
     grammar: str = ""
     # What no number in such an answer may pass.
     largest: float = math.inf
-
-
-class Completion(TypedDict):
-    text: str
-    finish_reason: str | None
-    token_ids: list[int]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_protos.v1.user_code_pb2 import Code
 from sparkloom_server.evaluation.tallies import Metrics, Tally
+from sparkloom_server.models.backend import Answers, Backend
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.head_start import HeadStart, load_with_rows
@@ -40,15 +41,6 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """Predictions, with what `details=True` tells of each row. A list with nothing to tell may be empty."""
-
-    values: pa.Array
-    truncated: Sequence[bool] = ()
-    errors: Sequence[str | None] = ()
-
-
-@dataclass(frozen=True)
 class Graph:
     """The part of a task that is exported as ONNX."""
 
@@ -66,13 +58,18 @@ class Predictor:
     roles: tuple[str, ...]
     output_type: pa.DataType
     # Gets an engine and a non-empty table with a column a role and no nulls; gives one value a row.
-    run: Callable[[Engine, pa.Table], pa.Array | Answers]
+    run: Callable[[Any, pa.Table], pa.Array | Answers[pa.Array]]
     # The fields of InferenceOptions that it honours. Any other is refused.
     options: frozenset[str] = frozenset({"batch_size"})
     required: int = 1
+    # If so, `run` gets a backend in place of an engine, and so works on any model, wherever it runs.
+    asks_backend: bool = False
 
-    def answers(self, engine: Engine, rows: pa.Table) -> Answers:
-        output = self.run(engine, rows)
+    def answers(self, backend: Backend, rows: pa.Table) -> Answers[pa.Array]:
+        model = backend if self.asks_backend else getattr(backend, "engine", None)
+        if model is None:
+            raise PlanError("This call needs a model whose weights Sparkloom runs itself.")
+        output = self.run(model, rows)
         return output if isinstance(output, Answers) else Answers(output)
 
 
@@ -232,6 +229,10 @@ class TrainableTask(InferenceTask[Spec]):
     @abstractmethod
     def tally(self, engine: Engine, batch: Batch) -> Tally:
         """The sums that `scorer` needs of a batch, which is on the engine's device."""
+
+    def tally_answers(self, backend: Any, rows: pa.Table) -> tuple[Tally, list[str]]:
+        """In place of `tally`, where a backend has no engine. Also gives the errors of rows that failed."""
+        raise PlanError("This model gives no logits, and so no loss. To score its texts, pass generate=True.")
 
     def encode_for_evaluation(self, rows: pa.Table) -> Encoded:
         """As `encode`, for a task whose training examples cut or join rows."""

@@ -33,6 +33,8 @@ class ModelSpec:
     hooks: Hooks = field(default_factory=Hooks)
     trust_remote_code: bool = False
     head_start: HeadStart = field(default_factory=HeadStart)
+    # Who answers its requests: a name in inference/backends.py.
+    backend: str = "local"
 
     @property
     def has_user_code(self) -> bool:

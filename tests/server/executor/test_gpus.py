@@ -137,7 +137,10 @@ def test_rows_are_halved_until_they_fit():
             raise torch.OutOfMemoryError
         return rows["text"]
 
-    predictor, rows = Predictor(("text",), pa.string(), run_few), pa.table({"text": list("abcdefg")})
+    predictor, rows = (
+        Predictor(("text",), pa.string(), run_few, asks_backend=True),
+        pa.table({"text": list("abcdefg")}),
+    )
     assert _run_in_memory(predictor, 2, rows)[0].to_pylist() == list("abcdefg")
     with pytest.raises(torch.OutOfMemoryError):
         _run_in_memory(predictor, 0, rows)

@@ -28,6 +28,7 @@ from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import ModelSpec
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.faults.scoring import texts
 from tests.server.tasks.text.text_models import causal
 from tests.servers import model_processes, until
@@ -110,7 +111,8 @@ def test_tenants_share_only_the_weights_of_a_public_model(model, is_public):
     adas, bobs = (replace(model, tenant=each, is_public=is_public) for each in ("ada", "bob"))
     task, engine = adas.load()
     with torch.inference_mode():
-        task.predictor(InferenceOptions(max_new_tokens=2)).answers(engine, pa.table({"text": ["a secret"]}))
+        predictor = task.predictor(InferenceOptions(max_new_tokens=2))
+        predictor.answers(LocalBackend(task, engine), pa.table({"text": ["a secret"]}))
     secret = task.tokenizer("a secret")["input_ids"]
     assert adas.load()[1].prefixes.place([secret[:-1]], [])[0][1] > 0
     other_task, other = bobs.load()

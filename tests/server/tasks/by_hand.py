@@ -12,6 +12,7 @@ from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.custom.unpickling import UserFunction
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.registry import task_class
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from sparkloom_server.training.objectives.base import objective_for
 
 # As on a worker, a model keeps its engine, and with it what the engine has found out.
@@ -95,6 +96,6 @@ def evaluate(task, model, rows, batch_size=7):
 def predict(task, model, rows, *, engine=None, **options):
     predictor = task.predictor(InferenceOptions(**options))
     rows = rows if "template" in options else by_role(rows, task.input_columns())
-    answers = predictor.answers(engine or engine_of(model.eval()), rows).values
+    answers = predictor.answers(LocalBackend(task, engine or engine_of(model.eval())), rows).values
     assert answers.type == predictor.output_type
     return answers.to_pylist()

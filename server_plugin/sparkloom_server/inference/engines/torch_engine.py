@@ -33,8 +33,9 @@ from sparkloom_server.models.arithmetic import (
     mixed_precision,
     narrowest_type,
 )
+from sparkloom_server.models.backend import Completion
 from sparkloom_server.models.batching import IGNORED, Batch, device_of
-from sparkloom_server.models.decoding import Completion, Prompts
+from sparkloom_server.models.decoding import Prompts
 from sparkloom_server.models.engine import TokenScore
 from sparkloom_server.models.rope import forget_frequencies
 
@@ -75,10 +76,6 @@ class TorchEngine:
         with self._computing():
             return cast_floats(self._forward(arguments, inputs), HALVES, torch.float32)
 
-    def __getattr__(self, name: str) -> Any:
-        # Tasks written for earlier releases take the engine for the module itself.
-        return getattr(self.module, name)
-
     def sequence_logits(self, inputs: Batch) -> torch.Tensor:
         with self._computing():
             return pooled_logits(self.module, inputs, partial(classifier_logits, self.module)).float()
@@ -110,6 +107,7 @@ class TorchEngine:
     def generate(
         self, prompts: Prompts, options: InferenceOptions, tokenizer: Any, positions: int
     ) -> list[list[Completion]]:
+        """`positions` is the most tokens that the model can take."""
         with self._computing(), self.prefixes.in_use():
             return scheduling.generate(self.module, self.prefixes, prompts, options, tokenizer, positions)
 
@@ -122,6 +120,7 @@ class TorchEngine:
     def choose(
         self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
     ) -> np.ndarray:
+        """For each prompt, each answer's probability among the answers, to within `tolerance`."""
         with self._computing(), self.prefixes.in_use():
             return scheduling.choose(
                 self.module, self.prefixes, self._token_logits, prompts, answers, tolerance, batch_size

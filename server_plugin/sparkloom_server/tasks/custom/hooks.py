@@ -23,6 +23,7 @@ from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.custom.user_code import describe
 from sparkloom_server.tasks.label_reader import LabelReader
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 # The rows that examples were made from: a column of the examples, and a key of evaluation's batches.
 _SOURCE_ROWS = "sparkloom_source_rows"
@@ -152,7 +153,8 @@ class HookedTask:
     def _answers(self, engine: Engine, rows: pa.Table) -> list[Any]:
         """Each row's prediction beside its label, or beside its input if the task has no labels."""
         inputs = [role for role in self.unhooked.input_columns() if role in rows.column_names]
-        predictions = self._predictor.answers(engine, rows.select(inputs)).values.to_pylist()
+        backend = LocalBackend(self.unhooked, engine)
+        predictions = self._predictor.answers(backend, rows.select(inputs)).values.to_pylist()
         targets = rows.drop_columns(inputs) if rows.num_columns > len(inputs) else rows
         labels = (targets[0] if targets.num_columns == 1 else targets).to_pylist()
         answered = [pair for pair in zip(predictions, labels, strict=True) if pair[0] is not None]

@@ -17,18 +17,19 @@ from sparkloom_protos.errors import DataError, PlanError
 from sparkloom_protos.v1 import text_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
+from sparkloom_server.models.backend import Request
 from sparkloom_server.models.batching import IGNORED, Batch, token_examples
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import is_text, require_text, texts_of
+from sparkloom_server.tasks.text import local_backend
 from sparkloom_server.tasks.text.chats import messages
 from sparkloom_server.tasks.text.chats.cells import Room, has_cells
 from sparkloom_server.tasks.text.chats.template import ChatTemplate, template_arguments, with_defaults
 from sparkloom_server.tasks.text.chats.turns import Example, chat_examples
 from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
-from sparkloom_server.tasks.text.prompts import questions
+from sparkloom_server.tasks.text.local_backend import Fitted, Questions
 from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
-from sparkloom_server.tasks.text.prompts.questions import Fitted, Questions
 from sparkloom_server.tasks.text.shortening import shortened, whole_ids
 from sparkloom_server.tasks.text.spans import spans_of
 
@@ -84,30 +85,21 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
         return plain and not (self.spec.packing or blanks)
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        role = next(iter(self.input_columns()))
-        arguments = template_arguments(self.spec.chat_template_kwargs, options.chat_template_kwargs)
+        # Refuses bad ones before any task runs.
+        template_arguments(self.spec.chat_template_kwargs, options.chat_template_kwargs)
+        roles = (next(iter(self.input_columns())), "tools")
+        return generation_predictor(self.folder, roles, options, _CHAT_OPTIONS)
 
-        def ask(rows: pa.Table) -> Questions:
-            chats = questions.chats_in(rows, options)
-            if options.HasField("chat"):
-                plain = not options.chat
-            elif chats is None:
-                plain = role != "messages"
-            else:
-                plain = not self.tokenizer.chat_template and all(map(has_cells, chats))
-            if not plain:
-                chats = chats or list(map(messages.as_chat, rows[0].to_pylist()))
-                template = ChatTemplate(self.tokenizer, arguments, self._stops)
-                return questions.in_chat_template(self, template, chats, rows, options.continue_final_message)
-            if options.chat_template_kwargs or "tools" in rows.column_names:
-                raise DataError(
-                    "tools and chat_template_kwargs are for chats, and these prompts are strings."
-                )
-            return Questions(
-                partial(self._fit_plain, rows, chats), partial(questions.continuations, self), True
-            )
-
-        return generation_predictor(self, (role, "tools"), ask, options, _CHAT_OPTIONS)
+    def questions(self, request: Request) -> Questions:
+        options, chats = request.options, request.chats
+        usual = chats and (self.tokenizer.chat_template or not all(map(has_cells, chats)))
+        if options.chat if options.HasField("chat") else usual:
+            arguments = template_arguments(self.spec.chat_template_kwargs, options.chat_template_kwargs)
+            template = ChatTemplate(self.tokenizer, arguments, self._stops)
+            return local_backend.in_chat_template(self, template, request)
+        if options.chat_template_kwargs or request.tools:
+            raise DataError("tools and chat_template_kwargs are for chats, and these prompts are strings.")
+        return Questions(partial(self._fit_plain, request), partial(local_backend.continuations, self), True)
 
     def require_references(self) -> None:
         if "text" in self.training_columns():
@@ -167,11 +159,11 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
     def _ended(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == self._end else ids + self._end
 
-    def _fit_plain(self, rows: pa.Table, chats: list[messages.Chat] | None, room: Room) -> list[Fitted]:
-        if chats:
-            return questions.fit_as_plain_text(self, self._as_prompt, chats, room)
-        prompts = self._prompt_ids(rows[0].to_pylist(), room.most)
-        return [questions.without_beginning(self, ids, room) for ids in prompts]
+    def _fit_plain(self, request: Request, room: Room) -> list[Fitted]:
+        if request.chats:
+            return local_backend.fit_as_plain_text(self, self._as_prompt, request.chats, room)
+        prompts = self._prompt_ids(list(request.texts), room.most)
+        return [local_backend.without_beginning(self, ids, room) for ids in prompts]
 
     def _prompt_ids(self, texts: list[str], tokens: int) -> list[list[int]]:
         """Of a huge prompt, only the last `tokens` are right."""

@@ -18,9 +18,10 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.ranking import CorrelationMetrics
 from sparkloom_server.evaluation.retrieval import RetrievalMetrics, retrieval_tally
 from sparkloom_server.evaluation.tallies import Metrics, Tally, finite_tally
+from sparkloom_server.models.backend import Answers, Embedder
 from sparkloom_server.models.batching import Batch, digest, list_array
 from sparkloom_server.models.engine import Engine
-from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
+from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_number, require_text, texts_of
 from sparkloom_server.tasks.text.sentence_models import library
 from sparkloom_server.tasks.text.sentence_models.pipelines import (
@@ -130,15 +131,18 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
         return CorrelationMetrics() if self.spec.score else RetrievalMetrics(self.scale)
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        def run(engine: Engine, rows: pa.Table) -> Answers:
-            prompt = self.prompt_named(options.prompt) if options.HasField("prompt") else self._prompt("text")
-            columns, cut = self.tokens(texts_of(rows, "text"), None, prompt)
-            embed = partial(self._embed, engine, prompt=prompt, size=options.truncate_dim)
-            vectors = self.run_in_batches(engine, pa.table(columns), embed, options.batch_size)
-            return Answers(list_array(vectors.numpy(), vectors.shape[1]), cut)
+        def run(backend: Embedder, rows: pa.Table) -> Answers[pa.Array]:
+            return self._ask(backend, rows, "text", options)
 
         honoured = frozenset({"batch_size", "prompt", "truncate_dim"})
-        return Predictor(("text",), pa.list_(pa.float32()), run, honoured)
+        return Predictor(("text",), pa.list_(pa.float32()), run, honoured, asks_backend=True)
+
+    def embed(self, engine: Engine, texts: list[str], options: InferenceOptions) -> Answers[pa.Array]:
+        prompt = self.prompt_named(options.prompt if options.HasField("prompt") else None)
+        columns, cut = self.tokens(texts, None, prompt)
+        embed = partial(self._embed, engine, prompt=prompt, size=options.truncate_dim)
+        vectors = self.run_in_batches(engine, pa.table(columns), embed, options.batch_size)
+        return Answers(list_array(vectors.numpy(), vectors.shape[1]), cut)
 
     def logits(self, engine: Engine, inputs: Batch) -> torch.Tensor:
         """There is no head, so these are the vectors."""
@@ -212,18 +216,42 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
         return functional.cosine_similarity(texts, pairs)
 
     def tally(self, engine: Engine, batch: Batch) -> Tally:
-        vectors = self.vectors(engine, batch)[..., : self.pipeline.model.truncate_dim]
+        return self._tally(self.vectors(engine, batch)[..., : self.pipeline.model.truncate_dim], batch)
+
+    def tally_answers(self, backend: Embedder, rows: pa.Table) -> tuple[Tally, list[str]]:
+        roles = self._text_roles
+        found = [self._ask(backend, rows, role, InferenceOptions()) for role in roles]
+        faults = {row: error for each in found for row, error in enumerate(each.errors) if error}
+        if not (kept := [row for row in range(len(rows)) if row not in faults]):
+            return {}, list(faults.values())
+        rows, vectors = rows.take(kept), [np.array(each.values.take(kept).flatten()) for each in found]
+        digests = [[digest(list(text.encode())) for text in texts_of(rows, role)] for role in roles]
+        batch = {"digests": torch.tensor(digests).T}
+        if self.spec.score:
+            batch["labels"] = torch.tensor(rows["score"].cast(pa.float64(), safe=False).to_numpy())
+        by_row = np.stack([each.reshape(len(kept), -1) for each in vectors], 1)
+        return self._tally(torch.from_numpy(by_row), batch), list(faults.values())
+
+    def _tally(self, vectors: torch.Tensor, batch: Batch) -> Tally:
         if not self.spec.score:
             return retrieval_tally(vectors, batch["digests"])
         alike = functional.cosine_similarity(vectors[:, 0], vectors[:, 1]).double()
         return {"scored": torch.stack([alike, batch["labels"]], 1).tolist(), **finite_tally(vectors)}
 
-    def _prompt(self, role: str) -> str:
+    def _ask(self, backend: Embedder, rows: pa.Table, role: str, options: InferenceOptions) -> Answers:
+        require_text(rows.schema, role)
+        asked = InferenceOptions(prompt=self._given_prompt(role))
+        asked.MergeFrom(options)
+        return backend.embed(rows[role], asked)
+
+    def _given_prompt(self, role: str) -> str | None:
         option = "text_prompt" if role == "text" else "pair_prompt"
-        if self.spec.HasField(option):
-            return self.prompt_named(getattr(self.spec, option))
-        stored = role != "text" and "text_pair" in self.pipeline.model.prompts
-        return self.prompt_named("text_pair" if stored else None)
+        return getattr(self.spec, option) if self.spec.HasField(option) else None
+
+    def _prompt(self, role: str) -> str:
+        given = self._given_prompt(role)
+        stored = given is None and role != "text" and "text_pair" in self.pipeline.model.prompts
+        return self.prompt_named("text_pair" if stored else given)
 
     def _embed(self, engine: Engine, inputs: Batch, prompt: str, size: int = 0) -> torch.Tensor:
         return self.answer(engine, inputs, prompt)[:, : size or self.pipeline.model.truncate_dim]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,17 +12,17 @@ import torch
 from sparkloom_protos.v1 import text_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
+from sparkloom_server.models.backend import Request
 from sparkloom_server.models.batching import Batch, token_examples
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import require_text, texts_of
+from sparkloom_server.tasks.text import local_backend
 from sparkloom_server.tasks.text.base import FALLBACK_LENGTH
 from sparkloom_server.tasks.text.chats.cells import Room
-from sparkloom_server.tasks.text.chats.messages import Chat
 from sparkloom_server.tasks.text.language_model import LanguageModelTask
-from sparkloom_server.tasks.text.prompts import questions
+from sparkloom_server.tasks.text.local_backend import Fitted, Questions
 from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
-from sparkloom_server.tasks.text.prompts.questions import Fitted, Questions
 from sparkloom_server.tasks.text.shortening import shortened
 from sparkloom_server.tasks.text.spans import spans_of
 
@@ -55,11 +55,10 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         return []
 
     def predictor(self, options: InferenceOptions) -> Predictor:
-        def ask(rows: pa.Table) -> Questions:
-            chats = questions.chats_in(rows, options)
-            return Questions(lambda _: self._fit(rows, chats), self._spell, continued=False)
+        return generation_predictor(self.folder, ("text",), options)
 
-        return generation_predictor(self, ("text",), ask, options)
+    def questions(self, request: Request) -> Questions:
+        return Questions(lambda _: self._fit(request), self._spell, continued=False)
 
     def require_references(self) -> None:
         """The labels are those."""
@@ -73,7 +72,7 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         return engine(**inputs, decoder_input_ids=start, use_cache=False).logits[:, 0]
 
     def encode(self, rows: pa.Table) -> Encoded:
-        sources, cut = self._sources(rows)
+        sources, cut = self._sources(texts_of(rows, "text"))
         # A trained model's tokenizer has the limit of its inputs, which says nothing of targets.
         limit = self.checked_length("max_target_length", self.written_positions, at_least=FALLBACK_LENGTH)
         texts = shortened(self.tokenizer, texts_of(rows, "label"), limit, self.tokenizer.truncation_side)
@@ -130,20 +129,20 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         starts = (settings.get("decoder_start_token_id"), settings.get("forced_bos_token_id"))
         return next((code for code, token in codes.items() if token in starts), None)
 
-    def _fit(self, rows: pa.Table, chats: list[Chat] | None) -> list[Fitted]:
+    def _fit(self, request: Request) -> list[Fitted]:
         """The encoder has room of its own."""
-        if chats is None:
-            return list(zip(*self._sources(rows), strict=True))
+        if request.texts:
+            return list(zip(*self._sources(request.texts), strict=True))
         room = Room(self.max_length, self.max_length)
-        return questions.fit_as_plain_text(self, self.framed, chats, room, self.spec.prefix)
+        return local_backend.fit_as_plain_text(self, self.framed, request.chats, room, self.spec.prefix)
 
     def _spell(self, answer: str) -> list[list[int]]:
         self._settle_target_language()
         ids, end = self.tokenizer(text_target=answer, verbose=False)["input_ids"], self.tokenizer.eos_token_id
         return [ids[: ids.index(end) + 1] if end in ids else ids]
 
-    def _sources(self, rows: pa.Table) -> tuple[list[list[int]], list[bool]]:
-        return self.fitted_ids([self.spec.prefix + text for text in texts_of(rows, "text")])
+    def _sources(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        return self.fitted_ids([self.spec.prefix + text for text in texts])
 
 
 TASK = Seq2Seq

@@ -22,6 +22,7 @@ from sparkloom_server.inference import onnx_export
 from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.registry import infer_task, kind_of
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.comparing import near
 from tests.server.tasks.by_hand import as_pretrained, engine_of, fit, for_training, opened, predict
 from tests.server.tasks.jobs import train
@@ -211,7 +212,9 @@ def test_of_a_huge_text_only_what_is_read_is_tokenized(make, tmp_path, monkeypat
     )
     rows = pa.table({"text": ["cat", start + " no" * 2_000_000]})
     with torch.inference_mode():
-        answers = task.predictor(InferenceOptions()).answers(engine_of(model.eval()), rows)
+        answers = task.predictor(InferenceOptions()).answers(
+            LocalBackend(task, engine_of(model.eval())), rows
+        )
     assert list(answers.truncated) == [False, True] and max(sizes) < 5000
     assert_same(np.array(answers.values.to_pylist()), our_vectors(loaded, ["cat", start]))
 

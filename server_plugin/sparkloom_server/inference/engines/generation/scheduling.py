@@ -22,8 +22,9 @@ from sparkloom_server.inference.engines.generation.prefill import shared_length
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, token_bytes
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence, text_after
 from sparkloom_server.inference.engines.token_logits import TokenLogits
+from sparkloom_server.models.backend import Completion
 from sparkloom_server.models.batching import device_of, digest
-from sparkloom_server.models.decoding import Completion, DecodingSettings, Prompts, for_causal_model
+from sparkloom_server.models.decoding import DecodingSettings, Prompts, for_causal_model
 from sparkloom_server.models.rope import forget_frequencies, steady_length
 
 # Sequences written at once, unless their keys and values would pass the second limit.

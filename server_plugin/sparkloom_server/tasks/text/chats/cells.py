@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkloom_protos.cells import cell_text
+from sparkloom_protos.cells import cell_text, is_binary
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.templates import PromptTemplate
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.failures import RowError
+from sparkloom_server.models.backend import Chat, Image, Part, Text
 from sparkloom_server.tasks.columns import is_list
-from sparkloom_server.tasks.text.chats.messages import ASSISTANT, Chat, Filled
+from sparkloom_server.tasks.text.chats.messages import ASSISTANT, Filled
 
 TEMPLATE_OPTIONS = frozenset({"template", "system", "examples"})
 _VARIANT = {("value", pa.binary()), ("metadata", pa.binary())}
@@ -50,18 +51,23 @@ def roles_of(template: PromptTemplate) -> tuple[str, ...]:
 
 def filled_chats(template: PromptTemplate, rows: pa.Table) -> list[Chat]:
     opening = [{"role": role, "content": content} for role, content in template.opening]
-    chats = []
-    for values in zip(*map(_cell_texts, rows.columns), strict=True):
-        cells, parts = dict(zip(template.columns, values, strict=True)), []
-        for text, column in template.pieces:
-            parts += [(text, False), *([(cells[column], True)] if column else [])]
-        chats.append([*opening, {"role": "user", "content": Filled(parts)}])
+    pieces = [(Text(text), column) for text, column in template.pieces]
+    chats = list[Chat]()
+    for values in zip(*map(_cells, rows.columns), strict=True):
+        cells, parts = dict(zip(template.columns, values, strict=True)), list[Any]()
+        for text, column in pieces:
+            parts += [text, cells[column]] if column else [text]
+        has_image = any(isinstance(cell, Image) for cell in values)
+        chats.append([*opening, {"role": "user", "content": tuple(parts) if has_image else Filled(parts)}])
     return chats
 
 
-def _cell_texts(column: pa.ChunkedArray) -> list[str]:
+def _cells(column: pa.ChunkedArray) -> list[Part]:
     """A SQL function is given its arguments with the types that they have."""
-    return [cell_text(_as_in_spark(cell, column.type)) for cell in column.to_pylist(maps_as_pydicts="lossy")]
+    return [
+        Image(cell) if is_binary(cell) else Text(cell_text(_as_in_spark(cell, column.type)), is_cell=True)
+        for cell in column.to_pylist(maps_as_pydicts="lossy")
+    ]
 
 
 def _as_in_spark(value: Any, kind: pa.DataType) -> Any:

@@ -14,19 +14,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkloom_protos.cells import cell_text
+from sparkloom_protos.cells import NOT_TEXT, cell_text, is_binary
 from sparkloom_protos.chats import ASSISTANT, ROLES, SHAREGPT_ROLES, folded, is_turn
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.templates import CELL
 from sparkloom_server.executor.failures import RowError
+from sparkloom_server.models.backend import Chat, Image, Message, Text, Tools
 from sparkloom_server.tasks.columns import is_list, is_text
 
 # The keys under which templates look for an answer's reasoning.
 REASONING = ("reasoning_content", "thinking", "reasoning")
-
-Message = dict[str, Any]
-Chat = list[Message]
-Tools = list[Message] | None
 
 _JSON_PARTS = re.compile(r'\[\{"(type|text|value)":"')
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -35,9 +32,9 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 class Filled(str):
     """A content that knows which of its parts are a table's cells."""
 
-    parts: list[tuple[str, bool]]
+    parts: list[Text]
 
-    def __new__(cls, parts: list[tuple[str, bool]]) -> Filled:
+    def __new__(cls, parts: list[Text]) -> Filled:
         filled = super().__new__(cls, "".join(text for text, _ in parts))
         filled.parts = parts
         return filled
@@ -105,7 +102,7 @@ def tools_of(rows: pa.Table) -> list[Tools]:
 
 
 def as_question(text: str) -> Chat:
-    return [{"role": "user", "content": Filled([(text, True)])}]
+    return [{"role": "user", "content": Filled([Text(text, is_cell=True)])}]
 
 
 def as_answer(cell: Any) -> Chat:
@@ -127,12 +124,18 @@ def as_chat(cell: Any) -> Chat:
             if cell.lstrip().startswith("[") and (chat := read_chat(cell)):
                 return chat
         return [{"role": "user", "content": cell}]
-    return read_chat(cell)
+    return _messages(cell)
 
 
 def read_chat(cell: Any) -> Chat:
-    messages = _objects(cell, "A chat must be an array of messages, each with role and content")
-    return [_message(message) for message in messages]
+    """One that is all text."""
+    refuse_images(chat := _messages(cell))
+    return chat
+
+
+def refuse_images(chat: Chat) -> None:
+    if any(isinstance(message.get("content"), tuple) for message in chat):
+        raise DataError(NOT_TEXT)
 
 
 def is_weighted(message: Message) -> bool:
@@ -169,6 +172,11 @@ def with_other_arguments(value: Any, only: type = object) -> Any:
     return value
 
 
+def _messages(cell: Any) -> Chat:
+    messages = _objects(cell, "A chat must be an array of messages, each with role and content")
+    return [_message(message) for message in messages]
+
+
 def _message(written: Message) -> Message:
     message: Message = {key: value for key, value in written.items() if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):
@@ -196,13 +204,17 @@ def _message(written: Message) -> Message:
         with suppress(ValueError):
             content = parts if all(map(_is_text_part, parts := json.loads(content))) else content
     content = [content] if _is_text_part(content) else content
-    if isinstance(content, bytes) or (isinstance(content, dict) and message["role"] != "tool"):
+    if isinstance(content, bytes):
+        message["content"] = (Image(content),) if is_binary(content) else cell_text(content)
+    if isinstance(content, dict) and message["role"] != "tool":
         message["content"] = cell_text(content)
     # A tool may well answer with a list of records.
     if isinstance(content, list) and (message["role"] != "tool" or all(map(_is_text_part, content))):
-        parts = [(_text_of(part), isinstance(part, dict) and part.get("type") == CELL) for part in content]
+        parts = [
+            Text(_text_of(each), isinstance(each, dict) and each.get("type") == CELL) for each in content
+        ]
         filled = Filled(parts)
-        message["content"] = filled if any(is_cell for _, is_cell in parts) else str(filled)
+        message["content"] = filled if any(part.is_cell for part in parts) else str(filled)
     return message
 
 

@@ -7,6 +7,7 @@ from sparkloom.data.tables import as_arrow
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.tasks.text import causal_lm
 from sparkloom_server.tasks.text.chats import abridging
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.server.tasks import by_hand
 from tests.server.tasks.text.chats.templates import CUTS_ALL_REASONING, turns, using
 from tests.server.tasks.text.test_preference_forms import CHATML, SPACED, folder_of, metaspace
@@ -80,7 +81,8 @@ def test_a_prompt_keeps_its_first_token_and_its_end(both_ways, prompt):
     predictor = task.predictor(InferenceOptions(max_new_tokens=12))
 
     def ask():
-        return predictor.answers(engine, as_arrow({"text": [prompt]})).truncated, engine.prompts
+        answers = predictor.answers(LocalBackend(task, engine), as_arrow({"text": [prompt]}))
+        return answers.truncated, engine.prompts
 
     [cut], [ids] = both_ways(task, ask)
     assert (cut, len(ids), ids[0]) == (True, 500, task.tokenizer.bos_token_id)

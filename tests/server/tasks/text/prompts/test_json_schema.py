@@ -17,6 +17,7 @@ from sparkloom.options.schemas import json_schema
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.generation.json_guide import JsonGuides
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from sparkloom_server.tasks.text.prompts.json_schema import answer_schema
 from tests.server.tasks.by_hand import as_pretrained
 from tests.server.tasks.text.prompts.asking import ask, chat_folder, chat_model, chat_tokenizer
@@ -152,7 +153,7 @@ def test_an_answer_that_breaks_its_schema_after_all_is_that_rows_error():
     engine = SimpleNamespace(
         generate=lambda *_: [[{"text": each, "finish_reason": "stop"}] for each in (text, "0.5")]
     )
-    answers = task.predictor(options).answers(engine, pa.table({"text": ["a", "b"]}))
+    answers = task.predictor(options).answers(LocalBackend(task, engine), pa.table({"text": ["a", "b"]}))
     assert [(each["value"], each["finish_reason"]) for each in answers.values.to_pylist()] == [
         (None, "error"),
         (0.5, "stop"),

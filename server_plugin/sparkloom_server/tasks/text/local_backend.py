@@ -1,0 +1,149 @@
+"""The backend of a model whose weights are here: its task makes the tokens, and an engine runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_server.executor.failures import NotFinite
+from sparkloom_server.models.backend import Answers, Chat, Choice, Completion, Request
+from sparkloom_server.models.decoding import DecodingSettings, Prompts, for_causal_model
+from sparkloom_server.tasks.base import InferenceTask
+from sparkloom_server.tasks.text.base import TextInferenceTask
+from sparkloom_server.tasks.text.chats import cells
+from sparkloom_server.tasks.text.chats.abridging import abridged
+from sparkloom_server.tasks.text.chats.cells import Room
+from sparkloom_server.tasks.text.chats.messages import refuse_images
+from sparkloom_server.tasks.text.chats.template import ChatTemplate
+from sparkloom_server.tasks.text.chats.turns import answer_tokens
+from sparkloom_server.tasks.text.prompts.json_schema import answer_schema
+
+# The share of the choices' probability that may be left uncomputed, unless all_scores asks for each.
+_TOLERANCE = 1e-3
+# A prompt's tokens, and whether it was cut.
+Fitted = tuple[list[int], bool]
+
+
+@dataclass(frozen=True)
+class Questions:
+    """A request in the tokens of one model."""
+
+    fit: Callable[[Room], list[Fitted]]
+    # The ways in which the model would write a given answer.
+    spell: Callable[[str], list[list[int]]]
+    # Whether the answer goes on from the prompt's text, and so may begin with a space.
+    continued: bool
+
+
+class LocalBackend:
+    """A task that generates provides `questions`, and one that embeds `embed`. Any other takes `engine`."""
+
+    def __init__(self, task: InferenceTask[Any], engine: Any) -> None:
+        """`engine` also has TorchEngine's `generate` and `choose`, which only this class calls."""
+        self._task = task
+        self.engine = engine
+
+    def generate(self, request: Request) -> Answers[list[list[Completion]]]:
+        (task, questions), options = self._asked(request), request.options
+        settings = DecodingSettings.resolve(options, for_causal_model(task.folder.generation_config))
+        positions = task.written_positions
+        room = Room(positions - settings.new_tokens(positions), positions - 1)
+        ids, cut = zip(*questions.fit(room), strict=True)
+        prompts = Prompts(list(ids), questions.continued)
+        if options.HasField("schema"):
+            schema = answer_schema(options.schema)
+            prompts = replace(prompts, grammar=schema.grammar, largest=schema.largest)
+        return Answers(self.engine.generate(prompts, options, task.tokenizer, positions), list(cut))
+
+    def choose(self, request: Request) -> Answers[list[Choice | None]]:
+        (task, questions), options = self._asked(request), request.options
+        spellings = _spellings(questions, list(options.choices), task.written_positions // 2)
+        most = task.written_positions - max(map(len, spellings))
+        ids, cut = zip(*questions.fit(Room(most, most)), strict=True)
+        tolerance = 0 if options.all_scores else _TOLERANCE
+        found = self.engine.choose(list(ids), list(spellings), tolerance, options.batch_size)
+        scores = [np.bincount(list(spellings.values()), row, len(options.choices)) for row in found]
+        if not np.isfinite(scores).all():
+            raise NotFinite
+        return Answers([Choice(int(row.argmax()), row) for row in scores], cut)
+
+    def embed(self, inputs: pa.ChunkedArray, options: InferenceOptions) -> Answers[pa.Array]:
+        return self._task_for(options).embed(self.engine, inputs.to_pylist(), options)
+
+    def _asked(self, request: Request) -> tuple[Any, Questions]:
+        for chat in request.chats:
+            refuse_images(chat)
+        task = self._task_for(request.options)
+        return task, task.questions(request)
+
+    def _task_for(self, options: InferenceOptions) -> Any:
+        length = self._task.length_option
+        return self._task.with_max_length(getattr(options, length)) if length else self._task
+
+
+def _spellings(questions: Questions, choices: list[str], longest: int) -> dict[tuple[int, ...], int]:
+    """From the tokens of each way to write a choice to the choice's number."""
+    spellings: dict[tuple[int, ...], int] = {}
+    for number, choice in enumerate(choices):
+        for tokens in questions.spell(choice):
+            if not 0 < len(tokens) <= longest:
+                raise PlanError(
+                    f"The choice {choice!r:.80} has {len(tokens):,} tokens, not 1 to {longest:,}."
+                )
+            if (other := spellings.setdefault(tuple(tokens), number)) != number:
+                raise PlanError(
+                    f"This model's tokenizer cannot tell the choices {choices[other]!r:.80} and "
+                    f"{choice!r:.80} apart. Reword one."
+                )
+    return spellings
+
+
+def in_chat_template(task: TextInferenceTask[Any], template: ChatTemplate, request: Request) -> Questions:
+    go_on = request.options.continue_final_message
+
+    def fit(room: Room) -> list[Fitted]:
+        fitted = []
+        for chat, tools in zip_longest(request.chats, request.tools):
+            encode = partial(template.prompt_ids, tools=tools, tokens=room.most, continue_final_message=go_on)
+            if cells.has_cells(chat):
+                fitted.append(cells.fit_cells(encode, chat, room))
+            else:
+                fitted.append(without_beginning(task, encode(chat), room))
+        return fitted
+
+    spell = partial(continuations, task) if go_on else lambda answer: [answer_tokens(template, answer)]
+    return Questions(fit, spell, continued=go_on)
+
+
+def fit_as_plain_text(
+    task: TextInferenceTask[Any],
+    frame: Callable[[list[int]], list[int]],
+    chats: Sequence[Chat],
+    room: Room,
+    prefix: str = "",
+) -> list[Fitted]:
+    def encode(chat: Chat) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        text = abridged(task.tokenizer, prefix + cells.as_plain_text(chat), room.most)
+        return frame(task.tokenizer(text, **options)["input_ids"])
+
+    return [cells.fit_cells(encode, chat, room) for chat in chats]
+
+
+def without_beginning(task: TextInferenceTask[Any], ids: list[int], room: Room) -> Fitted:
+    """The special tokens that start every text stay."""
+    excess, kept = len(ids) - room.beside(0), len(task.frame[0])
+    return (ids[:kept] + ids[kept + excess :], True) if excess > 0 else (ids, False)
+
+
+def continuations(task: TextInferenceTask[Any], answer: str) -> list[list[int]]:
+    """Plain text has no end of a turn, and the answer may or may not follow a space."""
+    return task.token_ids([answer, " " + answer])
