@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from sparkloom_server.inference.engines.int8 import quantize_linear_layers
-from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
+from sparkloom_server.inference.engines.onednn import quantize_linear_layers, speed_up_wide_layers
 from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import Tf32Engine, TorchEngine
 from sparkloom_server.models.arithmetic import narrowest_type

@@ -10,7 +10,7 @@ import socket
 import sys
 import traceback
 from contextlib import redirect_stderr, suppress
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -18,14 +18,15 @@ import msgspec
 import psutil
 
 from sparkloom_protos.errors import NotAllowedError, to_wire
+from sparkloom_server.config import GB
 from sparkloom_server.executor import gpu_memory, model_cache
 from sparkloom_server.executor.allocator import keep_freed_memory
+from sparkloom_server.executor.capacity import host_memory
 from sparkloom_server.executor.device import borrowing, gpu_failure
 from sparkloom_server.executor.failures import explain
 from sparkloom_server.executor.hang_ups import ending_on_hang_up
 from sparkloom_server.executor.liveness import TICK_SECONDS, Pulse
 from sparkloom_server.inference.loaded import loaded_ids
-from sparkloom_server.inference.model_process.memory_bound import is_over_bound
 from sparkloom_server.inference.model_process.wire import Greeting, Outcome
 from sparkloom_server.inference.work import Work, unpack
 from sparkloom_server.store.arrow_streams import read_table
@@ -36,6 +37,8 @@ _MOST_MODELS = 16
 # For a batch whose task has ended, as after a LIMIT. If it ends within this, the models stay loaded.
 _GRACE_SECONDS = 1
 _PR_SET_PDEATHSIG = 1
+# Of the host's memory, for all runners together.
+_DEFAULT_SHARE = 0.25
 
 
 def serve_tasks(control: socket.socket, stall_seconds: float, *, on_gpu: bool) -> None:
@@ -66,6 +69,26 @@ def serve_tasks(control: socket.socket, stall_seconds: float, *, on_gpu: bool) -
             if not numbers:
                 return
             runner.welcome(Connection(numbers[0]), msgspec.json.decode(greeting, type=Greeting))
+
+
+def is_over_bound(supervisor: psutil.Process) -> bool:
+    """Counts what runners have added since their fork. Mapped weights are the system's to take back."""
+    inherited, held = _anonymous_bytes(supervisor), 0
+    for runner in supervisor.children():
+        with suppress(psutil.NoSuchProcess):
+            held += max(0, _anonymous_bytes(runner) - inherited)
+    return held > _bound()
+
+
+@cache
+def _bound() -> float:
+    given = os.environ.get("SPARKLOOM_MODEL_MEMORY_GB")
+    return float(given) * GB if given else _DEFAULT_SHARE * host_memory()
+
+
+def _anonymous_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
 
 
 class _Runner:

@@ -20,8 +20,7 @@ import psutil
 
 from sparkloom_server.config import STALL_SECONDS
 from sparkloom_server.executor.liveness import TICK_SECONDS, Pulse, StoppedWorkers, is_stopped
-from sparkloom_server.inference.model_process.memory_bound import is_over_bound
-from sparkloom_server.inference.model_process.runner import serve_tasks
+from sparkloom_server.inference.model_process.runner import is_over_bound, serve_tasks
 from sparkloom_server.inference.model_process.wire import Greeting, hang_up
 
 _GREETING_SECONDS = 2
