@@ -14,7 +14,7 @@ from sparkloom_protos.errors import PlanError, to_wire
 from sparkloom_server.executor.device import gpu_failure
 from sparkloom_server.executor.failures import errors_on_the_wire, explain
 from sparkloom_server.inference.model_process.client import Perform, Performer
-from sparkloom_server.inference.model_process.wire import PackedWork
+from sparkloom_server.inference.packed import PackedWork
 
 STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
 

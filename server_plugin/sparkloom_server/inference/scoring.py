@@ -16,7 +16,7 @@ from sparkloom_server.executor.device import has_gpu
 from sparkloom_server.inference.chunks import Chunks
 from sparkloom_server.inference.functions import performing, predictions
 from sparkloom_server.inference.model_process.client import Performer
-from sparkloom_server.inference.model_process.wire import PackedWork
+from sparkloom_server.inference.packed import PackedWork
 from sparkloom_server.store.cache import cached_folder
 from sparkloom_server.store.pieces import Piece, Range
 from sparkloom_server.store.store import Files, Store

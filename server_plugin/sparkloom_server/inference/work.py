@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
-from sparkloom_server.inference.model_process.wire import PackedWork
+from sparkloom_server.inference.packed import PackedWork
 from sparkloom_server.inference.prediction import Predict
 from sparkloom_server.store import codec
 from sparkloom_server.store.store import Store

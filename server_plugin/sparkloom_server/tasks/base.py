@@ -86,6 +86,8 @@ class InferenceTask(ABC, Generic[Spec]):
     architectures: ClassVar[tuple[str, ...]] = ()
     # Modules that executors must have.
     packages: ClassVar[tuple[str, ...]] = ("torch", "transformers")
+    # False if the user's code builds the module, which is then no model of transformers.
+    has_base_model: ClassVar[bool] = True
     generates_text: ClassVar[bool] = False
     # The field of InferenceOptions that stands in for its message's `max_length`.
     length_option: ClassVar[str | None] = None
@@ -161,6 +163,7 @@ class TrainableTask(InferenceTask[Spec]):
     tags_tokens: ClassVar[bool] = False
     # False for a task that can only be evaluated.
     trains: ClassVar[bool] = True
+    learns_from_teacher: ClassVar[bool] = False
     # For the default objective: whether a batch's loss is the sum of its rows', so that it can run in parts.
     separable: ClassVar[bool] = False
     # Whether `annotate` needs to be called.

@@ -23,7 +23,8 @@ from sparkloom_server.executor.hang_ups import ending_with_task
 from sparkloom_server.executor.liveness import Pulse
 from sparkloom_server.inference.model_process.address import connect, supervisor_of
 from sparkloom_server.inference.model_process.fatal_rows import AroundFatalRows, RunnerDied
-from sparkloom_server.inference.model_process.wire import Greeting, Outcome, PackedWork, hang_up
+from sparkloom_server.inference.model_process.wire import Greeting, Outcome, hang_up
+from sparkloom_server.inference.packed import PackedWork
 from sparkloom_server.store.arrow_streams import read_table, table_bytes
 
 log = logging.getLogger(__name__)

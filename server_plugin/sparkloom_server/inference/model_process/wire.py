@@ -8,21 +8,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from sparkloom_server.executor.device import Slot
-from sparkloom_server.inference.loans import Loan
-
-
-@dataclass(frozen=True)
-class PackedWork:
-    """What to do with each batch. It rides in a Spark plan, and can be handed on without torch."""
-
-    kind: str
-    description: bytes
-    store_id: str
-    # Tells which runner has the model loaded.
-    model: str
-    has_user_code: bool
-    stall_seconds: float
-    loan: Loan | None
 
 
 @dataclass(frozen=True)
