@@ -45,7 +45,7 @@ def weights(replica):
     ("device", "options"),
     [
         *(("cpu", each) for each in WAYS_TO_TRAIN),
-        *(with_gpus(1, "cuda", each) for each in (*WAYS_TO_TRAIN, {"bf16": True})),
+        *(with_gpus(1, "cuda", each) for each in (*WAYS_TO_TRAIN, {"precision": "bf16"})),
     ],
 )
 def test_a_replica_learns_and_predicts(tmp_path, device, options):

@@ -28,8 +28,7 @@ class Precision(StrEnum):
     @classmethod
     def for_training(cls, name: str, stored_in_16_bits: bool) -> Precision:
         """Never AUTO, for which the checkpoint decides."""
-        # A job of an earlier release names none, and goes on in fp32 as it began.
-        if (precision := cls(name or cls.FP32)) is not cls.AUTO:
+        if (precision := cls.named(name)) is not cls.AUTO:
             return precision
         return cls.BF16 if stored_in_16_bits else cls.FP32
 

@@ -54,7 +54,6 @@ class AdaptedModel:
             include_in_adapter(self._adapted, self._layers_with_moved_buffers())
             save_adapter(self._adapted, target / ADAPTER_FOLDER, base_model)
             return
-        self._separate_weights()
         self.task.save_model(self.module, target)
 
     def _layers_with_moved_buffers(self) -> set[str]:
@@ -64,9 +63,6 @@ class AdaptedModel:
             for name, first in self._first_buffers.items()
             if (self.module.get_buffer(name).cpu() != first).any()
         }
-
-    def _separate_weights(self) -> None:
-        """Gives each weight memory of its own, since views of one vector would be taken for tied weights."""
 
 
 def seed_torch(device: torch.device, *keys: int) -> None:

@@ -24,18 +24,17 @@ class Gradients(torch.nn.Module):
     leaves_hooks = False
     for_users_optimizer = False
 
-    def __init__(self, model: TrainingModel, bf16: bool) -> None:
+    def __init__(self, model: TrainingModel) -> None:
         super().__init__()
         # As a submodule, so that DistributedDataParallel finds its parameters.
         self.module = model.module
         self.model = model
-        self.bf16 = bf16
         # Time spent waiting for other replicas, which is not compute.
         self.waited_seconds = 0.0
 
     def forward(self, batch: Batch) -> torch.Tensor:
         device = self.model.device
-        with mixed_precision(device) if self.bf16 else nullcontext():
+        with mixed_precision(device) if self.model.precision.mixed else nullcontext():
             loss = partial(self.model.objective.loss, self.model.engine, to_device(batch, device))
             return self.model.run(loss)
 
@@ -70,8 +69,8 @@ class ShardGradients(Gradients):
 
     leaves_hooks = True
 
-    def __init__(self, model: TrainingModel, bf16: bool) -> None:
-        super().__init__(model, bf16)
+    def __init__(self, model: TrainingModel) -> None:
+        super().__init__(model)
         assert isinstance(model.state, ShardedState)
         self.state = model.state
         self._shares_rows = rows_are_independent(model) and _runs_alike(model)

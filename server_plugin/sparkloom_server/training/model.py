@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,6 @@ from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
 from sparkloom_server.models.checkpointing import is_checkpointing, start_checkpointing
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
-from sparkloom_server.torch_versions import onednn_has_bf16
 from sparkloom_server.training.adaptation import AdaptedModel
 from sparkloom_server.training.objectives.base import objective_for
 from sparkloom_server.training.precision import converter
@@ -49,8 +49,6 @@ class TrainingModel(AdaptedModel):
         dtype = precision.type_to_train(task.stored_type)
         super().__init__(task, options.seed, device, dtype, paged=shards is not None)
         self.use_checkpointing(options)
-        if options.bf16 and not _has_bf16(device):
-            raise PlanError(f"bf16 was asked for, but an executor's {device.type} lacks it. Leave it out.")
         self.state: ModelState
         self._root = Root(self.module)
         convert = converter(precision, self.module, device)
@@ -81,13 +79,8 @@ class TrainingModel(AdaptedModel):
                 raise PlanError("This model does not support gradient_checkpointing. Leave it out.")
             start_checkpointing(self.module)
 
-    def _separate_weights(self) -> None:
-        for tensor in (*self.module.parameters(), *self.module.buffers()):
+    def save(self, target: Path, base_model: str) -> None:
+        # Views of one vector would be taken for tied weights.
+        for tensor in () if self.has_adapter else (*self.module.parameters(), *self.module.buffers()):
             tensor.data = tensor.data.clone()
-
-
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported()
-    # Without oneDNN, as on a Mac, `fast_kernels` imitates it.
-    return onednn_has_bf16() is not False
+        super().save(target, base_model)

@@ -61,12 +61,13 @@ class Widening:
     # What the operator says that a slot has, or 0.
     slot_bytes: int
 
-    def choose(self, options: TrainingOptions, stored: torch.dtype, capacity: Capacity) -> str:
+    def choose(self, options: TrainingOptions, stored: torch.dtype, capacity: Capacity) -> Precision:
         imitated = stored in HALVES and not capacity.has_bf16 and not capacity.on_gpu
         room = self.slot_bytes or capacity.memory_bytes // capacity.cores
         is_small = 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
-        is_free = options.precision == Precision.AUTO and not options.bf16 and options.shards <= 1
-        return Precision.FP32 if imitated and is_small and is_free else options.precision
+        asked = Precision.named(options.precision)
+        is_free = asked is Precision.AUTO and options.shards <= 1
+        return Precision.FP32 if imitated and is_small and is_free else asked
 
 
 def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> None:

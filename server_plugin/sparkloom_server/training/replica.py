@@ -50,20 +50,17 @@ class Replica:
         state = model.state
         self._users_optimizer = model.task.make_optimizer(model.module)
         self._optimizer = self._users_optimizer or make_optimizer(run.settings.optimizer, state.parameters)
-        bf16 = run.settings.bf16 or model.precision.mixed
+        bf16 = model.precision.mixed
         self._type = torch.bfloat16 if bf16 else torch.float32
         uses_tf32 = model.device.type == "cuda" and run.settings.precision == Precision.AUTO and not bf16
         self._tensor_cores = Tf32(model.module).allowed if uses_tf32 else nullcontext
         self._pass_tokens = run.settings.micro_batch_tokens if rows_are_independent(model) else 0
-        # A job of the first release names no precision. It goes on with the dropout masks that it would have
-        # had, which take torch's own kernel and whole batches.
-        may_redraw = bool(run.settings.precision)
         on_cpu = model.device.type == "cpu"
-        self._dropout = FastDropout if may_redraw and on_cpu and has_dropout(model.module) else nullcontext
+        self._dropout = FastDropout if on_cpu and has_dropout(model.module) else nullcontext
         # A GPU gains more from a full batch, and a user's hook may count on getting one.
-        plain = may_redraw and on_cpu and not hasattr(model.task, "unhooked")
+        plain = on_cpu and not hasattr(model.task, "unhooked")
         self._avoids_padding = plain and state.shards == 1 and rows_are_independent(model)
-        own = (ShardGradients if state.shards > 1 else Gradients)(model, bf16)
+        own = (ShardGradients if state.shards > 1 else Gradients)(model)
         own.for_users_optimizer = self._users_optimizer is not None
         shares = run.shares_negatives
         self.gradients = (

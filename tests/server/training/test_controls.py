@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import load_file
 
 import sparkloom as sl
-from sparkloom_server.torch_versions import onednn_has_bf16
 from tests.server.tasks.text.text_models import causal, sentences
 from tests.topics import LABELS, tiny_classifier, tiny_encoder, topic_rows
 
@@ -183,14 +182,10 @@ def test_early_stopping_keeps_the_best_model(loom):
     assert model.evaluate(contrary)["loss"] == pytest.approx(min(losses), rel=1e-4)
 
 
-def test_bf16_trains_where_the_hardware_has_it_and_is_refused_elsewhere(loom):
+def test_bf16_trains_on_any_hardware(loom):
     job = train_classifier(loom, topic_rows(16), workers=1, max_steps=2, bf16=True)
-    if onednn_has_bf16() is not False:
-        job.wait(timeout=300, progress=False)
-        assert math.isfinite(job.history()[-1]["loss"])
-    else:
-        with pytest.raises(sl.PlanError, match="bf16"):
-            job.wait(timeout=300, progress=False)
+    job.wait(timeout=300, progress=False)
+    assert math.isfinite(job.history()[-1]["loss"])
 
 
 def test_a_sweep_shares_one_snapshot_and_gives_the_best_model(loom, server):

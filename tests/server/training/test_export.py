@@ -58,7 +58,7 @@ class Job:
         settings.MergeFrom(
             TrainingOptions(optimizer={"adamw": {"lr": 0.05, "betas": [0.9, 0.999], "eps": 1e-8}})
         )
-        settings.MergeFrom(TrainingOptions(**changed_settings or {}))
+        settings.MergeFrom(TrainingOptions(**{"precision": "fp32", **(changed_settings or {})}))
         self.model = TrainingModel(task, settings, torch.device("cpu"))
         self.model.module.eval()
         with torch.no_grad():

@@ -41,7 +41,7 @@ class Estimate:
         self.demand, self._shape, self._settings = demand, demand.shape, settings
         self.precision = Precision.for_training(settings.precision, demand.shape.stored_in_16_bits)
         self._shards = settings.shards or 1
-        self._value_bytes = 2 if self.precision.mixed or settings.bf16 else 4
+        self._value_bytes = 2 if self.precision.mixed else 4
         self.trained = self._trained_values()
         self.parts = {
             "frozen weights": self._frozen() // self._shards,

@@ -70,8 +70,6 @@ def check_options(options: TrainingOptions, cluster: Cluster, *, validates: bool
     if _strategy_needs_gang(options) and options.exchange == "waves":
         name = strategy_for(options.strategy).name
         raise PlanError(f"{name} exchanges at every step, which needs a gang. Use DiLoCo with waves.")
-    if options.bf16 and options.precision == "fp32":
-        raise PlanError('bf16=True and precision="fp32" contradict each other. Leave one out.')
     if options.shards > 1:
         _check_shards(options, cluster)
     if not options.workers:

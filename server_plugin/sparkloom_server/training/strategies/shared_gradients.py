@@ -30,7 +30,7 @@ class AcrossReplicas(Gradients):
     leaves_hooks = True
 
     def __init__(self, own: Gradients, group: dist.ProcessGroup | None, shares_negatives: bool) -> None:
-        super().__init__(own.model, bf16=False)
+        super().__init__(own.model)
         self._group = group
         self._shares_negatives = shares_negatives
         self._loss_everywhere = 0.0
