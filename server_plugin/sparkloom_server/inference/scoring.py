@@ -1,4 +1,4 @@
-"""The executors' side of a scoring job: fixing its input, and writing its predictions as Parquet."""
+"""The executors' side of a scoring job: writing its predictions as Parquet."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.job_records import Prepared, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import Prepared
 from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.memory_planning import demand_of, settle
 from sparkloom_server.coordinator.training.progress import Progress
@@ -67,7 +67,7 @@ def prepare(step: Progress, stages: Stages) -> None:
     widening = Widening(usual_demand.shape.weights, int(config.worker_memory_gb * GB))
     split = split_snapshot(step, stages, snapshot, _examples_folder(step))
     held_notes, held_warnings = split_notes(split, snapshot, part.options.validation_fraction)
-    encoding = _encode(step, stages, snapshot, split, widening)
+    encoding = _encode(step, stages, split, widening)
     examples, validation, encoded = encoding.examples, encoding.validation, encoding.ranges
 
     found = sum((Counter(each.counts) for each in encoded), Counter[str]())
@@ -112,11 +112,9 @@ def prepare(step: Progress, stages: Stages) -> None:
     )
 
 
-def _encode(
-    step: Progress, stages: Stages, snapshot: Snapshot, split: Split, widening: Widening
-) -> _Encoding:
+def _encode(step: Progress, stages: Stages, split: Split, widening: Widening) -> _Encoding:
     """A large snapshot's first blocks, if the examples of the rest can be counted unseen. Otherwise all."""
-    part, store, folder = step.part, step.store, _examples_folder(step)
+    part, snapshot, store, folder = step.part, step.snapshot, step.store, _examples_folder(step)
     validates = bool(snapshot.validation or split.marks)
     every_row = RowsToEncode(snapshot.training, block_starts(snapshot.training), marks=split.marks)
 
@@ -129,10 +127,7 @@ def _encode(
         validation = put_table(store, folder, [block for each in encoded for block in each.validation])
         return _Encoding(shares[0], encoded, examples, validation)
 
-    if (
-        _may_encode_ahead(step, snapshot)
-        and (rows := training_rows(store, snapshot.training, split.marks)).all()
-    ):
+    if _may_encode_ahead(step) and (rows := training_rows(store, snapshot.training, split.marks)).all():
         start = run(replace(every_row, starts=every_row.starts[:FIRST_BLOCKS], receipts=True))
         if start.examples.rows == rows[:FIRST_BLOCKS].sum() and not start.lack(validates=validates):
             rest = Unencoded(snapshot.training, folder, split.marks, store.put(folder, rows.tobytes()))
@@ -148,9 +143,10 @@ def _examples_folder(step: Progress) -> str:
     return f"{step.folder}/examples"
 
 
-def _may_encode_ahead(step: Progress, snapshot: Snapshot) -> bool:
+def _may_encode_ahead(step: Progress) -> bool:
     """The first blocks must be a fair sample, and encoding must need neither the model nor users' code."""
-    part, is_large = step.part, len(block_starts(snapshot.training)) > FEW_BLOCKS
+    part, snapshot = step.part, step.snapshot
+    is_large = len(block_starts(snapshot.training)) > FEW_BLOCKS
     if not is_large or not shuffles(part.options) or part.model_spec.has_user_code:
         return False
     task = trainable(part.model_spec.plan(step.store))

@@ -1,20 +1,66 @@
-"""Having a job's rows split, and telling its user how that went."""
+"""Splitting a job's rows, so that none which it or its base is trained on validates it."""
 
 from __future__ import annotations
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from sparkloom_protos.errors import DataError, NotFoundError
+from sparkloom_protos.rules import TASK_FILE
+from sparkloom_protos.v1.training_pb2 import Train
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.job_records import Snapshot
+from sparkloom_server.coordinator.tenancy.access import Access
+from sparkloom_server.coordinator.tenancy.job_records import Snapshot, Training
+from sparkloom_server.coordinator.tenancy.namespace import Namespace
+from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.executor.channel import Channel
+from sparkloom_server.store.store import Files
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.data.split import RowsToSplit, Split, split_rows
 
 # More are left to an executor, as their keys are sorted in memory. With these, a stage would take longer.
 _MOST_OWN_ROWS = 1_000_000
 _SEEN_ROW_BYTES = 16
+_UNKNOWN_ROWS = (
+    "The base model comes from another tenant, another store or an earlier release, which has kept no record "
+    "of its rows for you. If it was trained on some of this table, the validation metrics may be too good. "
+    "Pass a table of new rows as validation."
+)
+
+
+def with_seen_rows(part: Training, access: Access, plan: Train, snapshot: Snapshot) -> Training:
+    """Not those of another tenant's model, whose rows a job's counts would then give away."""
+    if plan.model_options.from_scratch:
+        return part
+    files, namespace = part.model_spec.files, access.namespace
+    home, stored = access.model(plan.model.stored) if plan.model.HasField("stored") else (None, None)
+    if stored and stored.job_id:
+        base = stored if home is namespace else None
+    elif TASK_FILE in files:
+        base = _downloaded_from(namespace, files)
+    else:
+        return part
+    if base and base.seen_rows:
+        copied = namespace.store.put(snapshot.folder, namespace.store.stream(base.seen_rows))
+        return replace(part, base_seen_rows=copied)
+    if plan.options.validation_fraction:
+        return replace(part, label_warnings=[*part.label_warnings, _UNKNOWN_ROWS])
+    return part
+
+
+def _downloaded_from(namespace: Namespace, files: Files) -> ModelRecord | None:
+    weights = _weights(files)
+    for model in namespace.models.readable() if weights else ():
+        if model.seen_rows and not model.deleted_at and weights in map(_weights, model.every_files):
+            return model
+    return None
+
+
+def _weights(files: Files) -> set[str]:
+    """With any adapter's, so that a model is never taken for its base."""
+    return {file.sha256 for name, file in files.items() if name.endswith(".safetensors")}
 
 
 def split_snapshot(step: Progress, stages: Stages, snapshot: Snapshot, folder: str) -> Split:

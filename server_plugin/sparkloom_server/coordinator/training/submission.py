@@ -24,7 +24,7 @@ from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
 from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.memory_planning import Forecast
 from sparkloom_server.coordinator.training.runner import TrainingStep
-from sparkloom_server.coordinator.training.seen_rows import with_seen_rows
+from sparkloom_server.coordinator.training.splitting import with_seen_rows
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
 from sparkloom_server.tasks.heads.task import HeadTask
