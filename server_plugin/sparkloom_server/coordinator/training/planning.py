@@ -109,13 +109,6 @@ def check_model_changes(plan: Train) -> None:
         )
 
 
-def with_precision(options: TrainingOptions) -> TrainingOptions:
-    """For the first stage, which builds the model before the other defaults can be chosen."""
-    filled = TrainingOptions(precision=_DEFAULTS["precision"])
-    filled.MergeFrom(options)
-    return filled
-
-
 def only_in_gang(options: TrainingOptions) -> bool:
     return options.exchange == "gang" or options.shards > 1 or _strategy_needs_gang(options)
 

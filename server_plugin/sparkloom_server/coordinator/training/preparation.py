@@ -160,9 +160,8 @@ def _run_stage(
     part, slots = step.part, step.services.cluster.slots
     # With more slots than workers, training may land on other processes than these.
     builders = max(1, slots) if slots <= part.workers else 1
-    options = planning.with_precision(part.options)
     calls = [
-        partial(prepare_share, step.folder, part.model_spec, options, widening, each, builders)
+        partial(prepare_share, step.folder, part.model_spec, part.options, widening, each, builders)
         for each in ranges
     ]
 
