@@ -18,10 +18,9 @@ from sparkloom_server.executor.environment import scratch_folder
 from sparkloom_server.models.model_folder import ADAPTER_FOLDER
 from sparkloom_server.models.paging import Paging
 from sparkloom_server.models.precision import Loading, Precision
-from sparkloom_server.models.weights import save_in_parts
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.store import Files
-from sparkloom_server.tasks.base import InferenceTask, TrainableTask
+from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import with_user_code
 
@@ -62,10 +61,7 @@ def load_and_save(task: InferenceTask[Any], target: Path) -> torch.nn.Module:
     """Returns the model that was saved."""
     module: Any = task.load_model(for_training=False)
     task.name_labels(module)
-    if isinstance(task, TrainableTask):
-        task.save_model(module, target)
-    else:
-        save_in_parts(module, target)
+    task.save_model(module, target)
     if hasattr(task, "save_processor"):
         task.save_processor(target)
     return module

@@ -153,6 +153,12 @@ class InferenceTask(ABC, Generic[Spec]):
         """The model on the CPU. For training, weights that the folder lacks are made anew."""
         return self.folder.load_model(self.auto_class, {}, for_training=for_training)
 
+    def save_model(self, model: torch.nn.Module, target: Path) -> None:
+        if self.folder.loading.paged:
+            save_in_parts(model, target)
+        else:
+            model.save_pretrained(target)  # type: ignore[operator]
+
 
 class TrainableTask(InferenceTask[Spec]):
     """Also turns rows into examples and batches, on which a model is trained and evaluated."""
@@ -272,12 +278,6 @@ class TrainableTask(InferenceTask[Spec]):
     def make_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer | None:
         """An optimizer to use in place of the plan's. The schedule scales its learning rates."""
         return None
-
-    def save_model(self, model: torch.nn.Module, target: Path) -> None:
-        if self.folder.loading.paged:
-            save_in_parts(model, target)
-        else:
-            model.save_pretrained(target)  # type: ignore[operator]
 
     def save_processor(self, target: Path) -> None:
         """Writes what is needed beside config and weights, such as the tokenizer."""

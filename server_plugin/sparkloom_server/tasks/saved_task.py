@@ -39,7 +39,9 @@ class SavedTask:
     def task_for(self, given: Task) -> Task:
         """For a model that is used as it is. It has no kind if neither names one that can be used."""
         if given.WhichOneof("kind") is None:
-            return given if self.task.HasField("custom_task") else self.task
+            kind = self.task.WhichOneof("kind")
+            # The file holds no code to build a module with.
+            return self.task if kind and task_class(kind).has_base_model else given
         task = inheriting(given, self.task)
         if self._names_alike(given):
             own, saved = _spec(task), _spec(self.task)

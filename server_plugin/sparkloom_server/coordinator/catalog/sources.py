@@ -31,7 +31,7 @@ from sparkloom_server.store.progress import doing
 from sparkloom_server.store.store import Files, Store
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
-from sparkloom_server.tasks.registry import infer_task, kind_of
+from sparkloom_server.tasks.registry import infer_task
 from sparkloom_server.tasks.saved_task import read_saved
 
 # From a file's name to its content.
@@ -178,7 +178,7 @@ def as_it_is(store: Store, base: Base, given: tasks_pb2.Task) -> ModelSpec:
         message = infer_task(folder.config, folder.names, folder.read_json)
     model_spec = replace(model_spec, task=message)
     task = model_spec.plan(store)
-    if not {"config.json", "modules.json"} & base.files.keys() and kind_of(model_spec.task) != "custom_task":
+    if not {"config.json", "modules.json"} & base.files.keys() and task.has_base_model:
         raise PlanError("The model has no config.json. Save it with save_pretrained.")
     task.settle_pretrained()
     labels = saved.labels_for(message) or task.labels

@@ -18,7 +18,7 @@ from sparkloom_server.coordinator.tenancy.namespace import FILES, UPLOADS, Names
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.store.progress import doing
 from sparkloom_server.store.store import Files, Store
-from sparkloom_server.tasks.registry import kind_of
+from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.tasks.saved_task import saved_text, shaping_settings
 
 # Listing an upload for each of its chunks would take quadratic time.
@@ -131,7 +131,7 @@ def _files_lack_settings(store: Store, record: ModelRecord) -> bool:
     """Whether other libraries, given the files as they are stored, would predict otherwise than we do."""
     spec, kind = record.model_spec, kind_of(record.model_spec.task)
     settings, folder = shaping_settings(spec.task), spec.folder(store)
-    if kind == "custom_task":
+    if not task_class(kind).has_base_model:
         return False
     if record.job_id:
         limit = (folder.read_json("tokenizer_config.json") or {}).get("model_max_length")

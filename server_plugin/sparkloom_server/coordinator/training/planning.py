@@ -15,6 +15,7 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.training import defaults, strategy_choice
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
+from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.training.objectives.in_batch_negatives import ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import check_optimizer, optimizer_defaults
 from sparkloom_server.training.profile import JobProfile
@@ -101,7 +102,7 @@ def check_model_changes(plan: Train) -> None:
             f'Weights in precision="{options.precision}" cannot be trained. Add lora=sl.LoRA(), which trains '
             "an adapter on top of them."
         )
-    if options.shards > 1 and plan.task.HasField("custom_task"):
+    if options.shards > 1 and not task_class(kind_of(plan.task)).has_base_model:
         raise PlanError("model_fn builds its module whole, so a CustomTask does not work with shards.")
     if options.shards > 1 and plan.hooks.HasField("optimizer_fn"):
         raise PlanError(

@@ -27,9 +27,8 @@ from sparkloom_server.coordinator.training.runner import TrainingStep
 from sparkloom_server.coordinator.training.splitting import with_seen_rows
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
-from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.model_spec import ModelSpec
-from sparkloom_server.tasks.registry import kind_of
+from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.tasks.saved_task import SavedTask, inheriting, read_saved
 from sparkloom_server.training.profile import profile_job
 
@@ -96,7 +95,7 @@ class TrainingKind(Kind):
 
     def _forecast(self, access: Access, plan: Train) -> Forecast:
         policy.check_model_options(plan.model_options)
-        if kind_of(plan.task) != "custom_task" and plan.model.WhichOneof("kind") is None:
+        if task_class(kind_of(plan.task)).has_base_model and plan.model.WhichOneof("kind") is None:
             raise PlanError("The plan names no model. Pass a hub id, or a handle from loom.model().")
         planning.check_model_changes(plan)
         outline = self.services.sources.outline(
@@ -168,7 +167,7 @@ class TrainingKind(Kind):
 
 
 def _check_student(task: TrainableTask[Any]) -> None:
-    if not isinstance(task, HeadTask):
+    if not task.learns_from_teacher:
         raise PlanError("Only TextClassification and ImageClassification learn from a teacher.")
     if task.spec.class_weights or task.spec.problem_type == REGRESSION:
         raise PlanError(

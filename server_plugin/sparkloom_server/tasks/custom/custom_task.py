@@ -42,6 +42,7 @@ _ELEMENTWISE_LOSSES: dict[str, Callable[..., torch.Tensor]] = {
 
 class CustomTask(TrainableTask[user_code_pb2.CustomTask]):
     packages = ("torch", "safetensors")
+    has_base_model = False
 
     def input_columns(self) -> dict[str, str]:
         arguments = self.spec.features

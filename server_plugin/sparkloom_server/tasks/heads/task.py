@@ -34,6 +34,7 @@ class HeadTask(TrainableTask[Spec]):
     """Its message has `problem_type`, `class_weights` and `label_names`, and its batches have `labels`."""
 
     spec: Any
+    learns_from_teacher = True
     # Whether a label may be a number to predict.
     regresses: ClassVar[bool] = False
 
