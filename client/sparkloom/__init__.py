@@ -18,20 +18,17 @@ from sparkloom.scoring import ScoringJob, ScoringWarning
 from sparkloom.sweeps import Sweep
 from sparkloom.tasks import TASKS as _TASKS
 from sparkloom.tasks.base import Task
-from sparkloom.tasks.causal_lm import CausalLM
 from sparkloom.tasks.custom_task import CustomTask
-from sparkloom.tasks.embedding import Embedding
-from sparkloom.tasks.image_classification import ImageClassification
-from sparkloom.tasks.masked_lm import MaskedLM
-from sparkloom.tasks.object_detection import ObjectDetection
-from sparkloom.tasks.preference import Preference
-from sparkloom.tasks.question_answering import QuestionAnswering
-from sparkloom.tasks.reranking import Reranking
-from sparkloom.tasks.seq2seq import Seq2Seq
-from sparkloom.tasks.speech_recognition import SpeechRecognition
-from sparkloom.tasks.text_classification import TextClassification
-from sparkloom.tasks.token_classification import TokenClassification
-from sparkloom.tasks.zero_shot_classification import ZeroShotClassification
+from sparkloom.tasks.language_models import CausalLM, Preference, Seq2Seq
+from sparkloom.tasks.media import ImageClassification, ObjectDetection, SpeechRecognition
+from sparkloom.tasks.sentence_models import Embedding, Reranking
+from sparkloom.tasks.text import (
+    MaskedLM,
+    QuestionAnswering,
+    TextClassification,
+    TokenClassification,
+    ZeroShotClassification,
+)
 from sparkloom.training_options import TrainOptions
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import (

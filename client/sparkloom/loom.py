@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from sparkloom import plans, production
 from sparkloom.data import tables
 from sparkloom.data.tables import Rows, Table
-from sparkloom.display import notebook
+from sparkloom.display import notebook, summaries
 from sparkloom.inference_options import PredictOptions
 from sparkloom.job import Job
 from sparkloom.memory_plan import MemoryPlan
@@ -173,7 +173,7 @@ class Loom:
     def jobs(self, *, all_tenants: bool = False) -> list[Job[Any]]:
         """Your jobs, newest first. An admin may ask for those of `all_tenants`."""
         found = self._link.query(jobs={"all_tenants": all_tenants}).jobs.jobs
-        return notebook.Listing([attach(self._link, info) for info in found], notebook.jobs_html)
+        return notebook.Listing([attach(self._link, info) for info in found], "Jobs", summaries.job_row)
 
     def model(self, name: str) -> Model:
         """A stored model: "topics:2", "topics@production", or "topics" for the latest version.
@@ -185,7 +185,7 @@ class Loom:
     def models(self, *, all_tenants: bool = False) -> list[Model]:
         """Every version of your stored models, by name. `all_tenants` adds those shared with you."""
         found = self._link.query(models={"all_tenants": all_tenants}).models.models
-        return notebook.Listing([Model(self._link, info) for info in found], notebook.models_html)
+        return notebook.Listing([Model(self._link, info) for info in found], "Models", summaries.model_row)
 
     def pretrained(self, model: str, *, task: Task | None = None, **options: Unpack[HubOptions]) -> Model:
         """A hub model, or a folder on the cluster, to use as it is. By default its config names the task."""

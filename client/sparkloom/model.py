@@ -84,10 +84,14 @@ class Model(Predictor):
         precision: Literal["fp32", "bf16", "fp16"] | None = None,
         progress: bool = True,
     ) -> Path:
-        """Writes a folder that `from_pretrained` opens. A LoRA model is merged, unless `adapter` is set.
+        """Writes a folder that `from_pretrained` opens.
 
-        With format="onnx", the folder has model.onnx in place of the weights. The weights have the
-        narrowest type that keeps what was learned, unless `precision` names another.
+        Args:
+            folder: A new or empty folder, or an earlier download.
+            adapter: Downloads only the LoRA adapter, which is otherwise merged.
+            format: By default "transformers". With "onnx", model.onnx takes the place of the weights.
+            precision: The type of the weights. By default, the narrowest that keeps what was learned.
+            progress: Shows a bar.
         """
         values = {"model": self._reference, "adapter": adapter, "format": format, "precision": precision}
         request = build(models_pb2.ExportModel, values, owner="download")

@@ -103,7 +103,7 @@ _ON_THE_WIRE = re.compile(r"\[sparkloom:(\w+)\] (.*?)(?: \[/sparkloom\](?: \[hin
 
 
 def to_wire(error: SparkloomError) -> str:
-    """Spark keeps only an exception's text. The hint's parts follow the end mark, where 0.1 stops reading."""
+    """Spark keeps only an exception's text. The hint's parts follow the end mark."""
     text = f"[sparkloom:{type(error).__name__}] {error} [/sparkloom]"
     if not (error.option or error.remedy):
         return text

@@ -15,7 +15,8 @@ from sparkloom.cli.files.writers import to_json
 from sparkloom.cli.parser import Arguments
 from sparkloom.connection import connect
 from sparkloom.display.shortfalls import PredictionWarning
-from sparkloom.display.text import printable
+from sparkloom.display.summaries import without_lone_owner
+from sparkloom.display.text import printable, text_table
 from sparkloom.evaluation import EvaluationWarning
 from sparkloom.job import TrainingWarning
 from sparkloom.loom import Loom
@@ -77,6 +78,10 @@ def exit_when_terminated() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def show_listing(arguments: Arguments, rows: list[dict[str, Any]]) -> None:
+    show(arguments, rows, text_table(rows if "all_tenants" in arguments else without_lone_owner(rows)))
 
 
 def show(arguments: Arguments, result: Any, text: str, *, indent: int | None = 2) -> None:

@@ -54,7 +54,8 @@ sparkloom evaluate topics other.xlsx --text headline --label section --json""",
 
 def add_commands(root: Parser) -> None:
     for run in (predict, generate):
-        parser = _add_command(root, run, INPUT_ROLES)
+        parser = root.command(run.__name__, run, "MODEL FILE", examples=_EXAMPLES[run.__name__])
+        add_model_flags(parser, INPUT_ROLES, needs_file=False)
         add = parser.add_argument
         add("--input", action="append", metavar="TEXT", help="One input, in place of FILE. May be repeated.")
         add = parser.add_argument_group("output").add_argument
@@ -73,7 +74,8 @@ def add_commands(root: Parser) -> None:
         add("--verbatim", action="store_true", help="Does not escape CSV text that looks like a formula.")
         add_inference_flags(parser)
         parser.keep_help_short(f"{USUAL} output output_format output_column")
-    parser = _add_command(root, evaluate, ROLES)
+    parser = root.command("evaluate", evaluate, "MODEL FILE", examples=_EXAMPLES["evaluate"])
+    add_model_flags(parser, ROLES, needs_file=True)
     flags.add_options(parser, RunOptions, _EVALUATING)
     group = parser.add_argument_group("generated texts", GenerateOptions.__doc__)
     group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
@@ -82,12 +84,6 @@ def add_commands(root: Parser) -> None:
         parser.add_argument_group("the task"), without=(*ROLES, *_ANSWERING, *_EVALUATING)
     )
     parser.keep_help_short("task text label generate max_new_tokens")
-
-
-def _add_command(root: Parser, run: Any, roles: tuple[str, ...]) -> Parser:
-    parser = root.command(run.__name__, run, "MODEL FILE", examples=_EXAMPLES[run.__name__])
-    add_model_flags(parser, roles, needs_file=run is evaluate)
-    return parser
 
 
 def add_inference_flags(parser: Parser) -> None:

@@ -75,11 +75,7 @@ def list_jobs(arguments: Arguments) -> None:
     """List your jobs, newest first, or act on one."""
     with console.open_loom(arguments) as loom:
         rows = [summaries.job_row(job._info) for job in loom.jobs(all_tenants="all_tenants" in arguments)]
-    console.show(
-        arguments,
-        rows,
-        text_table(rows if "all_tenants" in arguments else summaries.without_lone_owner(rows)),
-    )
+    console.show_listing(arguments, rows)
 
 
 def watch(arguments: Arguments) -> None:

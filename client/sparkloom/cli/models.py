@@ -7,15 +7,16 @@ from collections.abc import Callable
 from sparkloom.cli import console, flags, model_flags
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
-from sparkloom.display.text import text_fields, text_table
+from sparkloom.display.text import text_fields
 from sparkloom.model import Model
+from sparkloom.options.descriptions import described
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.rules import CHOICES
 
 _EXAMPLES = """\
 sparkloom models
 sparkloom models download topics:2 ./topics
 sparkloom models upload ./my-bert --name mine --task text-classification"""
+_DOWNLOADING = ("adapter", "format", "precision")
 _NAME_HELP = "Such as topics:2, topics@production, or topics for the latest version."
 
 
@@ -29,14 +30,8 @@ def add_commands(root: Parser) -> None:
 
     command = parser.command("download", download, "NAME FOLDER")
     command.add_argument("model", metavar="NAME", help=_NAME_HELP)
-    command.add_argument("folder", metavar="FOLDER", help="A new or empty folder, or an earlier download.")
-    command.add_argument("--adapter", action="store_true", help="Downloads only the LoRA adapter, unmerged.")
-    command.add_argument("--format", choices=("transformers", "onnx"), help="By default, transformers.")
-    command.add_argument(
-        "--precision",
-        choices=CHOICES["ExportModel.precision"],
-        help="The type of the weights. By default, the narrowest that keeps what was learned.",
-    )
+    command.add_argument("folder", metavar="FOLDER", help=described(Model.download).get("folder"))
+    flags.add_options(command, Model.download, _DOWNLOADING)
 
     command = parser.command("to-mlflow", to_mlflow, "NAME")
     command.add_argument("model", metavar="NAME", help=_NAME_HELP)
@@ -68,11 +63,7 @@ def list_models(arguments: Arguments) -> None:
     with console.open_loom(arguments) as loom:
         models = loom.models(all_tenants="all_tenants" in arguments)
     rows = [summaries.model_row(model._info) for model in models]
-    console.show(
-        arguments,
-        rows,
-        text_table(rows if "all_tenants" in arguments else summaries.without_lone_owner(rows)),
-    )
+    console.show_listing(arguments, rows)
 
 
 def show(arguments: Arguments) -> None:
@@ -86,11 +77,7 @@ def download(arguments: Arguments) -> None:
     """Write a model, with its card, to a folder that from_pretrained opens."""
     with console.open_loom(arguments) as loom:
         folder = model_flags.stored(loom, arguments.model).download(
-            arguments.folder,
-            adapter="adapter" in arguments,
-            format=getattr(arguments, "format", None),
-            precision=getattr(arguments, "precision", None),
-            progress=console.is_watched(arguments),
+            arguments.folder, progress=console.is_watched(arguments), **flags.given(arguments, _DOWNLOADING)
         )
     console.show(arguments, {"folder": str(folder)}, str(folder))
 

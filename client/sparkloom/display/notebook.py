@@ -20,25 +20,13 @@ _MOST_CHARACTERS = 2000
 class Listing(list[Handle]):
     """A list of jobs or models, which a notebook shows as a table."""
 
-    def __init__(self, handles: Iterable[Handle], draw: Callable[[list[Any]], str]) -> None:
+    def __init__(self, handles: Iterable[Handle], title: str, row: Callable[[Any], dict[str, Any]]) -> None:
         super().__init__(handles)
-        self._draw = draw
+        self._title, self._row = title, row
 
     def _repr_html_(self) -> str:
-        return self._draw([handle._info for handle in self])  # type: ignore[attr-defined]
-
-
-def jobs_html(jobs: list[JobInfo]) -> str:
-    return panel(
-        f"Jobs: {len(jobs):,}", table(summaries.without_lone_owner(list(map(summaries.job_row, jobs))))
-    )
-
-
-def models_html(models: list[ModelInfo]) -> str:
-    return panel(
-        f"Models: {len(models):,}",
-        table(summaries.without_lone_owner(list(map(summaries.model_row, models)))),
-    )
+        rows = [self._row(handle._info) for handle in self]  # type: ignore[attr-defined]
+        return panel(f"{self._title}: {len(self):,}", table(summaries.without_lone_owner(rows)))
 
 
 def job_html(job: JobInfo) -> str:

@@ -1,4 +1,4 @@
-"""One module for each task. `TASKS` finds a task by its name on the command line."""
+"""Each task is a class in any module here. `TASKS` finds it by its name on the command line."""
 
 import importlib
 import pkgutil
@@ -11,7 +11,7 @@ from sparkloom_protos.v1 import tasks_pb2
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-TASKS: dict[str, type[Task]] = {kind.replace("_", "-"): task for kind, task in Task._kinds().items()}
+TASKS = {kind.replace("_", "-"): task for kind, task in sorted(Task._kinds().items())}
 
 
 def class_of(task: tasks_pb2.Task) -> type[Task]:

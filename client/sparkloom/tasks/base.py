@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from sparkloom.options.base import Options
-from sparkloom.options.messages import as_json
+from sparkloom.options.messages import as_json, with_template_arguments
 
 
 class Role(NamedTuple):
@@ -70,8 +70,8 @@ class Task(Options):
         """One column of what `predict` was given, as values that Arrow can hold."""
         return values
 
-
-def class_weights_json(weights: Any) -> str | None:
-    if isinstance(weights, Mapping):
-        weights = {str(label): weight for label, weight in weights.items()}
-    return as_json("class_weights", weights)
+    def _values(self) -> dict[str, Any]:
+        values = with_template_arguments(super()._values())
+        if isinstance(weights := values.get("class_weights"), Mapping):
+            weights = {str(label): weight for label, weight in weights.items()}
+        return values if weights is None else values | {"class_weights": as_json("class_weights", weights)}

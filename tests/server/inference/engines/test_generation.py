@@ -6,8 +6,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from sparkloom.tasks.causal_lm import CausalLM
-from sparkloom.tasks.seq2seq import Seq2Seq
+from sparkloom import CausalLM, Seq2Seq
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.generation import running_batch

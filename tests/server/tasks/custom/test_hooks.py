@@ -4,8 +4,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional
 
+from sparkloom import ImageClassification
 from sparkloom.options.user_code import to_code
-from sparkloom.tasks.image_classification import ImageClassification
 from sparkloom_protos.errors import UserCodeError
 from sparkloom_server.tasks.custom.hooks import with_hooks
 from sparkloom_server.tasks.custom.unpickling import UserFunction

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from sparkloom.tasks.causal_lm import CausalLM
+from sparkloom import CausalLM
 from sparkloom_protos.errors import DataError, PlanError
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from tests.server.tasks.by_hand import (

@@ -8,7 +8,7 @@ from scipy import stats
 from sentence_transformers.sentence_transformer.losses import CoSENTLoss
 from torch.nn import functional
 
-from sparkloom.tasks.embedding import Embedding
+from sparkloom import Embedding
 from sparkloom_server.evaluation import retrieval
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from tests.server.tasks.by_hand import (

@@ -2,11 +2,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from sparkloom.tasks.causal_lm import CausalLM
-from sparkloom.tasks.masked_lm import MaskedLM
-from sparkloom.tasks.seq2seq import Seq2Seq
-from sparkloom.tasks.text_classification import TextClassification
-from sparkloom.tasks.token_classification import TokenClassification
+from sparkloom import CausalLM, MaskedLM, Seq2Seq, TextClassification, TokenClassification
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.torch_engine import TorchEngine

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from sparkloom.tasks.masked_lm import MaskedLM
+from sparkloom import MaskedLM
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from tests.server.tasks.by_hand import (
     as_pretrained,

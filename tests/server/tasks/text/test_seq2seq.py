@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from sparkloom.tasks.seq2seq import Seq2Seq
+from sparkloom import Seq2Seq
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from tests.server.tasks.by_hand import (
     as_pretrained,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 from seqeval.metrics.sequence_labeling import get_entities
 
-from sparkloom.tasks.token_classification import TokenClassification
+from sparkloom import TokenClassification
 from sparkloom_protos.errors import DataError, PlanError
 from sparkloom_server.evaluation.entities import find_entities
 from sparkloom_server.tasks.text.windows import windows

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from sparkloom.tasks.image_classification import ImageClassification
+from sparkloom import ImageClassification
 from sparkloom_protos.errors import DataError, PlanError
 from tests.server.tasks import by_hand
 from tests.server.tasks.by_hand import loss_of

@@ -1,7 +1,7 @@
 import pytest
 
+from sparkloom import ImageClassification
 from sparkloom.data import images
-from sparkloom.tasks.image_classification import ImageClassification
 from sparkloom_protos.errors import DataError
 from tests.server.tasks.vision.pictures import file_of, noise, opened
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from sparkloom.tasks.object_detection import ObjectDetection
+from sparkloom import ObjectDetection
 from sparkloom_protos.errors import DataError
 from sparkloom_server.evaluation.detection import coco_metrics
 from tests.server.tasks import by_hand
