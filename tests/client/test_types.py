@@ -37,7 +37,7 @@ MESSAGES = {
     **{each: each._message_type for each in CLASSES if each is not sl.CustomTask},
 }
 # The client has these under another name, or leaves them to the server.
-NOT_OPTIONS = {Settings: {"validation_fraction", "bf16"}, sl.ImageClassification: {"problem_type"}}
+NOT_OPTIONS = {Settings: {"validation_fraction"}, sl.ImageClassification: {"problem_type"}}
 MYPY_CONFIG = f"""
 [mypy]
 mypy_path = {",".join(SOURCES)}

@@ -130,7 +130,11 @@ def _reading(name: str, annotation: Any) -> dict[str, Any]:
     if members[0] is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(members[0]) is Literal:
-        return {"type": str, "metavar": f"{{{','.join(get_args(members[0]))}}}"}
+        return {
+            "type": str,
+            "choices": (choices := get_args(members[0])),
+            "metavar": f"{{{','.join(choices)}}}",
+        }
     if get_origin(members[0]) in (Mapping, Iterable):
         return {"type": json_value, "metavar": "JSON"}
     read, metavar = {int: (integer, "N"), float: (number, "X")}.get(members[0], (str, "TEXT"))

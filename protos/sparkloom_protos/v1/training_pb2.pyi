@@ -102,7 +102,7 @@ class HubDataset(_message.Message):
     def __init__(self, name: _Optional[str] = ..., config: _Optional[str] = ..., split: _Optional[str] = ..., revision: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class TrainingOptions(_message.Message):
-    __slots__ = ("epochs", "max_steps", "workers", "batch_size", "global_batch_size", "gradient_accumulation_steps", "seed", "validation_fraction", "optimizer", "strategy", "exchange", "warmup_steps", "lr_scheduler_type", "lr_scaling", "max_grad_norm", "gradient_checkpointing", "bf16", "shuffle", "reshuffle", "group_by_length", "eval_steps", "save_steps", "save_total_limit", "early_stopping_patience", "metric_for_best_model", "greater_is_better", "load_best_model_at_end", "precision", "shards", "micro_batch_tokens")
+    __slots__ = ("epochs", "max_steps", "workers", "batch_size", "global_batch_size", "gradient_accumulation_steps", "seed", "validation_fraction", "optimizer", "strategy", "exchange", "warmup_steps", "lr_scheduler_type", "lr_scaling", "max_grad_norm", "gradient_checkpointing", "shuffle", "reshuffle", "group_by_length", "eval_steps", "save_steps", "save_total_limit", "early_stopping_patience", "metric_for_best_model", "greater_is_better", "load_best_model_at_end", "precision", "shards", "micro_batch_tokens")
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -119,7 +119,6 @@ class TrainingOptions(_message.Message):
     LR_SCALING_FIELD_NUMBER: _ClassVar[int]
     MAX_GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _ClassVar[int]
-    BF16_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     RESHUFFLE_FIELD_NUMBER: _ClassVar[int]
     GROUP_BY_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -149,7 +148,6 @@ class TrainingOptions(_message.Message):
     lr_scaling: str
     max_grad_norm: float
     gradient_checkpointing: bool
-    bf16: bool
     shuffle: bool
     reshuffle: bool
     group_by_length: bool
@@ -163,7 +161,7 @@ class TrainingOptions(_message.Message):
     precision: str
     shards: int
     micro_batch_tokens: int
-    def __init__(self, epochs: _Optional[float] = ..., max_steps: _Optional[int] = ..., workers: _Optional[int] = ..., batch_size: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., seed: _Optional[int] = ..., validation_fraction: _Optional[float] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., strategy: _Optional[_Union[Strategy, _Mapping]] = ..., exchange: _Optional[str] = ..., warmup_steps: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., lr_scaling: _Optional[str] = ..., max_grad_norm: _Optional[float] = ..., gradient_checkpointing: bool = ..., bf16: bool = ..., shuffle: bool = ..., reshuffle: bool = ..., group_by_length: bool = ..., eval_steps: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., early_stopping_patience: _Optional[int] = ..., metric_for_best_model: _Optional[str] = ..., greater_is_better: bool = ..., load_best_model_at_end: bool = ..., precision: _Optional[str] = ..., shards: _Optional[int] = ..., micro_batch_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, epochs: _Optional[float] = ..., max_steps: _Optional[int] = ..., workers: _Optional[int] = ..., batch_size: _Optional[int] = ..., global_batch_size: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., seed: _Optional[int] = ..., validation_fraction: _Optional[float] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., strategy: _Optional[_Union[Strategy, _Mapping]] = ..., exchange: _Optional[str] = ..., warmup_steps: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., lr_scaling: _Optional[str] = ..., max_grad_norm: _Optional[float] = ..., gradient_checkpointing: bool = ..., shuffle: bool = ..., reshuffle: bool = ..., group_by_length: bool = ..., eval_steps: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., early_stopping_patience: _Optional[int] = ..., metric_for_best_model: _Optional[str] = ..., greater_is_better: bool = ..., load_best_model_at_end: bool = ..., precision: _Optional[str] = ..., shards: _Optional[int] = ..., micro_batch_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
     __slots__ = ("config_overrides", "tokenizer_options", "tokenizer", "from_scratch", "freeze", "lora", "teacher")

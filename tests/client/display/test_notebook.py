@@ -7,7 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from sparkloom.display import notebook
+from sparkloom import Job, Model
+from sparkloom.display import notebook, summaries
 from sparkloom.display.model_card import model_card
 from sparkloom.evaluation import Evaluation
 from sparkloom_protos.v1 import inference_pb2, jobs_pb2, models_pb2
@@ -47,9 +48,9 @@ def evaluation_of(labels):
     "draw",
     [
         lambda: notebook.job_html(JOB),
-        lambda: notebook.jobs_html([JOB]),
+        lambda: notebook.Listing([Job(None, JOB)], "Jobs", summaries.job_row)._repr_html_(),
         lambda: notebook.model_html(MODEL),
-        lambda: notebook.models_html([MODEL]),
+        lambda: notebook.Listing([Model(None, MODEL)], "Models", summaries.model_row)._repr_html_(),
         lambda: evaluation_of([MARKUP, "b"])._repr_html_(),
         lambda: MarkdownIt().enable("table").render(model_card(MODEL)),
     ],
