@@ -19,6 +19,7 @@ from sparkloom_server.coordinator.process import prepare_process
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.executor.device import executor_process
 from sparkloom_server.executor.liveness import TICK_SECONDS, StoppedWorkers
+from sparkloom_server.executor.preloading import importing_much
 from sparkloom_server.launch.serve import READY_FILE_VARIABLE
 from sparkloom_server.store.store import Store
 
@@ -29,8 +30,9 @@ def main() -> None:
     folder = Path(sys.argv[1])
     cluster = Cluster(json.loads(sys.stdin.buffer.readline()))
     prepare_process(cluster.properties)
-    from sparkloom_server.coordinator.api.shim_socket import ShimSocket
-    from sparkloom_server.coordinator.service import Service
+    with importing_much():
+        from sparkloom_server.coordinator.api.shim_socket import ShimSocket
+        from sparkloom_server.coordinator.service import Service
 
     service = Service(cluster, partial(_tell_serve, cluster), ledger=Store(str(folder)))
     threading.Thread(target=ShimSocket(folder / "socket", service.answer).serve_forever, daemon=True).start()

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import psutil
 
 from sparkloom_server.executor.channel import Channel
-from sparkloom_server.executor.device import claim_device, executor_process
+from sparkloom_server.executor.device import claim_device, executor_process, has_instructions_for
 from sparkloom_server.executor.gpus import visible_gpus
-from sparkloom_server.executor.instructions import has_instructions_for
 from sparkloom_server.executor.memory import control_group_file, oom_kill_counter
 
 

@@ -5,12 +5,11 @@ A session that only predicts never pays for that import. One that trains does no
 
 from __future__ import annotations
 
-import gc
-import importlib
 import os
 import sys
+import tempfile
 import traceback
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -22,6 +21,7 @@ _MODULES = (
     "sparkloom_server.inference.work",
     "sparkloom_server.training.exchanges.gang",
     "sparkloom_server.training.exchanges.waves",
+    "pandas",  # pyarrow imports it for its first array.
 )
 
 
@@ -33,12 +33,14 @@ def _before_fork() -> None:
 @cache
 def _try_to_preload() -> None:
     """Only once, even if it fails."""
+    # Spark replaces a daemon that is silent for a minute. The next finds this, and lets its workers import.
+    folder = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or tempfile.gettempdir()
+    attempt = Path(folder, f"sparkloom-import-{os.environ.get('SPARK_JOB_ARTIFACT_UUID')}")
     try:
-        with redirect_stdout(sys.stderr):
-            preload()
-            for name in _MODULES:
-                importlib.import_module(name)
-            gc.freeze()
+        with suppress(FileExistsError), redirect_stdout(sys.stderr):
+            attempt.touch(exist_ok=False)
+            preload(*_MODULES)
+            attempt.unlink()
     except Exception:
         # The task that needs the missing package will name it.
         traceback.print_exc()

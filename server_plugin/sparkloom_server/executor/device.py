@@ -160,6 +160,19 @@ def claim_device() -> torch.device:
     return torch.device("cuda", gpu.index)
 
 
+def has_instructions_for(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the hardware multiplies in a 16-bit type, rather than torch imitating it."""
+    import torch
+
+    from sparkloom_server.torch_versions import onednn_has_bf16
+
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    has = torch.cpu.get_capabilities().get
+    # oneDNN imitates bf16 on any CPU with AVX-512, and ONEDNN_MAX_CPU_ISA can keep it from real instructions.
+    return dtype == torch.bfloat16 and bool(onednn_has_bf16() and (has("avx512_bf16") or has("bf16")))
+
+
 def gpu_failure() -> str:
     """Empty while this process can use its GPU. After an assert or a hardware fault, it never can again."""
     gpu, torch = gpu_memory.latest_gpu(), sys.modules.get("torch")

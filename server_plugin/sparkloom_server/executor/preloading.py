@@ -7,6 +7,8 @@ import importlib
 import mmap
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _LIBRARIES = (
@@ -35,21 +37,27 @@ def is_torch_wanted() -> bool:
 
 
 @cache
-def preload() -> None:
+def preload(*more_modules: str) -> None:
     # Asking CUDA itself whether there is a GPU would make it unusable after a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    # Collections would take an eighth of the time, to free 10 MB.
-    gc.disable()
-    try:
-        for name in _LIBRARIES:
+    with importing_much():
+        for name in (*_LIBRARIES, *more_modules):
             importlib.import_module(name)
         from sparkloom_server.torch_versions import preload_for_optimizers
 
         preload_for_optimizers()
-    finally:
-        gc.enable()
     # Otherwise every child would draw the same numbers, in users' own functions too.
     os.register_at_fork(after_in_child=sys.modules["numpy"].random.seed)
     os.register_at_fork(after_in_child=sys.modules["torch"].default_generator.seed)
-    # Or else each collection would walk their million objects.
+
+
+@contextmanager
+def importing_much() -> Iterator[None]:
+    # Collections would take an eighth of the time, to free 10 MB.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+    # Or else each later one would walk the libraries' million objects.
     gc.freeze()

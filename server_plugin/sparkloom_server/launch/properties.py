@@ -20,7 +20,6 @@ from sparkloom_server.store.uris import normalise_uri
 ADDRESS = "spark.connect.grpc.binding.address"
 PORT = "spark.connect.grpc.binding.port"
 STOCK_TOKEN_VARIABLE = "SPARK_CONNECT_AUTHENTICATE_TOKEN"
-_CLASS_PATH = "spark.driver.extraClassPath"
 _ENTRY = re.compile(r"(spark\.[^\s=:]+)\s*[=:]?\s*(.*)")
 _SHIM = "org.apache.spark.sparkloom"
 
@@ -54,7 +53,7 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         properties |= _slot_for_each_gpu(master)
     require_safe(config, usual | properties)
     lists = {
-        _CLASS_PATH: (os.pathsep, str(shim_jar())),
+        "spark.driver.extraClassPath": (os.pathsep, str(shim_jar())),
         "spark.extraListeners": (",", f"{_SHIM}.Lifecycle"),
         "spark.sql.extensions": (",", f"{_SHIM}.Extensions"),
         "spark.connect.grpc.interceptor.classes": (",", f"{_SHIM}.Gate"),
@@ -68,7 +67,7 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         ]
         # gRPC runs the first interceptor last, so the operator's own see every call before ours answers it.
         # A JVM's class archive holds only while the start of the class path stays the same.
-        entries = [*theirs, ours] if key == _CLASS_PATH else [ours, *theirs]
+        entries = [*theirs, ours] if key.endswith("ClassPath") else [ours, *theirs]
         properties[key] = separator.join(dict.fromkeys(filter(None, entries)))
     return properties
 

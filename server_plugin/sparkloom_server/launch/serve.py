@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import os
 import secrets
+import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -27,13 +31,13 @@ from sparkloom_server.launch.properties import (
     compose,
     spark_defaults,
 )
-from sparkloom_server.launch.scratch import scratch_folder
 from sparkloom_server.launch.shim import spark_home
 
 SERVER_CLASS = "org.apache.spark.sql.connect.service.SparkConnectServer"
 # Where the coordinator writes its port once it serves, or the reason why it cannot.
 READY_FILE_VARIABLE = "SPARKLOOM_READY_FILE"
 _STOP_SECONDS = 60
+_SCRATCH_PREFIX, _LOCK = "sparkloom-serve-", "lock"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -157,3 +161,27 @@ def _watch(
             announce(ready.read_text())
             announced = True
         time.sleep(0.05)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[tuple[Path, IO[str]]]:
+    """With the open file that keeps it. One that a killed server left is removed by the next to start."""
+    _remove_abandoned()
+    folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+    try:
+        # It gets its name only once it is held.
+        with (folder / "draft").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "draft").rename(folder / _LOCK)
+            yield folder, lock
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                with (folder / _LOCK).open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)

@@ -14,7 +14,7 @@ import sparkloom as sl
 from sparkloom.doctor import diagnose
 from sparkloom_server.config import Config
 from sparkloom_server.launch.properties import as_file, compose, read_file
-from sparkloom_server.launch.scratch import scratch_folder
+from sparkloom_server.launch.serve import scratch_folder
 from sparkloom_server.launch.shim import spark_home
 from tests.server.coordinator.tenancy.office import server_command, upload
 from tests.servers import free_port, until

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import sparkloom as sl
-from sparkloom_server.executor.instructions import has_instructions_for
+from sparkloom_server.executor.device import has_instructions_for
 from tests.comparing import near
 from tests.server.tasks.jobs import PLAIN_SGD, changed_weights, train, weights_in
 from tests.server.tasks.text.text_models import causal, encoder, in_16_bits, sentences

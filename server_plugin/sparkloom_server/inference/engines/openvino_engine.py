@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sparkloom_server.executor.instructions import has_instructions_for
+from sparkloom_server.executor.device import has_instructions_for
 from sparkloom_server.inference.engines.onednn import traceable
 from sparkloom_server.inference.engines.own_attention import is_stock
 from sparkloom_server.inference.engines.torch_engine import TorchEngine, are_tokens
