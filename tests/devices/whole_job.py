@@ -28,8 +28,7 @@ from sparkloom_server.training.exchanges.gang import GangWorker
 from sparkloom_server.training.exchanges.process_group import ProcessGroup
 from sparkloom_server.training.export import write_model
 from sparkloom_server.training.model_cache import drop_kept_model
-from sparkloom_server.training.precision import Widening
-from sparkloom_server.training.preparation import prepare_share
+from sparkloom_server.training.preparation import Widening, prepare_share
 from sparkloom_server.training.rounds import EarlyStopping
 from sparkloom_server.training.run import Event, Run
 from tests.server.tasks.by_hand import by_role, settled

@@ -11,8 +11,7 @@ import torch
 from torch.nn import functional
 
 from sparkloom_protos.v1.inference_pb2 import Evaluation
-from sparkloom_server.evaluation.guessing import hits_by_chance
-from sparkloom_server.evaluation.tallies import Metrics, Tally, mean_loss
+from sparkloom_server.evaluation.tallies import Metrics, Tally, hits_by_chance, mean_loss
 
 # A model's own classes go by their ids. A label that it lacks goes by text with no slash in it.
 Key = int | str

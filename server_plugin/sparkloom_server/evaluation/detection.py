@@ -7,8 +7,7 @@ import io
 import math
 from typing import Any
 
-from sparkloom_server.evaluation.guessing import FEWEST_ANSWERS, NEXT_TO_NOTHING
-from sparkloom_server.evaluation.tallies import Metrics, Tally
+from sparkloom_server.evaluation.tallies import FEWEST_ANSWERS, NEXT_TO_NOTHING, Metrics, Tally
 
 # Positions in pycocotools' summary.
 COCO_METRICS = {"map": 0, "map_50": 1, "map_75": 2, "mar_100": 8}

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from sparkloom_server.evaluation.guessing import FEWEST_ANSWERS, NEXT_TO_NOTHING
-from sparkloom_server.evaluation.tallies import Metrics, Tally, mean_loss
+from sparkloom_server.evaluation.tallies import FEWEST_ANSWERS, NEXT_TO_NOTHING, Metrics, Tally, mean_loss
 
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIES])|([BIESLU])-(.*)", re.DOTALL)

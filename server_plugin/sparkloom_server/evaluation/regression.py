@@ -6,8 +6,7 @@ import math
 
 import torch
 
-from sparkloom_server.evaluation.guessing import FEWEST_ANSWERS, NEXT_TO_NOTHING
-from sparkloom_server.evaluation.tallies import Metrics, Tally
+from sparkloom_server.evaluation.tallies import FEWEST_ANSWERS, NEXT_TO_NOTHING, Metrics, Tally
 
 
 class RegressionMetrics(Metrics):

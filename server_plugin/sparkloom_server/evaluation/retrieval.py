@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from sparkloom_server.evaluation.guessing import hits_by_chance
-from sparkloom_server.evaluation.tallies import Caveat, Metrics, Tally, finite_tally
+from sparkloom_server.evaluation.tallies import Caveat, Metrics, Tally, finite_tally, hits_by_chance
 from sparkloom_server.models.batching import digest, to_device
 
 # Evaluation ranks this many pairs against one another. Their digests choose them, so batches do not.

@@ -7,8 +7,7 @@ import math
 import torch
 from torch.nn import functional
 
-from sparkloom_server.evaluation.guessing import FEWEST_ANSWERS, NEXT_TO_NOTHING
-from sparkloom_server.evaluation.tallies import Metrics, Tally
+from sparkloom_server.evaluation.tallies import FEWEST_ANSWERS, NEXT_TO_NOTHING, Metrics, Tally
 
 
 class TokenMetrics(Metrics):

@@ -1,10 +1,11 @@
-"""The base model with a job's changes: its head, its adapter and its frozen weights."""
+"""The base model with a job's changes: its head, its adapter, its frozen weights and their types."""
 
 from __future__ import annotations
 
+from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +13,9 @@ import torch
 from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_server.models.lora import attach_adapter, include_in_adapter, save_adapter
 from sparkloom_server.models.model_folder import ADAPTER_FOLDER
-from sparkloom_server.models.precision import Loading
+from sparkloom_server.models.paging import page_out
+from sparkloom_server.models.precision import Loading, Precision
+from sparkloom_server.models.quantized import QuantizedLinear, quantize_layers
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.state.base import saved_buffers
 
@@ -82,3 +85,51 @@ def _freeze(model: torch.nn.Module, pattern: str) -> None:
         raise PlanError(f"freeze={pattern!r} matches no parameter. {suggest(pattern, parameters)}")
     for name in matching:
         parameters[name].requires_grad_(False)
+
+
+class Converter(Protocol):
+    def __call__(self, part: torch.nn.Module, *, widen: bool) -> None:
+        """Puts a part of the model on the device. Its trained weights become fp32 only if `widen`."""
+
+
+def converter(precision: Precision, model: Any, device: torch.device) -> Converter:
+    spared = _kept_in_16_bits(model) if precision.bits else set()
+
+    def convert(part: torch.nn.Module, *, widen: bool) -> None:
+        if precision.bits:
+            quantize_layers(part, precision.bits, spared, device)
+        for module in part.modules():
+            if precision.mixed and hasattr(module, "cast_input_dtype_enabled"):
+                # peft would copy an adapter's input to fp32, only for autocast to copy it back.
+                module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            for weight in module.parameters(recurse=False):
+                # What is sharded already has another class.
+                if type(weight) is torch.nn.Parameter:
+                    _convert(weight, device, _type_of(precision, weight, module, widen))
+            for name, buffer in module.named_buffers(recurse=False):
+                saved = buffer.is_floating_point() and name in module.state_dict(keep_vars=True)
+                _convert(buffer, device, torch.float32 if saved else buffer.dtype)
+
+    return convert
+
+
+def _type_of(precision: Precision, weight: torch.Tensor, owner: torch.nn.Module, widen: bool) -> torch.dtype:
+    if weight.requires_grad:
+        return torch.float32 if widen else weight.dtype
+    if not precision.mixed or not weight.is_floating_point() or isinstance(owner, QuantizedLinear):
+        return weight.dtype
+    # On a CPU, a norm with 16-bit weights refuses the fp32 that a trained layer may hand it.
+    return torch.bfloat16 if weight.ndim > 1 else torch.float32
+
+
+def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    old, tensor.data = tensor.data, tensor.data.to(device, dtype)
+    page_out(old)
+
+
+def _kept_in_16_bits(model: Any) -> set[int]:
+    """The ids of tied weights, of adapters and of the head, whose rounding would cost most."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    uses, head = Counter(id(weight) for _, weight in named), model.get_output_embeddings()
+    kept = [weight for name, weight in named if uses[id(weight)] > 1 or ".lora_" in name]
+    return set(map(id, [*kept, *(head.parameters() if head else ())]))

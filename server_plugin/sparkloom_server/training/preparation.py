@@ -14,6 +14,7 @@ from sparkloom_server.executor.capacity import Capacity, measure_capacity
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.inference.loaded import with_engine
+from sparkloom_server.models.arithmetic import HALVES
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.store.progress import doing
 from sparkloom_server.tasks.base import trainable
@@ -24,11 +25,29 @@ from sparkloom_server.training.data.encoding import EncodedRange, RowsToEncode, 
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.model_cache import build_model, clear_gpu, keep_model
 from sparkloom_server.training.paged_model import PagedModel
-from sparkloom_server.training.precision import Widening
 from sparkloom_server.training.profile import WeightProfile, profile_weights
 from sparkloom_server.training.run import Checkpoint
 from sparkloom_server.training.state.base import Slice
 from sparkloom_server.training.state.sharded import RowsState
+
+_MOST_WIDENED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A small 16-bit model trains faster in fp32 on a CPU that would only imitate bf16."""
+
+    weights: int
+    # What the operator says that a slot has, or 0.
+    slot_bytes: int
+
+    def choose(self, options: TrainingOptions, stored: torch.dtype, capacity: Capacity) -> Precision:
+        imitated = stored in HALVES and not capacity.has_bf16 and not capacity.on_gpu
+        room = self.slot_bytes or capacity.memory_bytes // capacity.cores
+        is_small = 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
+        asked = Precision.named(options.precision)
+        is_free = asked is Precision.AUTO and options.shards <= 1
+        return Precision.FP32 if imitated and is_small and is_free else asked
 
 
 @dataclass

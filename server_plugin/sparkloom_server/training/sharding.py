@@ -12,7 +12,7 @@ import torch.distributed as dist
 from sparkloom_protos.errors import PlanError
 from sparkloom_server.models.batch_norm import has_batch_norm
 from sparkloom_server.models.paging import page_out
-from sparkloom_server.training.precision import Converter
+from sparkloom_server.training.adaptation import Converter
 
 
 class Root(torch.nn.Module):

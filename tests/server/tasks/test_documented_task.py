@@ -1,5 +1,6 @@
 """The tasks of docs/adding-a-task.md, added to a copy of the source."""
 
+import hashlib
 import json
 import os
 import re
@@ -19,6 +20,22 @@ from tests.topics import tiny_encoder
 ROOT = Path(__file__).parents[3]
 PACKAGES = ("client", "protos", "server_plugin")
 TEXTS = sentences(3)
+# Of the page's samples in the last release, c5bdafb.
+RELEASED_SAMPLES = "06005fd385fb3422"
+# The page sends its reader to tasks/base.py, whose methods had these signatures in that release.
+OVERRIDES = """
+class Overriding(Ranking):
+    def load_model(self, *, for_training):
+        return super().load_model(for_training=for_training)
+
+    def load_weights(self, imposed, *, for_training):
+        return self.folder.load_model(self.auto_class, imposed, for_training=for_training)
+
+    def save_model(self, model, target):
+        super().save_model(model, target)
+
+TASK = Overriding
+"""
 PROGRAM = """
 import json, sys
 import sparkloom as sl
@@ -65,7 +82,7 @@ def seen(tmp_path_factory):
     (tree / ".venv-oldest").symlink_to(ROOT / ".venv-oldest")
     samples = samples_in((ROOT / "docs/adding-a-task.md").read_text())
     add_task(tree, "perplexity", *samples[:3])
-    add_task(tree, "ranking", *samples[-3:])
+    add_task(tree, "ranking", *samples[-3:-1], samples[-1] + OVERRIDES)
     subprocess.run(["bash", tree / "protos/generate.sh"], check=True, timeout=120)
 
     paths = {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in PACKAGES)}
@@ -80,6 +97,12 @@ def seen(tmp_path_factory):
         )
     assert ended.returncode == 0, ended.stderr
     return json.loads(ended.stdout)
+
+
+def test_the_samples_are_those_of_the_last_release():
+    """If the page must change, add the released samples to the same server under other names."""
+    samples = "".join(samples_in((ROOT / "docs/adding-a-task.md").read_text()))
+    assert hashlib.sha256(samples.encode()).hexdigest().startswith(RELEASED_SAMPLES)
 
 
 def test_a_task_that_only_predicts_takes_three_files(seen):

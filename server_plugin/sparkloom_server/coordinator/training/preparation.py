@@ -28,8 +28,7 @@ from sparkloom_server.training.data.encoding import EncodedRange, RowsToEncode, 
 from sparkloom_server.training.data.encoding_ahead import FEW_BLOCKS, FIRST_BLOCKS, Unencoded, training_rows
 from sparkloom_server.training.data.preview import count_warnings
 from sparkloom_server.training.data.split import Split
-from sparkloom_server.training.precision import Widening
-from sparkloom_server.training.preparation import PreparedShare, prepare_share
+from sparkloom_server.training.preparation import PreparedShare, Widening, prepare_share
 
 _AHEAD_NOTE = "The table is large, so it is encoded while training runs."
 
