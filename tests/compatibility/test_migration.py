@@ -212,6 +212,13 @@ def test_a_job_that_had_not_begun_is_split_as_it_would_have_been_and_remembers_i
     assert successor.known_rows == len(trained)
 
 
+def test_a_job_that_had_not_begun_and_holds_nothing_out_trains_on_every_row(store):
+    add_job(store, FIRST, "unfinished", "whole", prepared=None, checkpoints=[], step=0)
+    open_store(store)
+    split = split_rows(RowsToSplit(job_named(store, "fixture", "whole").snapshot.keys, 0, "task"), "x", store)
+    assert (split.marks, split.held_rows) == (None, 0)
+
+
 def test_a_packed_job_keeps_the_estimates_that_its_steps_were_counted_from(store):
     prepared = record_named(store, f"{SECOND}/jobs", "large")[1]["prepared"]
     prepared["unencoded"] |= {"held_out": 0, "examples_per_row": 0.3}
