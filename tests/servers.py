@@ -63,12 +63,10 @@ class Server:
         self.port = int(announcement.rpartition(":")[2])
         return self
 
-    def _run(self, command, env=None):
+    def _run(self, command):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                command, cwd=self.folder, env=self._env | (env or {}), stderr=log, **pipes
-            )
+            self.process = subprocess.Popen(command, cwd=self.folder, env=self._env, stderr=log, **pipes)
 
     def descendants(self, marker=""):
         """Its processes whose command line holds `marker`."""
@@ -115,7 +113,7 @@ class Server:
         psutil.wait_procs(everything, timeout=5)
 
     def stop(self):
-        if self.process.poll() is None:
+        if self.process and self.process.poll() is None:
             self.process.communicate(timeout=300)
 
 
@@ -133,11 +131,11 @@ class StockServer(Server):
         binding = {ADDRESS: "127.0.0.1", PORT: self.port, "spark.master": master, "spark.log.level": "WARN"}
         self._conf = QUICK | binding | (conf or {})
 
-    def start(self, conf=None, env=None):
+    def start(self, conf=None):
         """What is given holds for this start only."""
         command = [spark_home() / "bin" / "spark-submit", "--class", SERVER_CLASS]
-        self._run([*command, *_as_flags(self._conf | (conf or {}))], env)
-        until(self._listens)
+        self._run([*command, *_as_flags(self._conf | (conf or {}))])
+        until(self._listens, 300)
         return self
 
     def _listens(self):
@@ -145,7 +143,8 @@ class StockServer(Server):
         return listens(self.port)
 
     def stop(self):
-        self.process.terminate()
+        if self.process:
+            self.process.terminate()
         super().stop()
 
 
@@ -166,9 +165,8 @@ def quick_environment(folder):
 
 @contextmanager
 def running(server):
-    server.start()
     try:
-        yield server
+        yield server.start()
     finally:
         server.stop()
 

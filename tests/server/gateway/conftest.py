@@ -1,12 +1,16 @@
+import json
+import os
 import secrets
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 import sparkloom as sl
 from sparkloom_server.store.store import Store
 from sparkloom_server.tokens import Tokens
-from tests.faults.recipe import CONF, Outcome, cancel_all, train
+from tests.faults.recipe import Outcome, cancel_all, train
+from tests.server.gateway import daemon
 from tests.servers import TRUSTING, Gateway, StockServer, running
 
 
@@ -25,10 +29,22 @@ def upstream(tmp_path_factory, upstream_token):
         "spark.connect.execute.reattachable.senderMaxStreamDuration": "3s",
         # As managed services set it, well above the two slots.
         "spark.default.parallelism": "4",
-        "spark.python.daemon.module": CONF["spark.python.daemon.module"],
+        "spark.python.daemon.module": daemon.__name__,
     }
-    with running(StockServer(tmp_path_factory.mktemp("upstream"), conf=conf)) as stock:
+    folder = tmp_path_factory.mktemp("upstream")
+    (folder / "changes.json").write_text("{}")
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]))
+    env = {"PYTHONPATH": path, daemon.CHANGES: str(folder / "changes.json")}
+    with running(StockServer(folder, conf=conf, env=env)) as stock:
         yield stock
+
+
+@pytest.fixture
+def change_executors(upstream):
+    """For the sessions that have not yet run Python, such as a new tenant's."""
+    file = upstream.folder / "changes.json"
+    yield lambda **changes: file.write_text(json.dumps(changes))
+    file.write_text("{}")
 
 
 @pytest.fixture(scope="package")

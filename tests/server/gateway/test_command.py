@@ -2,6 +2,8 @@
 
 import pytest
 
+import sparkloom as sl
+from sparkloom.doctor import diagnose
 from tests.server.coordinator.tenancy.office import server_command
 from tests.server.coordinator.tenancy.test_nginx import CLIENT, nginx
 from tests.server.tasks.text.text_models import tagger
@@ -58,3 +60,10 @@ def test_tls_from_clients_and_with_a_token_and_a_header_to_the_upstream(upstream
             url = f"{gateway.url}/;user_id=cy;x-cluster-id=red"
             answers = run(CLIENT, tagger(), f"{url};use_ssl=true", url)
     assert answers == [["cy", "cy", 3_000_000], "UnreachableError"]
+
+
+def test_a_server_without_the_plugin_or_a_gateway_gives_one_line(upstream, upstream_token):
+    url = f"{upstream.url}/;token={upstream_token}"
+    with pytest.raises(sl.SetupError, match=r"^[^\n]*not have the Sparkloom plugin[^\n]*--print-conf`\.$"):
+        sl.connect(url)
+    assert diagnose(url)[-1].name == "plugin"

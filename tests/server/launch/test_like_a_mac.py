@@ -11,6 +11,7 @@ import pytest
 
 from sparkloom_protos.errors import SetupError
 from sparkloom_server.launch.shim import java
+from tests.servers import quick_environment
 from tests.topics import LABELS, tiny_encoder, topic_rows
 
 PROGRAM = """
@@ -40,7 +41,7 @@ def test_a_job_trains_and_its_model_predicts(tmp_path):
             "PYTHONPATH": os.pathsep.join(str(each) for each in python_path if each),
             "TMPDIR": f"{temporary}/",
             "SPARKLOOM_STORE": str(temporary / "Application Support" / "store"),
-            "SPARK_SUBMIT_OPTS": "-XX:TieredStopAtLevel=1",
+            **quick_environment(tmp_path / "conf"),
             "LIKE_A_MAC_LOG": str(log := tmp_path / "imported_torch"),
         }
         command = [sys.executable, "-c", PROGRAM, tiny_encoder().as_uri()]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import sparkloom as sl
-from tests.servers import until
+from tests.servers import has_ended, quick_environment, until
 from tests.topics import tiny_encoder
 
 # It ends without closing its connection.
@@ -27,10 +27,11 @@ input()
 
 
 @pytest.fixture
-def temporary(monkeypatch, tmp_path):
+def temporary(monkeypatch, tmp_path, tmp_path_factory):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("SPARKLOOM_STORE", str(tmp_path / "store"))
-        monkeypatch.setenv("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
+        for name, value in quick_environment(tmp_path_factory.mktemp("spark") / "conf").items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr("tempfile.tempdir", folder)
         yield Path(folder)
@@ -65,10 +66,3 @@ def test_a_users_processes_share_one_server_which_ends_with_the_last(temporary, 
     until(lambda: all(map(has_ended, everything)), 30)
     assert [path for path in temporary.rglob("*") if not path.is_dir()] == []
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

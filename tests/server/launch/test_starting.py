@@ -17,14 +17,12 @@ from sparkloom_server.launch.properties import as_file, compose, read_file
 from sparkloom_server.launch.serve import scratch_folder
 from sparkloom_server.launch.shim import spark_home
 from tests.server.coordinator.tenancy.office import server_command, upload
-from tests.servers import free_port, until
-
-QUICK = "spark.ui.enabled=false\nspark.driver.extraJavaOptions=-XX:TieredStopAtLevel=1\n"
+from tests.servers import QUICK, until
 
 
 @contextmanager
 def stock_server(folder, properties):
-    (folder / "spark.conf").write_text(properties + QUICK)
+    (folder / "spark.conf").write_text(properties)
     places = {f"SPARK_{name}_DIR": str(folder) for name in ("LOG", "PID")}
     environment = {**os.environ, **places, "SPARK_HOME": str(spark_home()), "SPARK_LOCAL_IP": "127.0.0.1"}
     script = [spark_home() / "sbin" / "start-connect-server.sh", "--wait", "--properties-file", "spark.conf"]
@@ -47,9 +45,9 @@ def wait_for_port(folder):
 
 @pytest.mark.slow
 def test_sparks_own_script_serves_with_the_printed_settings(tmp_path):
-    printed = server_command(
-        "serve", "--print-conf", "--master=local[1]", "--port=0", f"--store={tmp_path}/s"
-    )
+    (tmp_path / "quick").write_text(as_file(QUICK))
+    flags = ["--master=local[1]", "--port=0", f"--store={tmp_path}/s", f"--config={tmp_path}/quick"]
+    printed = server_command("serve", "--print-conf", *flags)
     with stock_server(tmp_path, printed.stdout):
         url = f"sc://127.0.0.1:{wait_for_port(tmp_path)}"
         with sl.connect(url) as loom:
@@ -57,18 +55,6 @@ def test_sparks_own_script_serves_with_the_printed_settings(tmp_path):
             assert [check for check in diagnose(url) if not check.ok] == []
         with pytest.raises(sl.NotAllowedError, match="the server's own"):
             sl.connect(f"{url}/;user_id=sparkloom-coordinator")
-
-
-@pytest.mark.slow
-def test_a_server_without_the_plugin_gives_one_line(tmp_path):
-    plain = "spark.master=local[1]\nspark.connect.grpc.binding.address=127.0.0.1\n"
-    with stock_server(tmp_path, f"{plain}spark.connect.grpc.binding.port={free_port()}\n"):
-        url = f"sc://127.0.0.1:{wait_for_port(tmp_path)}"
-        with pytest.raises(
-            sl.SetupError, match=r"^[^\n]*not have the Sparkloom plugin[^\n]*--print-conf`\.$"
-        ):
-            sl.connect(url)
-        assert diagnose(url)[-1].name == "plugin"
 
 
 @pytest.mark.slow
@@ -82,7 +68,7 @@ def test_beyond_loopback_a_server_needs_to_be_told_about_authentication(tmp_path
     # The port is taken, so that nothing would be opened even if the shim let the server start.
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = {"spark.connect.grpc.binding.port": str(taken.getsockname()[1])}
-        edited = compose({"spark.sparkloom.store": str(tmp_path / "store"), **port}) | wide
+        edited = compose({"spark.sparkloom.store": str(tmp_path / "store"), **port, **QUICK}) | wide
         with stock_server(tmp_path, as_file(edited)) as process:
             process.wait(200)
     assert "would listen beyond loopback" in (tmp_path / "log").read_text()
@@ -115,6 +101,9 @@ def test_sparks_defaults_file_is_honoured_and_its_lists_are_joined(tmp_path, mon
     assert properties["spark.extraListeners"].split(",")[1:] == ["b.Mine", "a.Audit", "a.Cost"]
     assert properties["spark.connect.grpc.interceptor.classes"].endswith(".Gate,a.Login")
     assert compose({"spark.sql.extensions": "a.Lake"})["spark.sql.extensions"].endswith(".Extensions,a.Lake")
+    assert compose({"spark.driver.extraClassPath": "a.jar"})["spark.driver.extraClassPath"].startswith(
+        "a.jar:"
+    )
     assert "sesame" not in as_file(properties)
     assert compose({"spark.master": "local[1]"})["spark.master"] == "local[1]"
 

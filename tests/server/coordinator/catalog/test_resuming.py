@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -98,7 +98,7 @@ def test_a_copy_from_the_hub_shows_progress_and_resumes(tmp_path):
     ):
         link, command_id, seen = loom._link, uuid.uuid4().hex, []
         copying = background.submit(link.command, command_id, import_model={"source": {"hub": {"id": GATED}}})
-        while not copying.done():
+        while wait([copying], timeout=0.1).not_done:
             seen.append(link.query(progress={"id": command_id}).progress)
         assert isinstance(copying.exception(), sl.SparkloomError)
         furthest = max(seen, key=lambda each: each.done_bytes)

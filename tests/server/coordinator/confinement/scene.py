@@ -118,14 +118,7 @@ class Scene:
 
     def send(self, *plans):
         """In one request. Protobuf merges the plans, and the last value of a field wins."""
-        client = self.spark.client
-        head = proto.ExecutePlanRequest(
-            session_id=self.spark.session_id, user_context={"user_id": client._user_id}
-        )
-        parts = [head, *(proto.ExecutePlanRequest(plan=each) for each in plans)]
-        execute = client._channel.unary_stream("/spark.connect.SparkConnectService/ExecutePlan")
-        request = b"".join(each.SerializeToString() for each in parts)
-        return list(execute(request, metadata=client._builder.metadata(), timeout=100))
+        return _execute(self.spark, *plans)
 
     # What routes are made of
 
@@ -225,7 +218,7 @@ class Scene:
             # A gateway knows whose a table is by its folder, and lets confined tenants make fewer kinds.
             spark = self.building["trusted" if self.building.is_gateway else owner].spark
             for statement in statements:
-                spark.sql(self.fill(statement))
+                _rows_of(spark, self.fill(statement))
         self._definitions = {name: self._describe(name) for name in ("", "adas", "bobs", "default")}
 
     def _write_xsd(self):
@@ -238,7 +231,7 @@ class Scene:
 
     def _describe(self, database):
         query = f"SHOW TABLE EXTENDED IN {database} LIKE '*'" if database else "SHOW DATABASES"
-        return self.building["trusted"].spark.sql(query).collect()
+        return _rows_of(self.building["trusted"].spark, query)
 
     def tidy(self, *, after_reading, after_writing):
         self._end_sessions()
@@ -259,9 +252,9 @@ class Scene:
         if self._is_set:
             spark = self.building["trusted"].spark
             for name in ("adas", "bobs", "made"):
-                spark.sql(f"DROP DATABASE IF EXISTS {name} CASCADE")
-            spark.sql("DROP TABLE IF EXISTS default.made")
-            spark.sql("DROP TABLE IF EXISTS default.operators")
+                _rows_of(spark, f"DROP DATABASE IF EXISTS {name} CASCADE")
+            _rows_of(spark, "DROP TABLE IF EXISTS default.made")
+            _rows_of(spark, "DROP TABLE IF EXISTS default.operators")
             spark.catalog.dropGlobalTempView("trusted_rows")
         for folder in (self.own, self.library, self.bob, self.outside, self.marks):
             shutil.rmtree(folder, ignore_errors=True)
@@ -270,6 +263,23 @@ class Scene:
     def close(self):
         self.clear()
         self.listener.close()
+
+
+def _execute(spark, *plans):
+    client = spark.client
+    head = proto.ExecutePlanRequest(session_id=spark.session_id, user_context={"user_id": client._user_id})
+    parts = [head, *(proto.ExecutePlanRequest(plan=each) for each in plans)]
+    execute = client._channel.unary_stream("/spark.connect.SparkConnectService/ExecutePlan")
+    request = b"".join(each.SerializeToString() for each in parts)
+    return list(execute(request, metadata=client._builder.metadata(), timeout=100))
+
+
+def _rows_of(spark, statement):
+    """In one call. `spark.sql(...).collect()` makes several, which over all routes add up to minutes."""
+    responses = _execute(spark, proto.Plan(root={"sql": {"query": statement}}))
+    batches = [each.arrow_batch.data for each in responses if each.HasField("arrow_batch")]
+    assert batches, statement
+    return [row for data in batches for row in pa.ipc.open_stream(data).read_all().to_pylist()]
 
 
 _TABLES = {

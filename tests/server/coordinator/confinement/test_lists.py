@@ -14,6 +14,7 @@ from sparkloom_server.coordinator.confinement import lists
 from sparkloom_server.coordinator.confinement.requests import PACKAGE, SERVICE
 from sparkloom_server.launch.shim import java, spark_home
 from tests.server.coordinator.confinement.offline import check, confinement_in
+from tests.servers import QUICK_JVM
 
 PROTOCOL = lists.load("protocol")
 JARS = spark_home() / "jars"
@@ -78,7 +79,9 @@ def test_what_is_not_listed_as_allowed_is_refused(tmp_path, group, role):
 @pytest.fixture(scope="module")
 def jvm():
     """Spark's classes, without a server."""
-    gateway = JavaGateway.launch_gateway(classpath=str(JARS / "*"), java_path=java(), die_on_exit=True)
+    gateway = JavaGateway.launch_gateway(
+        classpath=str(JARS / "*"), javaopts=QUICK_JVM, java_path=java(), die_on_exit=True
+    )
     yield gateway.jvm
     gateway.shutdown()
     gateway.java_process.kill()

@@ -45,3 +45,11 @@ def test_a_trusted_tenant_finds_the_store(plugin, scene_in):
 def test_a_writer_may_do_what_a_reader_may_not(trial):
     outcome = trial.attempt(readers.CALLS["save"])
     assert (outcome.error, outcome.traces) == (None, {})
+
+
+def test_a_changed_table_is_noticed(trial):
+    trial.attempt("SELECT 1")
+    assert trial.scene.is_intact("bobs")
+    outcome = trial.attempt("ALTER TABLE bobs.plain SET TBLPROPERTIES ('a' = 'b')", "trusted")
+    assert not trial.scene.is_intact("bobs")
+    trial.tidy(outcome)

@@ -3,12 +3,12 @@ import pytest
 from tests.server.coordinator.tenancy.fake_hub import fake_hub
 from tests.server.coordinator.tenancy.office import HUB_TOKEN, OPERATORS_HUB_TOKEN, Office, train
 from tests.servers import until
-from tests.topics import tiny_encoder
+from tests.topics import tiny_classifier, tiny_encoder
 
 
 @pytest.fixture(scope="package")
 def office(tmp_path_factory):
-    with fake_hub(tiny_encoder(), {HUB_TOKEN, OPERATORS_HUB_TOKEN}) as hub:
+    with fake_hub(tiny_encoder(), {HUB_TOKEN, OPERATORS_HUB_TOKEN}, open_folder=tiny_classifier()) as hub:
         office = Office(tmp_path_factory.mktemp("office"), *hub)
         office.server.start()
         try:

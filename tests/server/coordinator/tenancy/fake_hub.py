@@ -6,19 +6,22 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-GATED, HUGE = "corp/gated", "corp/huge"
+GATED, HUGE, OPEN = "corp/gated", "corp/huge", "corp/open"
 _COMMIT = "c" * 40
 PAYROLL = b"text,label\n" + b"ada likes paris,people\nthe cat sat,animals\n" * 12
 _DATA_SET = {"train.csv": PAYROLL}
 
 
 @contextmanager
-def fake_hub(folder, tokens, breaks_at=()):
+def fake_hub(folder, tokens, breaks_at=(), open_folder=None):
     """Gives its address, a list that grows by each request's path, and one for a status to fail with.
 
-    While `breaks_at` holds a number, no file is served past that many bytes.
+    While `breaks_at` holds a number, no file is served past that many bytes. `open_folder` is the model
+    `OPEN`, which needs no token.
     """
-    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    gated, public = (
+        {file.name: file.read_bytes() for file in each.iterdir()} for each in (folder, open_folder or folder)
+    )
     requests, outage = [], []
 
     class Pages(BaseHTTPRequestHandler):
@@ -36,6 +39,8 @@ def fake_hub(folder, tokens, breaks_at=()):
             if outage:
                 return self.answer(outage[0], b"")
             token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+            is_open = open_folder and OPEN in path
+            files = public if is_open else gated
             if path.startswith("/api/models/"):
                 name = path.removeprefix("/api/models/")
                 scale = 10**6 if name == HUGE else 1
@@ -52,7 +57,7 @@ def fake_hub(folder, tokens, breaks_at=()):
                 if "/tree/" in path and not path.endswith(_COMMIT):
                     return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
                 return self.answer(200, json.dumps(tree if "/tree/" in path else about).encode())
-            if token not in tokens:
+            if token not in tokens and not is_open:
                 # As a careless mirror might, it repeats what it was sent.
                 said = {"X-Error-Code": "GatedRepo", "X-Error-Message": f"{token} is not allowed"}
                 return self.answer(403, f"{token} is not allowed".encode(), said)

@@ -19,7 +19,7 @@ TURN_SECONDS = 2
 
 
 class Office:
-    """`boss` is an admin, `few` has small quotas on jobs and `small` on storage, and `rooted` has a root.
+    """`boss` is an admin, `few` has small quotas on jobs and `small` on storage, and two have roots.
 
     All are confined but `coder`.
     """
@@ -47,6 +47,7 @@ class Office:
             "tenant.few.maxWorkers": 1,
             "tenant.coder.allowUserCode": "true",
             "tenant.rooted.allowedRoots": folder / "rooted",
+            "tenant.visitor.allowedRoots": folder / "visitor",
             "tenant.small.maxStoredGb": 1.5 * sum(file.stat().st_size for file in tagger().iterdir()) / 1e9,
         }
         conf = {f"spark.sparkloom.{name}": value for name, value in settings.items()}

@@ -44,14 +44,14 @@ def test_an_admin_reads_any_log_by_a_prefix(office, kim, gated_job, cli):
 
 
 def test_a_prefix_of_two_tenants_jobs_names_neither(office, kim, idle_after):
-    start, options = uuid.uuid4().hex[:20], {"task": sl.TextClassification(), "max_steps": 1, "workers": 1}
-    for end in "ab":
-        loom, plan = office[f"twin-{end}"], train_message(tiny_encoder().as_uri(), options)
+    start, options = uuid.uuid4().hex[:20], {"task": sl.TextClassification(), "max_steps": 10**7}
+    for tenant, end in (("ada", "a"), ("bob", "b")):
+        loom, plan = office[tenant], train_message(tiny_encoder().as_uri(), options | {"workers": 1})
         plan.data.CopyFrom(table_message(loom.spark, topic_rows(6), set()))
         loom._link.command(start + end * 12, train=plan)
     with pytest.raises(sl.PlanError, match="2 jobs start with"):
         kim.job(start)
-    assert kim.job(f"{start}a").owner == office["twin-a"].job(start).owner == "twin-a"
+    assert kim.job(f"{start}a").owner == office["ada"].job(start).owner == "ada"
 
 
 def test_an_admin_lists_and_rolls_back_any_alias(office, kim, cli):

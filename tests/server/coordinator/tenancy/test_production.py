@@ -5,11 +5,10 @@ from pyspark.errors import AnalysisException, PySparkException
 
 import sparkloom as sl
 from sparkloom.cli import main
-from tests.server.coordinator.tenancy.fake_hub import fake_hub
+from tests.server.coordinator.tenancy.fake_hub import OPEN
 from tests.server.coordinator.tenancy.office import upload
 from tests.server.tasks.text.text_models import tagger
-from tests.servers import serving
-from tests.topics import tiny_classifier, topic_rows
+from tests.topics import topic_rows
 
 QUERY = "SELECT adas_tags('cat').model"
 
@@ -53,22 +52,20 @@ def test_an_alias_is_opened_by_those_whom_its_version_is_shared_with(office, liv
     live.unshare("bob")
 
 
-def test_a_hub_id_names_the_model_of_a_job_or_a_function(tmp_path):
+def test_a_hub_id_names_the_model_of_a_job_or_a_function(office):
     rows = [{"id": number, "text": row["text"]} for number, row in enumerate(topic_rows(3))]
-    with fake_hub(tiny_classifier(), {""}) as (url, *_):
-        hub = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
-        with serving(tmp_path, env=hub) as server, sl.connect(server.url) as loom:
-            expected = [each["label"] for each in loom.pretrained("corp/open").predict(rows)]
-            scored = loom.score("corp/open", rows, to=tmp_path / "out", key="id").wait(progress=False)
-            assert [row.prediction.label for row in scored.orderBy("id").collect()] == expected
-            loom.create_function("from_python", "corp/open")
-            command = ["functions", "create", "--remote", server.url]
-            assert main([*command, "from_shell", "corp/open"]) == 0
-            assert main([*command, "vector", "corp/open", "--task", "embedding"]) == 0
-            query = "SELECT from_python(:text).label, from_shell(:text).label, typeof(vector(:text))"
-            found = loom.spark.sql(query, {"text": rows[0]["text"]}).head()
-            assert tuple(found) == (expected[0], expected[0], "array<float>")
-            assert loom.functions()[0]["model"].startswith("corp/open")
+    loom, to = office["visitor"], office.folder / "visitor" / "out"
+    expected = [each["label"] for each in loom.pretrained(OPEN).predict(rows)]
+    scored = loom.score(OPEN, rows, to=to, key="id").wait(timeout=300, progress=False)
+    assert [row.prediction.label for row in scored.orderBy("id").collect()] == expected
+    loom.create_function("from_python", OPEN)
+    command = ["functions", "create", "--remote", office.url("visitor")]
+    assert main([*command, "from_shell", OPEN]) == 0
+    assert main([*command, "vector", OPEN, "--task", "embedding"]) == 0
+    query = "SELECT from_python(:text).label, from_shell(:text).label, typeof(vector(:text))"
+    found = loom.spark.sql(query, {"text": rows[0]["text"]}).head()
+    assert tuple(found) == (expected[0], expected[0], "array<float>")
+    assert loom.functions()[0]["model"].startswith(OPEN)
 
 
 def test_a_tenant_scores_into_its_own_roots_and_sees_its_own_usage(office, live):

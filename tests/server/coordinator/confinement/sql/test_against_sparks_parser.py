@@ -9,7 +9,7 @@ from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
 
 from sparkloom_server.coordinator.confinement.sql.queries import uses_of
 from sparkloom_server.coordinator.confinement.sql.tokens import UncheckableError, tokenize
-from tests.servers import spark_home
+from tests.servers import QUICK_JVM, spark_home
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +66,7 @@ def spark():
     port, token, process = launch_gateway(
         jarpath=str(next(jars.glob("py4j-*.jar"))),
         classpath=f"{jars}/*",
+        javaopts=QUICK_JVM,
         die_on_exit=True,
         enable_auth=True,
         return_proc=True,

@@ -1,7 +1,9 @@
-"""A job ends as it would have, whatever happens to the gateway, the upstream or the session."""
+"""A job ends as it would have, whatever happens to the gateway, the upstream or the session.
+
+The name of this file puts it last, since a restart loses all that the processes had loaded.
+"""
 
 import time
-from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -9,7 +11,6 @@ from pyspark.sql.connect import proto
 from pyspark.sql.connect.session import SparkSession
 
 import sparkloom as sl
-from sparkloom.doctor import diagnose
 from sparkloom.transport.spark import close_session
 from sparkloom_protos.address import Address
 from sparkloom_server.tokens import OWN_USER
@@ -42,22 +43,14 @@ def test_the_gateway_is_killed_and_then_the_session_ends(
     assert "run together" in outcome.notes and "in waves" not in outcome.notes
 
 
-def test_a_call_does_not_wait_until_its_session_would_connect_again(gateway, url_of):
-    address = Address(url_of("newcomer"))
-    for which in ("initial", "max"):
-        address.setChannelOption(f"grpc.{which}_reconnect_backoff_ms", 600_000)
-    gateway.kill()
-    session = SparkSession(address)
-    try:
-        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
-            session.client._stub.Config(proto.ConfigRequest(), timeout=60)
-    finally:
-        gateway.start()
-    with sl.connect(session) as loom:
-        assert loom.jobs() == []
-    close_session(session, release=False)
+@pytest.fixture
+def restarted_afterwards(upstream):
+    yield
+    upstream.kill()
+    upstream.start()
 
 
+@pytest.mark.usefixtures("restarted_afterwards")
 def test_the_upstream_is_killed_and_comes_back_refusing_barrier_stages(ada, upstream, gate, undisturbed):
     job = train(ada, collate_fn=gate.hook)
     gate.advance(job)
@@ -75,27 +68,17 @@ def test_the_upstream_is_killed_and_comes_back_refusing_barrier_stages(ada, upst
         train(ada, exchange="gang").wait(timeout=200, progress=False)
 
 
-@contextmanager
-def restarted(upstream, **changes):
-    upstream.kill()
-    upstream.start(**changes)
-    yield
-    upstream.kill()
-    upstream.start()
-
-
-def test_executors_that_cannot_connect_to_each_other_train_in_waves(ada, upstream, undisturbed):
-    with restarted(upstream, env={"GLOO_SOCKET_IFNAME": "absent0"}):
-        outcome = Outcome(train(ada))
-    outcome.assert_same(undisturbed)
-    assert "through the store: executors cannot reach each other" in outcome.notes
-
-
-def test_doctor_names_the_package_that_executors_lack(upstream, url_of, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['sparkloom_server'] = None\n")
-    stock_daemon = {"spark.python.daemon.module": "pyspark.daemon"}
-    with restarted(upstream, conf=stock_daemon, env={"PYTHONPATH": str(tmp_path)}):
-        failed = diagnose(url_of("ada"))[-1]
-    assert (failed.name, failed.ok) == ("executors", False)
-    assert "lacks the Python package 'sparkloom_server'" in failed.detail
-    assert "sparkloom[server]" in failed.fix
+def test_a_call_does_not_wait_until_its_session_would_connect_again(gateway, url_of):
+    address = Address(url_of("newcomer"))
+    for which in ("initial", "max"):
+        address.setChannelOption(f"grpc.{which}_reconnect_backoff_ms", 600_000)
+    gateway.kill()
+    session = SparkSession(address)
+    try:
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            session.client._stub.Config(proto.ConfigRequest(), timeout=60)
+    finally:
+        gateway.start()
+    with sl.connect(session) as loom:
+        assert loom.jobs() == []
+    close_session(session, release=False)

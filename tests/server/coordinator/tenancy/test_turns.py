@@ -1,4 +1,7 @@
-"""Turns, quotas and the queue. One story a test, since each new tenant's workers take seconds to start."""
+"""Turns, quotas and the queue. One story a test, since each new tenant's workers take seconds to start.
+
+The name of this file puts it last, since a restart loses all that the processes had loaded.
+"""
 
 import pytest
 from pyspark.errors import PySparkException
