@@ -14,6 +14,7 @@ from tests.topics import tiny_encoder, topic_rows
 
 # Threads that share their cores with servers spend their time waiting for each other.
 torch.set_num_threads(1)
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Tests send nothing off the machine.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Or each of the many processes that tests start would compile the server anew.
@@ -65,6 +66,9 @@ def _turn(group, items):
 
 def _group_of(item):
     folder = item.path.parent.name
+    # These two have servers and stores of their own.
+    if folder == "faults" and item.path.stem in ("test_scoring", "test_store"):
+        return f"faults-{item.path.stem}"
     if folder in ("faults", "gateway", "tenancy"):
         return folder
     if "confinement" in item.path.parts:

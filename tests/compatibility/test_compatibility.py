@@ -1,4 +1,3 @@
-
 import pytest
 
 import sparkloom as sl

@@ -1,5 +1,6 @@
 """These tests run on the simulator and on real GPUs. They import neither Spark nor the client."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 # The server comes before transformers, as on an executor.
-import sparkloom_server  # noqa: F401
+from sparkloom_server.executor.allocator import freeze_new_imports
 from tests.devices.simulator import is_simulated
 
 _own_folder = tempfile.TemporaryDirectory()
@@ -18,6 +19,7 @@ _lookups = []
 def pytest_configure(config):
     # Threads would spend their time waiting for each other on such tiny models.
     torch.set_num_threads(1)
+    gc.set_threshold(50_000)
     config.addinivalue_line("markers", "gpu(count=1): needs that many GPUs, real or simulated")
     config.addinivalue_line("markers", "simulated: only the simulator can run it")
     config.addinivalue_line("markers", "real: only real GPUs can run it")
@@ -31,6 +33,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the simulator")
     if item.get_closest_marker("real") and is_simulated():
         pytest.skip("needs real GPUs")
+    # Or each full collection, which the server's code asks for, would walk all that the tests have imported.
+    freeze_new_imports()
 
 
 def pytest_runtest_logfinish():

@@ -1,7 +1,6 @@
 """A worker stays on the device that it was given, and gives back what it keeps there once it is idle."""
 
 import importlib.util
-import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -25,6 +24,7 @@ from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import ModelSpec
+from tests.devices import forking
 from tests.devices.simulator import SimulatedHost, is_simulated
 from tests.devices.simulator.host import VARIABLE
 from tests.topics import tiny_encoder, topic_rows
@@ -81,7 +81,7 @@ def test_a_worker_keeps_to_its_device_and_gives_way_only_when_idle(tmp_path):
     last = Gpu(torch.cuda.device_count() - 1, f"test-{os.getpid()}")
     environment = Environment(store := Store(str(tmp_path / "store")), open_format(store).store_id)
     job = BareJob(tmp_path / "store", tiny_encoder(), topic_rows(16), lora=True, batch_size=4)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), join_host, (notices.folder(),)) as pool:
+    with ProcessPoolExecutor(1, forking.context, join_host, (notices.folder(),)) as pool:
 
         def in_worker(function, *arguments):
             return pool.submit(function, *arguments).result(timeout=300)

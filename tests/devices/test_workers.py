@@ -1,6 +1,5 @@
 """The workers' code on each device that this machine has. It must import neither Spark nor the client."""
 
-import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -14,6 +13,7 @@ from sparkloom_server.executor.channel import Channel
 from sparkloom_server.training.checkpoints import CheckpointShare, restore_replica
 from sparkloom_server.training.exchanges.process_group import join_group
 from sparkloom_server.training.state.compression import pack
+from tests.devices import forking
 from tests.topics import LABELS, tiny_encoder, topic_rows
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def weights(replica):
     ],
 )
 def test_a_replica_learns_and_predicts(tmp_path, device, options):
-    job = topics_job(tmp_path, epochs=10, **options)
+    job = topics_job(tmp_path, epochs=10, batch_size=24, optimizer={"adamw": {"lr": 1e-2}}, **options)
     replica = job.train(job.replica(device))
     assert predict(replica, ["cat dog", "ada bob", "rome paris"]) == list(LABELS)
     assert replica.model.state.snapshot().device.type == device
@@ -130,7 +130,7 @@ def test_shared_memory_gives_the_steps_that_the_network_does(tmp_path):
         "strategy": {"allreduce": {}},
     }
     job = BareJob(tmp_path, tiny_encoder(), topic_rows(100), workers=3, epochs=2, batch_size=11, **sgd)
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(3, forking.context) as pool:
         (shared, sent), *others = pool.map(train_both_ways, [job] * 3, range(3), timeout=300)
     assert (shared[0], sent[0]) == ("HostGradients", "SharedGradients")
     assert all((each[0][1] == shared[1]).all() for each in others)
@@ -141,7 +141,7 @@ def test_shared_memory_gives_the_steps_that_the_network_does(tmp_path):
 def test_two_workers_get_over_a_failure_and_then_train_together(tmp_path, first, second, backend):
     job = topics_job(tmp_path, workers=2, strategy={"allreduce": {}})
     # This pool ends both at the first error. The other would wait for its peer for hours.
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with forking.context.Pool(2) as pool:
         ones, others = pool.imap_unordered(partial(fail_then_train, job, (first, second)), (0, 1))
     assert ones[0] == backend
     assert (ones[1] == others[1]).all()

@@ -1,6 +1,7 @@
 """CUDA's rules for each call of torch: which tensors may meet, and where the result lies."""
 
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -39,7 +40,7 @@ class CudaRules(TorchFunctionMode):
 
 def _compute(func, name, args, kwargs):
     kwargs.pop("pin_memory", None)
-    tensors = tensors_in((args, kwargs))
+    tensors = tensors_in((*args, *kwargs.values()))
     if kwargs.get("device") is not None or name in _FACTORIES:
         place = _take_device(kwargs)
         for tensor in tensors if name in _FACTORIES else ():
@@ -60,7 +61,7 @@ def _run(place, func, name, args, kwargs):
         result = func(*args, **kwargs)
     else:
         driver.require_health()
-        if any(mark in f"{getattr(func, '__module__', '')}.{name}" for mark in _ONLY_ON_CPUS):
+        if _is_only_on_cpus(getattr(func, "__module__", ""), name):
             raise NotImplementedError(f"Could not run '{name}' with arguments from the 'CUDA' backend.")
         syncs.called(name, args, kwargs)
         try:
@@ -77,10 +78,15 @@ def _run(place, func, name, args, kwargs):
     return result
 
 
+@cache
+def _is_only_on_cpus(module, name):
+    return any(mark in f"{module}.{name}" for mark in _ONLY_ON_CPUS)
+
+
 def _common_place(name, tensors):
-    places = [place_of(tensor) for tensor in tensors]
-    if all(place is HOST for place in places):
-        return HOST
+    places = list(map(place_of, tensors)) or [HOST]
+    if places.count(places[0]) == len(places):
+        return places[0]
     found = set(places) - {HOST}
     if any(at is HOST and _must_move(name, each) for at, each in zip(places, tensors, strict=True)):
         found.add(HOST)

@@ -7,6 +7,7 @@ import torch
 from tests.devices.simulator.driver import driver
 
 HOST = None
+_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device}
 
 
 class _Thread(threading.local):
@@ -65,6 +66,8 @@ def place_named(device):
 def tensors_in(value):
     if isinstance(value, torch.Tensor):
         return [value]
+    if type(value) in _PLAIN:
+        return []
     if isinstance(value, list | tuple):
         # Long lists of numbers are common, and hold no tensors.
         if len(value) > 64 and isinstance(value[0], int | float):

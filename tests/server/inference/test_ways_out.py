@@ -16,7 +16,7 @@ from sparkloom_server.inference import onnx_export
 from tests.comparing import near
 from tests.server.inference.built_environment import link_packages, run_in
 from tests.server.tasks.jobs import train
-from tests.server.tasks.text.text_models import causal, encoder, sentences, tagger
+from tests.server.tasks.text.text_models import ONE_LAYER, causal, encoder, sentences, tagger
 from tests.topics import tiny_encoder, topic_rows
 
 TEXTS = sentences(5)
@@ -27,8 +27,10 @@ def models(loom):
     _, classifier = train(loom, tiny_encoder(), topic_rows(12), task=sl.TextClassification(), lora=sl.LoRA())
     return {
         "classifier": classifier,
-        "tagger": loom.pretrained(tagger().as_uri()),
-        "embedder": loom.pretrained(encoder().as_uri(), task=sl.Embedding(pooling="max", normalize=True)),
+        "tagger": loom.pretrained(tagger(**ONE_LAYER).as_uri()),
+        "embedder": loom.pretrained(
+            encoder(**ONE_LAYER).as_uri(), task=sl.Embedding(pooling="max", normalize=True)
+        ),
     }
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 
@@ -31,21 +32,24 @@ class Traveller:
     def predictions_of(self, model):
         return model.predict(self.inputs, **self.trip.case.options)
 
+    @cached_property
+    def predictions(self):
+        return self.predictions_of(self.model)
+
     def require_same(self, other):
-        found, expected = self.predictions_of(other), self.predictions_of(self.model)
-        assert found == near(expected)
+        assert self.predictions_of(other) == near(self.predictions)
         # 1 equals 1.0 and True.
         assert repr(other.labels) == repr(self.model.labels)
 
     @property
     def essence(self):
-        return near(list(map(self.trip.essence, self.predictions_of(self.model))), 1e-3)
+        return near(list(map(self.trip.essence, self.predictions)), 1e-3)
 
 
 @pytest.fixture(scope="module", params=TRIPS)
 def traveller(request, loom, tmp_path_factory):
     trip = TRIPS[request.param]
-    base, rows = (trip.base or trip.case.model)(), trip.rows(12, 0)
+    base, rows = trip.folder(), trip.rows(12, 0)
     if trip.task._trains:
         model = train(loom, base, rows, task=trip.task, learning_rate=trip.case.lr)[1]
     else:

@@ -33,6 +33,12 @@ class Trip:
     row: Callable = lambda row: row
     base: Callable | None = None
 
+    def folder(self):
+        """Of the base model."""
+        if self.base:
+            return self.base()
+        return self.case.model(**text_models.ONE_LAYER) if self.onnx else self.case.model()
+
     @property
     def task(self):
         return replace(self.case.task, **self.settings)
@@ -206,7 +212,7 @@ TRIPS = {
         **_both_ways(_tokens, _best_scores),
         essence=_score,
         row=lambda row: {**row, "topic": row["topic"] == LABELS[0]},
-        base=lambda: text_models.causal(make_tokenizer=_padding_on_the_left),
+        base=lambda: text_models.causal(make_tokenizer=_padding_on_the_left, n_layer=1),
     ),
     "token-classification": Trip(
         CASES["token-classification"],

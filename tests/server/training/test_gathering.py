@@ -1,7 +1,6 @@
 """A gang's workers unpickle only what one of them has sent."""
 
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from sparkloom_server.executor.channel import Channel
 from sparkloom_server.store.store import Store
 from sparkloom_server.training import gathering
 from sparkloom_server.training.exchanges.process_group import join_group
+from tests.devices import forking
 
 
 def gather_and_then_lose_the_key(folder, rank):
@@ -23,5 +23,5 @@ def gather_and_then_lose_the_key(folder, rank):
 
 
 def test_a_peer_without_the_key_from_the_store_is_not_listened_to(tmp_path):
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, forking.context) as pool:
         list(pool.map(gather_and_then_lose_the_key, [str(tmp_path)] * 2, range(2), timeout=120))

@@ -8,7 +8,7 @@ import sparkloom as sl
 from tests.comparing import near
 from tests.server.tasks.jobs import train, weights_in
 from tests.server.tasks.text.text_models import causal, encoder, in_16_bits, masked, sentences
-from tests.servers import serving, until
+from tests.servers import until
 
 # An odd batch, and a last one of a single row, which leaves a shard without any.
 TEXTS = [{"text": text} for text in sentences(21)]
@@ -93,15 +93,6 @@ def test_what_cannot_be_sharded_is_refused_at_once(loom, options, cause):
     assert len(loom.jobs()) == jobs
 
 
-@pytest.fixture(scope="module")
-def four_slots(tmp_path_factory):
-    with (
-        serving(tmp_path_factory.mktemp("four"), master="local[4]") as running,
-        sl.connect(running.url) as its,
-    ):
-        yield running, its
-
-
 @pytest.mark.parametrize(
     ("strategy", "tolerance"),
     [
@@ -112,19 +103,19 @@ def four_slots(tmp_path_factory):
     ],
     ids=["AllReduce", "DiLoCo", "FedAvg int8"],
 )
-def test_two_replicas_of_two_shards(four_slots, tmp_path, strategy, tolerance):
+def test_two_replicas_of_two_shards(second, tmp_path, strategy, tolerance):
     options = {**LANGUAGE, "workers": 2, "strategy": strategy}
-    assert_shards_change_nothing(four_slots[1], tmp_path, causal("llama"), TEXTS, tolerance, **options)
+    assert_shards_change_nothing(second.loom, tmp_path, causal("llama"), TEXTS, tolerance, **options)
 
 
-def test_sharded_replicas_share_their_negatives(four_slots, tmp_path):
+def test_sharded_replicas_share_their_negatives(second, tmp_path):
     options = {"workers": 2, "strategy": sl.AllReduce(), "epochs": 1, "batch_size": 3}
     task = sl.Embedding(text="a", text_pair="b")
-    assert_shards_change_nothing(four_slots[1], tmp_path, encoder(), PAIRS, task=task, **options)
+    assert_shards_change_nothing(second.loom, tmp_path, encoder(), PAIRS, task=task, **options)
 
 
-def test_a_killed_shard_costs_only_the_steps_since_the_last_checkpoint(four_slots, tmp_path):
-    server, loom = four_slots
+def test_a_killed_shard_costs_only_the_steps_since_the_last_checkpoint(second, tmp_path):
+    server, loom = second.server, second.loom
     options = {**LANGUAGE, "epochs": 20, "workers": 2, "strategy": sl.DiLoCo(sync_every=3), "save_steps": 6}
     options["optimizer"] = sl.AdamW(lr=1e-3, eps=1e-3)
     whole, expected = outcome(loom, tmp_path / "whole", causal("llama"), TEXTS, **options)

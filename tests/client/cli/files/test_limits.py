@@ -79,13 +79,15 @@ def parquet(texts):
 
 SHARED_CELL = b'<row><c t="s"><v>0</v></c></row>'
 CHARACTERS, VALUES = "50,000,000 characters in a row", "2,000,000 values in a row"
+# The search for a file's encoding ends at this letter. In ASCII it unzips 256 MiB.
+E = "é".encode()
 FILES = {
     "line.csv.gz": (lambda: zipped(b"text\n", b"a"), CHARACTERS),
     "line.tsv.gz": (lambda: zipped(b"", b"\xc3\xa9"), CHARACTERS),
-    "line.txt.gz": (lambda: zipped(b"", b"a "), CHARACTERS),
-    "line.conll.gz": (lambda: zipped(b"", b"a "), CHARACTERS),
-    "line.jsonl.gz": (lambda: zipped(b'{"text": "', b"a"), CHARACTERS),
-    "open_quote.csv.gz": (lambda: zipped(b'text\n"', b"a" * 1023 + b"\n"), CHARACTERS),
+    "line.txt.gz": (lambda: zipped(E, b"a "), CHARACTERS),
+    "line.conll.gz": (lambda: zipped(E, b"a "), CHARACTERS),
+    "line.jsonl.gz": (lambda: zipped(b'{"text": "' + E, b"a"), CHARACTERS),
+    "open_quote.csv.gz": (lambda: zipped(b'text\n"' + E, b"a" * 1023 + b"\n"), CHARACTERS),
     "cells.csv": (lambda: b"text\n" + b"ab," * 15_000_000, VALUES),
     "columns.csv": (lambda: b"text" + b",a" * 200_000, "100,000 columns"),
     "values.jsonl": (lambda: b'{"text": [' + b"[]," * 15_000_000 + b"[]]}", VALUES),
@@ -93,9 +95,9 @@ FILES = {
         lambda: b"".join(b'{"text": "a", "%d": 1}\n' % n for n in range(50_000)),
         "limit is 1,000",
     ),
-    "cell.json.gz": (lambda: zipped(b'[{"text": "', b"a"), "250,000,000 characters"),
-    "values.json.gz": (lambda: zipped(b"[", b"{},"), "20,000,000 values"),
-    "sentence.conll.gz": (lambda: zipped(b"", b"word " * 7 + b"O\n"), VALUES),
+    "cell.json.gz": (lambda: zipped(b'[{"text": "' + E, b"a"), "250,000,000 characters"),
+    "values.json.gz": (lambda: zipped(b'["%s",' % E, b"{},"), "20,000,000 values"),
+    "sentence.conll.gz": (lambda: zipped(E, b"word " * 7 + b"O\n"), VALUES),
     "cell.xlsx": (lambda: workbook([SHARED_CELL], [b"a" * MIB] * 100), "unpacks to over 100 times"),
     "repeats.xlsx": (lambda: workbook([SHARED_CELL] * 5000, [b"a" * MIB]), "250,000,000 characters"),
     "zipped.xlsx.gz": (lambda: zipped(b"PK\x03\x04", b"a"), "512 MiB when unzipped"),

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,16 +10,12 @@ from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.memory.shape import shape_of
 from tests.comparing import near
-from tests.server.coordinator.tenancy.fake_hub import GATED, fake_hub
+from tests.server.coordinator.tenancy.fake_hub import GATED
 from tests.server.tasks.jobs import train
 from tests.server.tasks.text.text_models import causal, sentences
-from tests.servers import TRUSTING, serving
 
 TEXTS = [{"text": text} for text in sentences(64)]
 TASK = sl.CausalLM(text="text", max_length=32)
-SIZES = {"hidden_size": 2048, "num_hidden_layers": 22, "intermediate_size": 5632, "num_attention_heads": 32}
-LLAMA = transformers.LlamaConfig(**SIZES, num_key_value_heads=4, dtype="bfloat16")
-SLOT_GB = 1.8
 
 
 @pytest.mark.parametrize(
@@ -43,24 +38,8 @@ def test_without_a_usable_config_the_files_tell(config):
     assert shape_of(Outline({"model.safetensors": 4000}, config), ModelOptions()).weights == 1000
 
 
-@pytest.fixture(scope="module")
-def small_slots(tmp_path_factory):
-    """A server, and a hub whose one model has a large config and, as on a mirror, weights of unknown size."""
-    folder = shutil.copytree(causal("llama"), tmp_path_factory.mktemp("hub") / "model")
-    LLAMA.save_pretrained(folder)
-    (folder / "model.safetensors").write_bytes(b"")
-    home = tmp_path_factory.mktemp("small")
-    conf = {**TRUSTING, "spark.sparkloom.workerMemoryGb": str(SLOT_GB)}
-    with (
-        fake_hub(folder, {""}) as (address, requests, _),
-        serving(home, conf=conf, env={"HF_ENDPOINT": address, "HF_HOME": str(home / "hub")}) as server,
-        sl.connect(server.url) as loom,
-    ):
-        yield server, loom, requests
-
-
-def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(small_slots):
-    _, loom, requests = small_slots
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(second):
+    loom, requests = second.loom, second.requests
     with pytest.raises(
         sl.PlanError, match=r'1,100 million weights.*1\.8 GB.*lora=sl.LoRA\(\) and precision="int8"'
     ):
@@ -70,8 +49,8 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(small
     assert not any(job.info()["base_model"].startswith(GATED) for job in loom.jobs())
 
 
-def test_a_dry_run_gives_the_plan_and_starts_nothing(small_slots):
-    server, loom, requests = small_slots
+def test_a_dry_run_gives_the_plan_and_starts_nothing(second):
+    server, loom, requests = second.server, second.loom, second.requests
     before = sorted(file for file in server.store.rglob("*") if file.is_file())
 
     def plan(**options):
@@ -90,15 +69,15 @@ def test_a_dry_run_gives_the_plan_and_starts_nothing(small_slots):
     assert plan(strategy=sl.DiLoCo()).peak_bytes == pytest.approx(full.peak_bytes + 8 * full.weights)
     assert 'precision="int8"' in lora.remedies
     assert int4.remedies == []
-    assert int4.available_bytes == SLOT_GB * 1e9
+    assert int4.available_bytes == second.slot_gb * 1e9
     assert not any("safetensors" in each for each in requests)
     assert sorted(file for file in server.store.rglob("*") if file.is_file()) == before
 
 
-def test_the_plan_chooses_only_what_the_user_left_open(small_slots):
+def test_the_plan_chooses_only_what_the_user_left_open(second):
     def plan(tokens, **options):
         options |= {"task": sl.CausalLM(text="text", max_length=tokens), "lora": sl.LoRA(), "batch_size": 8}
-        found = small_slots[1].train(GATED, TEXTS, precision="int4", dry_run=True, **options)
+        found = second.loom.train(GATED, TEXTS, precision="int4", dry_run=True, **options)
         return found.gradient_checkpointing, found.micro_batch_tokens, found.fits
 
     assert plan(4) == (False, 0, True)
@@ -110,11 +89,11 @@ def test_the_plan_chooses_only_what_the_user_left_open(small_slots):
     assert plan(512, micro_batch_tokens=4096) == (True, 4096, False)
 
 
-def test_a_batch_that_would_not_fit_is_split_and_gives_the_same_loss(small_slots, loom):
+def test_a_batch_that_would_not_fit_is_split_and_gives_the_same_loss(second, loom):
     # Wide enough inside that a batch's activations outgrow the slot, and yet quick.
     model = causal("llama", hidden_size=8, intermediate_size=16384, head_dim=4)
     options = {"task": TASK, "batch_size": 64, "epochs": 2, "optimizer": sl.SGD(lr=0.01)}
-    (split, _), (whole, _) = (train(each, model, TEXTS, **options) for each in (small_slots[1], loom))
+    (split, _), (whole, _) = (train(each, model, TEXTS, **options) for each in (second.loom, loom))
     assert 32 <= split.settings["micro_batch_tokens"] < 64 * 32
     assert any("in parts of up to" in note for note in split.notes)
     assert "micro_batch_tokens" not in whole.settings

@@ -7,6 +7,7 @@ import copy
 import os
 import random
 from collections import Counter
+from functools import cached_property
 
 import pyarrow as pa
 import pytest
@@ -72,14 +73,18 @@ class Case:
     def predict(self, **options):
         return predict(self.task, self.model, pa.table({"text": self.texts}), engine=self.engine, **options)
 
-    def check_generate(self):
+    @cached_property
+    def written_alone(self):
         expected = []
         for ids in self.prompts:
             inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids)).long()}
             written = self.fresh().generate(**inputs, max_new_tokens=NEW_TOKENS)[0].tolist()
             expected.append(written[1 if self.model.config.is_encoder_decoder else len(ids) :])
+        return expected
+
+    def check_generate(self):
         answers = self.predict(token_ids=True, max_new_tokens=NEW_TOKENS)
-        assert [answer["token_ids"] for answer in answers] == expected
+        assert [answer["token_ids"] for answer in answers] == self.written_alone
 
     def check_choices(self):
         answers = self.predict(choices=CHOICES, all_scores=True)

@@ -11,7 +11,6 @@ import sparkloom as sl
 from tests.comparing import near
 from tests.server.tasks.jobs import PLAIN_SGD, changed_weights, train, weights_in
 from tests.server.tasks.text.text_models import TAGS, causal, sentences, tagger
-from tests.servers import serving
 from tests.topics import tiny_encoder, topic_rows
 
 NUMBERS = {"features": [[-1.0], [-2.0]], "label": [[-0.5], [-1.0]]}
@@ -130,12 +129,12 @@ def test_a_function_from_another_python_is_refused_at_submission(loom, monkeypat
         loom.train(None, NUMBERS, task=task)
 
 
-def test_a_server_runs_neither_form_unless_its_operator_allows_it(tmp_path):
-    with serving(tmp_path, conf={}) as server, sl.connect(server.url) as loom:
-        base = loom.upload(tiny_encoder(), name="base")
-        for code in ("torch.nn:PReLU", lambda *arguments: None):
-            with pytest.raises(sl.NotAllowedError, match="allowUserCode"):
-                loom.train(None, NUMBERS, task=sl.CustomTask(model_fn=code, loss="mse"))
-            with pytest.raises(sl.NotAllowedError, match="allowUserCode"):
-                loom.train(base, topic_rows(3), task=sl.TextClassification(), metrics_fn=code)
-        assert loom.jobs() == []
+def test_a_server_runs_neither_form_unless_its_operator_allows_it(second):
+    loom = second.loom
+    base, before = loom.upload(tiny_encoder(), name="base"), {job.id for job in loom.jobs()}
+    for code in ("torch.nn:PReLU", lambda *arguments: None):
+        with pytest.raises(sl.NotAllowedError, match="allowUserCode"):
+            loom.train(None, NUMBERS, task=sl.CustomTask(model_fn=code, loss="mse"))
+        with pytest.raises(sl.NotAllowedError, match="allowUserCode"):
+            loom.train(base, topic_rows(3), task=sl.TextClassification(), metrics_fn=code)
+    assert {job.id for job in loom.jobs()} == before

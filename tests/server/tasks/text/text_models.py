@@ -16,6 +16,8 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 POSITIONS = 64
+# For a model that is exported to ONNX, which takes seconds for each layer.
+ONE_LAYER = {"num_hidden_layers": 1}
 
 # Large weights, or every prompt would get the same answer.
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
@@ -117,20 +119,21 @@ def encoder_decoder(model_type="t5", **settings):
     return tiny(model_type, "AutoModelForSeq2SeqLM", make_tokenizer, **settings)
 
 
-def masked(model_type="bert"):
-    return tiny(model_type, "AutoModelForMaskedLM", roberta_bytes if model_type == "roberta" else word_pieces)
+def masked(model_type="bert", **settings):
+    make_tokenizer = roberta_bytes if model_type == "roberta" else word_pieces
+    return tiny(model_type, "AutoModelForMaskedLM", make_tokenizer, **settings)
 
 
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 
 
-def tagger(model_type="bert"):
+def tagger(model_type="bert", **settings):
     make_tokenizer = roberta_bytes if model_type == "roberta" else word_pieces
-    return tiny(model_type, "AutoModelForTokenClassification", make_tokenizer, tags=TAGS)
+    return tiny(model_type, "AutoModelForTokenClassification", make_tokenizer, tags=TAGS, **settings)
 
 
-def encoder():
-    return tiny("bert", "AutoModel", word_pieces)
+def encoder(**settings):
+    return tiny("bert", "AutoModel", word_pieces, **settings)
 
 
 _MORE_SIZES = {
