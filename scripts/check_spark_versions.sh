@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 versions=(4.0.5 4.1.4 4.2.1 4.3.0)
 jobs=(
   tests/server/test_main_job.py
+  tests/server/test_spark_versions.py
+  tests/server/coordinator/api/test_operators.py
   tests/client/test_model.py
   tests/server/inference/test_bad_rows.py
   tests/server/tasks/text/test_text_tasks.py

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import pyarrow as pa
 import pyspark
@@ -57,53 +58,38 @@ def iterator_udf(function: ArrowFunction, server_version: str) -> tuple[Callable
 class _AsPandasUdf:
     """Until 4.1, a column's function must be a pandas UDF.
 
-    pandas has no null struct, and turns integers with a null into floats. So Spark's two conversions are
-    stepped around, for just the moments in which they would work on our batches.
+    pandas has no null struct, and turns integers with a null into floats. So this Spark task's serializer,
+    which ends with the task, is told to leave our batches in Arrow. Spark 4.0 has no option for that.
     """
 
     function: ArrowFunction
 
     def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
-        # Spark hands over its own reader as a `map`, unless another UDF feeds this one.
-        inputs = _unconverted(batches) if isinstance(batches, map) else map(_from_pandas, batches)
-        for output in self.function(inputs):
-            yield from _as_pandas(output)
+        from pyspark.sql.pandas.serializers import ArrowStreamPandasUDFSerializer as Serializer
+
+        # The serializer pulls results from this generator, so it is among the callers.
+        callers = [frame.f_locals for frame, _ in traceback.walk_stack(None)]
+        serializer = next(each["self"] for each in callers if isinstance(each.get("self"), Serializer))
+        if any(each.get("iterator") is batches for each in callers):
+            serializer.arrow_to_pandas = lambda column: column.combine_chunks()
+        else:  # Another UDF feeds this one.
+            batches = map(_from_pandas, batches)
+        convert = serializer._create_batch
+        for output in self.function(batches):
+            # The pandas form is for Spark's checks, and for any UDF that this one feeds.
+            is_struct = pa.types.is_struct(output.type)
+            shown = (pa.Table.from_struct_array(output) if is_struct else output).to_pandas()
+            serializer._create_batch = partial(_keep_arrow, output, shown, convert)
+            yield shown
 
 
-def _serializer() -> Any:
-    from pyspark.sql.pandas.serializers import ArrowStreamPandasUDFSerializer
-
-    return ArrowStreamPandasUDFSerializer
-
-
-def _unconverted(batches: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        with patch.object(_serializer(), "arrow_to_pandas", lambda _, column, *__: column.combine_chunks()):
-            batch = next(batches, None)
-        if batch is None:
-            return
-        yield batch
+def _keep_arrow(output: pa.Array, shown: Any, convert: Any, result: tuple[Any, pa.DataType]) -> Any:
+    return pa.record_batch([output.cast(result[1])], ["_0"]) if result[0] is shown else convert(result)
 
 
 def _from_pandas(batch: Any) -> Any:
     if isinstance(batch, tuple):
         return tuple(map(_from_pandas, batch))
-    return pa.chunked_array(pa.array(batch) if batch.ndim == 1 else _struct_of(batch)).combine_chunks()
-
-
-def _struct_of(frame: Any) -> pa.Array:
-    return pa.Table.from_pandas(frame, preserve_index=False).to_struct_array()
-
-
-def _as_pandas(output: pa.Array) -> Iterator[Any]:
-    """Yields once. The pandas form is for Spark's checks, and for any UDF that this one feeds."""
-    shown = (pa.Table.from_struct_array(output) if pa.types.is_struct(output.type) else output).to_pandas()
-    convert = _serializer()._create_batch
-
-    def keep_arrow(serializer: Any, result: tuple[Any, pa.DataType]) -> pa.RecordBatch:
-        if result[0] is not shown:
-            return convert(serializer, result)
-        return pa.record_batch([output.cast(result[1])], ["_0"])
-
-    with patch.object(_serializer(), "_create_batch", keep_arrow):
-        yield shown
+    if batch.ndim == 1:
+        return pa.chunked_array(pa.array(batch)).combine_chunks()
+    return pa.Table.from_pandas(batch, preserve_index=False).to_struct_array().combine_chunks()
