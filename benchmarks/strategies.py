@@ -4,7 +4,7 @@ import argparse
 import tempfile
 import time
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import sparkloom as sl
@@ -20,8 +20,6 @@ SET_UPS = {
     "`FedAvg(sync_every=16)`": {"strategy": sl.FedAvg(sync_every=16)},
     "`FedAvg()`": {"strategy": sl.FedAvg()},
 }
-PROJECTED = ("The default on a gang: `AllReduce()`", "`DiLoCo()`", '`DiLoCo(compression="int8")`')
-WORKERS, GIGABITS, HOP_SECONDS = (8, 64, 512), (1, 10, 100), 50e-6
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,6 @@ class Costs:
     exchange_seconds: float
     sent_bytes: int
     exchanges: int
-
-    def share_in_compute(self, workers: int, gigabits: float) -> float:
-        """A ring all-reduce takes 2 (K - 1) hops, each with a K-th of the bytes. Nothing overlaps."""
-        hop = self.sent_bytes / workers * 8 / (gigabits * 1e9) + self.exchanges * HOP_SECONDS
-        return self.compute_seconds / (self.compute_seconds + self.exchange_seconds + 2 * (workers - 1) * hop)
 
 
 def costs_of(job: sl.Job) -> Costs:
@@ -51,7 +44,7 @@ def costs_of(job: sl.Job) -> Costs:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    problem, costs = PROBLEMS["banking77"], {}
+    problem = PROBLEMS["banking77"]
     training, test = problem.rows(parser.parse_args().data)
     usual = {"task": problem.task, "workers": 2, "learning_rate": problem.lr, "seed": 0}
     warnings.simplefilter("ignore", sl.TrainingWarning)
@@ -69,22 +62,13 @@ def main() -> None:
             began = time.perf_counter()
             job = loom.train(model, training, epochs=problem.epochs, **usual, **options)
             trained = job.wait(progress=False)
-            seconds, cost = time.perf_counter() - began, costs.setdefault(name, costs_of(job))
+            seconds, cost = time.perf_counter() - began, costs_of(job)
             print(
                 f"| {name} | {100 * trained.evaluate(test)['accuracy']:.1f} | {cost.exchanges:,} | "
                 f"{cost.sent_bytes / 1e6:,.0f} | {seconds:.1f} | {cost.compute_seconds:.1f} | "
                 f"{cost.exchange_seconds:.1f} |",
                 flush=True,
             )
-    # Many workers together use the whole vocabulary, so AllReduce then sends every gradient.
-    whole, shared = costs["`FedAvg()`"], costs[PROJECTED[0]]
-    costs[PROJECTED[0]] = replace(shared, sent_bytes=shared.exchanges * whole.sent_bytes // whole.exchanges)
-    print(f"\n| Projected | Gbit/s | {' | '.join(f'{count} workers' for count in WORKERS)} |")
-    print("|---" * (2 + len(WORKERS)) + "|")
-    for name in PROJECTED:
-        for gigabits in GIGABITS:
-            shares = (f"{costs[name].share_in_compute(count, gigabits):.0%}" for count in WORKERS)
-            print(f"| {name} | {gigabits} | {' | '.join(shares)} |")
 
 
 if __name__ == "__main__":
