@@ -51,11 +51,12 @@ def reference():
     def kinds_of(*bases):
         return [each for base in bases for each in classes if issubclass(each, base)]
 
-    options, tasks = kinds_of(dict, sl.LoRA, sl.Optimizer, sl.Strategy), kinds_of(sl.Task)
+    keywords = [sl.TrainOptions, sl.PredictOptions, sl.EvaluateOptions]
+    options, tasks = [*keywords, *kinds_of(sl.LoRA, sl.Optimizer, sl.Strategy)], kinds_of(sl.Task)
     errors = kinds_of(sl.SparkloomError, Warning)
     first = [sl.connect, sl.Loom, sl.Job, sl.ScoringJob, sl.Model]
     others = [each for each in exported if each not in (*first, *options, *tasks, *errors)]
-    stages = [each for each in vars(ml).values() if inspect.isclass(each) and each.__module__ == ml.__name__]
+    stages = [ml.Estimator, ml.EstimatorOptions, ml.Transformer, ml.OutputOptions]
     return {
         "python": documented("Python", [*first, *others, *stages]),
         "options": documented("Options", options),
