@@ -6,6 +6,7 @@ import transformers
 from torch.nn import functional
 
 import sparkloom as sl
+from sparkloom.ml import Estimator
 from tests.server.tasks.jobs import PLAIN_SGD, train
 from tests.server.tasks.text.test_zero_shot_classification import nli
 from tests.server.tasks.text.text_models import causal, roberta_bytes, tiny
@@ -114,3 +115,12 @@ def test_refusals(loom, topics):
         train(loom, causal(), rows, task=sl.CausalLM(), teacher=topics)
     with pytest.raises(sl.PlanError, match="teacher"):
         train(loom, tiny_classifier(), rows, task=classify, teacher_options={"choices": ["a", "b"]})
+
+
+def test_a_sweep_and_an_estimator_take_a_teacher_by_name(loom, topics):
+    base, rows = tiny_encoder().as_uri(), loom.spark.createDataFrame([("cat dog",)] * 4, "text string")
+    options = {"task": sl.TextClassification(), "teacher": "topics", "max_steps": 1}
+    sweep = loom.sweep(base, rows, search={"seed": [1]}, validation=topic_rows(3), **options)
+    assert sweep.wait(timeout=300, progress=False).labels == topics.labels
+    Estimator(base, name="taught", **options).fit(rows)
+    assert loom.model("taught").labels == topics.labels
