@@ -23,6 +23,8 @@ NAMES = {
     "cuda_attention": "torch:ops.aten._scaled_dot_product_efficient_attention",
     "dispatch_mode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dynamo": "torch:_dynamo",
+    # Not in torch 2.11, on which `make test-gpu` also runs. Dropout then draws torch's own masks.
+    "redispatch": "torch.overrides:redispatch_function",
     "sparse_indices": "torch:Tensor._indices",
     # Not on Apple silicon, where torch is built without oneDNN.
     "onednn_has_bf16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",

@@ -141,12 +141,14 @@ CASES = {
 }
 # In tests/devices/test_shared_prefix.py.
 CASES_ON_A_GPU = {"cuda_attention"}
+# Its masks differ, so tests/server/training/test_dropout.py has its case.
+CASES_OF_CHANCE = {"redispatch"}
 # Sums in another order round otherwise.
 TOLERANCES = {a_step_in_fp16: 0.02, a_step_in_bf16: 0.08}
 
 
 def test_each_name_has_a_case():
-    assert CASES.keys() | CASES_ON_A_GPU == torch_versions.NAMES.keys()
+    assert CASES.keys() | CASES_ON_A_GPU | CASES_OF_CHANCE == torch_versions.NAMES.keys()
 
 
 @pytest.mark.parametrize("name", torch_versions.NAMES)

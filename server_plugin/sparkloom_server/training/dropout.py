@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
+
+from sparkloom_server import torch_versions
 
 # A mode is off inside the functions that it sees, but these go on to call dropout. A layer that the backward
 # pass computes again must draw the same masks.
@@ -30,13 +32,13 @@ class FastDropout(TorchFunctionMode):
             return _attention(*args, **kwargs)
         if func in _CALLERS:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return torch_versions.find("redispatch")(func, types, args, kwargs)
         return func(*args, **kwargs)
 
 
-def has_dropout(model: torch.nn.Module) -> bool:
-    """Many of transformers' layers hold only a rate, such as `attention_dropout`."""
-    return any(
+def takes_fast_dropout(model: torch.nn.Module) -> bool:
+    """Whether it has dropout. Many of transformers' layers hold only a rate, such as `attention_dropout`."""
+    return torch_versions.find("redispatch") is not None and any(
         isinstance(rate, float) and rate > 0
         for layer in model.modules()
         for name, rate in vars(layer).items()

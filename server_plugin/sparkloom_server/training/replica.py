@@ -15,7 +15,7 @@ from sparkloom_server.models.precision import Precision
 from sparkloom_server.store.store import Store
 from sparkloom_server.training.adaptation import seed_torch
 from sparkloom_server.training.data.sampler import BatchSampler
-from sparkloom_server.training.dropout import FastDropout, has_dropout
+from sparkloom_server.training.dropout import FastDropout, takes_fast_dropout
 from sparkloom_server.training.gradients import Gradients, ShardGradients
 from sparkloom_server.training.micro_batches import by_length, micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
@@ -56,7 +56,7 @@ class Replica:
         self._tensor_cores = Tf32(model.module).allowed if uses_tf32 else nullcontext
         self._pass_tokens = run.settings.micro_batch_tokens if rows_are_independent(model) else 0
         on_cpu = model.device.type == "cpu"
-        self._dropout = FastDropout if on_cpu and has_dropout(model.module) else nullcontext
+        self._dropout = FastDropout if on_cpu and takes_fast_dropout(model.module) else nullcontext
         # A GPU gains more from a full batch, and a user's hook may count on getting one.
         plain = on_cpu and not hasattr(model.task, "unhooked")
         self._avoids_padding = plain and state.shards == 1 and rows_are_independent(model)

@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.bare_job import BareJob
-from sparkloom_server.training.dropout import FastDropout, has_dropout
+from sparkloom_server.training.dropout import FastDropout, takes_fast_dropout
+from tests.server.lacking import without
 from tests.topics import tiny_encoder, topic_rows
 
 PADDED_ON_THE_LEFT = (torch.arange(6) >= 2) & torch.ones(6, 6, dtype=torch.bool).tril()
@@ -83,7 +84,8 @@ def test_a_layer_that_a_module_recomputes_itself_draws_the_same_masks(reentrant)
     assert gradient(layer).equal(gradient(partial(checkpoint, layer, use_reentrant=reentrant)))
 
 
-def test_a_job_takes_the_same_step_with_gradient_checkpointing(tmp_path):
+@pytest.mark.parametrize("lacking", [(), ("redispatch",)])
+def test_a_job_takes_the_same_step_with_gradient_checkpointing(tmp_path, lacking):
     def weights(name, **options):
         model = tiny_encoder(hidden_dropout_prob=0.1)
         job = BareJob(
@@ -94,12 +96,13 @@ def test_a_job_takes_the_same_step_with_gradient_checkpointing(tmp_path):
         replica.model.module.config.model_type = "whole"
         return job.train(replica).model.state.snapshot()
 
-    torch.testing.assert_close(weights("a", gradient_checkpointing=True), weights("b"), rtol=0, atol=1e-6)
+    with without(*lacking):
+        torch.testing.assert_close(weights("a", gradient_checkpointing=True), weights("b"), rtol=0, atol=1e-6)
 
 
 def test_a_model_without_dropout_is_told_from_one_that_holds_only_a_rate():
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     for rate in (0.0, 0.1):
         config = transformers.LlamaConfig(num_hidden_layers=1, attention_dropout=rate, **sizes)
-        assert has_dropout(transformers.LlamaModel(config)) == bool(rate)
-        assert has_dropout(torch.nn.Dropout(rate)) == bool(rate)
+        assert takes_fast_dropout(transformers.LlamaModel(config)) == bool(rate)
+        assert takes_fast_dropout(torch.nn.Dropout(rate)) == bool(rate)
