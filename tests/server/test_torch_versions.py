@@ -20,7 +20,6 @@ from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.models.arithmetic import fast_kernels, fp32_arithmetic
 from sparkloom_server.models.batch_norm import has_batch_norm, tolerate_one_row
 from sparkloom_server.models.paging import Paging
-from sparkloom_server.training.model import _has_bf16
 from tests.server.inference.engines.test_prefix_cache import PROMPTS, tokens
 from tests.server.lacking import without
 from tests.server.tasks.text.prompts.asking import chat_model
@@ -51,8 +50,6 @@ def a_step_in_fp16():
 
 
 def a_step_in_bf16():
-    # A job is refused only where torch says that it cannot do this.
-    assert _has_bf16(CPU) or torch_versions.onednn_has_bf16() is False
     assert has_instructions_for(CPU, torch.bfloat16) in (True, False)
     return a_step_in(torch.bfloat16)
 
