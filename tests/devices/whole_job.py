@@ -74,7 +74,7 @@ class WholeJob:
             self._table([put_block(self.store, "rows", by_role(each, task.training_columns()))])
             for each in rows
         ]
-        ranges = [RowsToEncode(table, block_starts(table), held_out) for held_out, table in enumerate(tables)]
+        ranges = [RowsToEncode(table, block_starts(table), validates=table is tables[1]) for table in tables]
         options = TrainingOptions(**_USUAL | options)
         first = prepare_share(str(folder), spec, options, Widening(0, 0), ranges, 1, self._channel())
         examples, validation = (
