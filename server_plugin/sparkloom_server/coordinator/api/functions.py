@@ -86,7 +86,7 @@ def _function_record(access: Access, name: str, wanted: production_pb2.CreateFun
     home, model = access.model(wanted.model)
     whose = "" if home is access.namespace else f"{home.owner}/"
     ids = ("", whose + alias_id(model.name, wanted.alias)) if wanted.alias else (whose + model.id, "")
-    return FunctionRecord(name, *ids, wanted.options, time.time())
+    return FunctionRecord(name, *ids, wanted.options, time.time(), returns=b"")
 
 
 def _check_name(session: SparkSession, name: str) -> None:

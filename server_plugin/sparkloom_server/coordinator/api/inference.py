@@ -63,7 +63,7 @@ class InferenceHandlers:
     def evaluate(self, request: Request, wanted: Evaluate) -> bytes:
         record = request.access.usable_model(wanted.model)
         if not wanted.data.relation:
-            raise PlanError("evaluate takes a table. To evaluate on a HubDataset, upgrade the client.")
+            raise PlanError("evaluate takes a table. A HubDataset needs the command evaluate_dataset.")
         with self._sessions.of_caller(request.caller) as session:
             return plans.relation_of(
                 self._evaluation(request, record, wanted, session, "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import pyarrow as pa
 from pyspark.sql.connect import proto
 from pyspark.sql.connect.types import proto_schema_to_pyspark_data_type
 
@@ -65,10 +64,8 @@ class Udfs:
         return udf
 
     def refusal(self, returns: bytes, error: SparkloomError) -> Any:
-        """Of the type that the function had, or else one with any field, so that queries get to run it."""
-        kind = pa.map_(pa.string(), pa.string())
-        if returns:
-            kind = arrow_type(proto_schema_to_pyspark_data_type(proto.DataType.FromString(returns)))
+        """Of the type that the function had, so that queries get to run it."""
+        kind = arrow_type(proto_schema_to_pyspark_data_type(proto.DataType.FromString(returns)))
         return plans.column_function(Refusal(to_wire(error)), kind, self._cluster.spark_version)
 
     def signature(self, tenant: str, record: ModelRecord, options: InferenceOptions) -> Signature:

@@ -119,7 +119,7 @@ class Namespace:
                     "Only a stored model can be shared. Others can call loom.pretrained themselves."
                 )
             readers = set(record.shared_with) - {tenant} if withdraw else {*record.shared_with, tenant}
-            record = replace(record, shared_with=sorted(readers), owner=self.owner)
+            record = replace(record, shared_with=sorted(readers))
             self.models.save(record)
             return record
 

@@ -113,7 +113,7 @@ class FunctionRecord:
     options: InferenceOptions
     created_at: float
     # Its type when it was made, as a serialized spark.connect.DataType.
-    returns: bytes = b""
+    returns: bytes
 
     @property
     def definition(self) -> tuple[str, str, InferenceOptions]:

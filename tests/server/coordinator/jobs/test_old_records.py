@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from sparkloom_server.coordinator.migration.jobs import job_from_format_1
+from sparkloom_server.coordinator.migration.records import job_from_format_1
 from sparkloom_server.coordinator.scoring.keys import SPARK_SCHEMA, output_metadata
 from sparkloom_server.coordinator.tenancy.job_records import job_types
 from sparkloom_server.coordinator.training.planning import resolve
