@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import pyarrow as pa
 
-from sparkloom_protos.errors import CorruptFileError, DataError, StoreError, UnreachableError
+from sparkloom_protos.errors import DataError, UnreachableError
 from sparkloom_server.coordinator.jobs.kind import Step
 from sparkloom_server.coordinator.scoring.keys import output_metadata
 from sparkloom_server.coordinator.scoring.output import Output
@@ -64,7 +64,8 @@ class ScoringStep(Step[Scoring]):
             self._output.discard_drafts()
         while self.part.committed < rows:
             before = self.part.committed
-            if self._run_stage(stages) and self.part.committed < rows:
+            self._run_stage(stages)
+            if self.part.committed < rows and self.services.admission.should_pause(self.job):
                 return
             if self.part.committed == before:
                 raise UnreachableError("The workers ended without a piece")
@@ -117,8 +118,7 @@ class ScoringStep(Step[Scoring]):
         )
         return Predict(model, "predict", scoring.options, scoring.base_model)
 
-    def _run_stage(self, stages: Stages) -> bool:
-        """Returns whether the job has been asked to give up its slots."""
+    def _run_stage(self, stages: Stages) -> None:
         job, table, output = self.job, self.snapshot.training, self._output
         left, began_with = gaps(self.part.done, table.rows), self.part.committed
         workers, cluster = self.part.workers, self.services.cluster
@@ -134,20 +134,18 @@ class ScoringStep(Step[Scoring]):
             self.services.config.checkpoint_seconds,
             self._output_schema.metadata,
         )
-        pausing = stopping = False
         counted_at = time.monotonic()
 
         def watch(stage: Stage) -> None:
-            nonlocal pausing, stopping, counted_at
+            nonlocal counted_at
             job.activity = stage.activity("scoring") if stage.started else "waiting for a free slot"
-            try:
-                self._commit(stage.take_events(Piece))
-            except CorruptFileError as error:
-                raise StoreError(str(error)) from None  # The next attempt does not need that file.
+            self._commit(stage.take_events(Piece))
             if time.monotonic() - counted_at > max(0.5, stage.tasks / 16):
                 counted_at = time.monotonic()
                 reported = sum(
-                    size_of(shares[task]) if task in stage.done and not stopping else stage.step_of(task)
+                    size_of(shares[task])
+                    if task in stage.done and not stage.stopping
+                    else stage.step_of(task)
                     for task in stage.started
                 )
                 job.step = max(job.step, min(table.rows, began_with + reported))
@@ -155,14 +153,11 @@ class ScoringStep(Step[Scoring]):
             has_long_tail = bool(stage.done) and table.rows - job.step > max(
                 stage.tasks, speed * _LONGEST_TAIL_SECONDS
             )
-            pausing = pausing or self.services.admission.should_pause(job)
-            if (pausing or has_long_tail) and not stopping:
-                stopping = True
+            if self.services.admission.should_pause(job) or has_long_tail:
                 stage.ask_to_stop()
 
         stages.run([partial(work, ranges) for ranges in shares], None, watch=watch)
         job.step = self.part.committed
-        return pausing
 
     def _commit(self, offered: list[Piece]) -> None:
         job, done, pieces = self.job, self.part.done, []

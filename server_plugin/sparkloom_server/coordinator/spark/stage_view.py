@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from sparkloom_protos.errors import StoreError
+from sparkloom_protos.errors import CorruptFileError, StoreError
 from sparkloom_protos.v1.jobs_pb2 import LogLine
 from sparkloom_server.executor.channel import BEATS, DONE, EVENTS, MEMBERS, STOP, Heartbeat
 from sparkloom_server.executor.entry import FAILED
@@ -20,6 +20,7 @@ class Stage:
         self.folder = folder
         self.tasks = tasks
         self.done: set[int] = set()
+        self.stopping = False
         self._store = store
         self._began = time.monotonic()
         self._first_seen_at: float | None = None
@@ -114,7 +115,10 @@ class Stage:
         for task, number in sorted(tuple(map(int, name.split("-"))) for name in self._store.list(folder)):
             # A listing may show a new file and miss the one just before it.
             if number == self._events_taken[task] + 1:
-                events.append(self._store.read_json(f"{folder}/{task}-{number}", kind))
+                try:
+                    events.append(self._store.read_json(f"{folder}/{task}-{number}", kind))
+                except CorruptFileError as error:
+                    raise StoreError(str(error)) from None  # The next attempt does not need that file.
                 self._store.delete(f"{folder}/{task}-{number}")
                 self._events_taken[task] = number
         return events
@@ -124,7 +128,9 @@ class Stage:
         return [(self._store.read(f"{folder}/{name}") or b"").decode() for name in self._store.list(folder)]
 
     def ask_to_stop(self) -> None:
-        self._store.write(f"{self.folder}/{STOP}", b"")
+        if not self.stopping:
+            self._store.write(f"{self.folder}/{STOP}", b"")
+            self.stopping = True
 
     def announce_members(self, tasks: set[int]) -> None:
         self._store.write_json(f"{self.folder}/{MEMBERS}", sorted(tasks))

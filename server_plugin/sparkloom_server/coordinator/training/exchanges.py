@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 
-from sparkloom_protos.errors import CorruptFileError, StoreError, UnreachableError
+from sparkloom_protos.errors import UnreachableError
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import NotStarted, Stages
 from sparkloom_server.coordinator.training.progress import Progress
@@ -22,8 +22,6 @@ class _WaveIsOver(Exception):
 
 
 class Exchange:
-    """`gang` and `wave` return whether they ended because the job should pause."""
-
     def __init__(self, step: Progress, stages: Stages) -> None:
         self._step = step
         self._services = step.services
@@ -35,10 +33,8 @@ class Exchange:
         self._arguments = (step.run, self._start, step.early_stopping(), seconds)
         self._shares: dict[int, Checkpoint] = {}
         self._members: set[int] = set()
-        self._pausing = False
-        self._stopping = False
 
-    def gang(self, *, start_seconds: float | None) -> bool:
+    def gang(self, *, start_seconds: float | None) -> None:
         """Raises NotStarted if no task has started after `start_seconds`."""
 
         def watch(stage: Stage) -> None:
@@ -48,9 +44,9 @@ class Exchange:
 
         worker = partial(train_in_gang, *self._arguments)
         self._stages.run([worker] * self._workers, None, barrier=self._workers > 1, watch=watch)
-        return self._outcome()
+        self._require_checkpoint()
 
-    def wave(self) -> bool:
+    def wave(self) -> None:
         cluster = self._services.cluster
         # Under dynamic allocation, it is the tasks without a slot that make the cluster grow.
         slots = self._workers if cluster.dynamic_allocation else max(1, cluster.slots)
@@ -59,7 +55,7 @@ class Exchange:
             self._stages.run(
                 [worker] * min(self._workers, slots), None, watch=self._watch_wave, packages=("torch",)
             )
-        return self._outcome()
+        self._require_checkpoint()
 
     def _watch_wave(self, stage: Stage) -> None:
         complete = len(stage.started) == stage.tasks
@@ -69,7 +65,7 @@ class Exchange:
             stage.announce_members(self._members)
         # A slot has come free, which the next wave can use.
         if self._members and stage.started - self._members:
-            self._stop(stage)
+            stage.ask_to_stop()
         self._follow(stage, "waiting for a free slot")
         if self._members and not complete and stage.idle_seconds > _LATECOMER_SECONDS:
             raise _WaveIsOver
@@ -78,11 +74,7 @@ class Exchange:
         job = self._step.job
         beat = stage.leading_beat()
         job.activity = (beat and str(beat.progress)) or ("training" if stage.started else waiting)
-        try:
-            events = stage.take_events(Event)
-        except CorruptFileError as error:
-            raise StoreError(str(error)) from None  # The next attempt does not need that file.
-        for event in events:
+        for event in stage.take_events(Event):
             if event.round:
                 self._step.add_round(event.round)
             if event.share:
@@ -92,16 +84,9 @@ class Exchange:
                     self._step.commit(self._shares.pop(checkpoint.step))
         if beat and beat.step:
             job.step, job.loss = max(job.step, beat.step), beat.loss
-        if not self._pausing and self._services.admission.should_pause(job):
-            self._pausing = True
-            self._stop(stage)
-
-    def _stop(self, stage: Stage) -> None:
-        if not self._stopping:
+        if self._services.admission.should_pause(job):
             stage.ask_to_stop()
-            self._stopping = True
 
-    def _outcome(self) -> bool:
+    def _require_checkpoint(self) -> None:
         if self._step.part.committed == self._start.step:
             raise UnreachableError("The workers ended without a checkpoint")
-        return self._pausing

@@ -40,15 +40,16 @@ class TrainingStep(Progress):
         if self.part.prepared is None:
             prepare(self, stages)
         while not self._trained():
-            if self._train(stages) and not self._trained():
+            self._train(stages)
+            if not self._trained() and self.services.admission.should_pause(self.job):
                 return
         self._publish(stages)
 
     def _trained(self) -> bool:
         return self.rewind().step == self.run.schedule.total_steps or self.early_stopping().out_of_patience
 
-    def _train(self, stages: Stages) -> bool:
-        """Runs one stage. Returns whether the job has been asked to give up its slots."""
+    def _train(self, stages: Stages) -> None:
+        """Runs one stage."""
         options, workers, config = self.part.options, self.part.workers, self.services.config
         only_gang = planning.only_in_gang(options)
         reason = "you chose waves" if options.exchange == "waves" else self._no_gang_because
@@ -80,7 +81,7 @@ class TrainingStep(Progress):
         self._use("waves", f"Workers will run in waves and exchange tensors through the store: {reason}.")
         if strategy_for(self.run.settings.strategy).needs_gang:
             self._choose_local_steps()
-        return Exchange(self, stages).wave()
+        Exchange(self, stages).wave()
 
     def _why_no_gang(self, *, patient: bool) -> str | None:
         """A lost executor takes a while to be replaced."""
