@@ -43,7 +43,7 @@ class Coordinator:
         self.config = config
         self._store = environment.store
         self._namespaces = Namespaces(environment.store)
-        launcher = StageLauncher(sessions, environment, config.stall_seconds)
+        launcher = StageLauncher(sessions, environment)
         sources, admission = Sources(config, launcher), Admission(config, cluster)
         snapshots = Snapshots(config, sessions, environment)
         outputs = Outputs(config, self._namespaces, environment.store)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from sparkloom_server.config import Config
 from sparkloom_server.coordinator.memory.estimate import Estimate
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stages import Interrupted, StageLauncher
-from sparkloom_server.coordinator.tenancy.namespace import WORK, Namespace
+from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.executor.capacity import Capacity, measure_capacity
 from sparkloom_server.store.progress import doing
 
@@ -62,17 +61,12 @@ class Surveyor:
 
     def room(self, namespace: Namespace, *, ask: bool) -> Room:
         if ask and not self._config.worker_memory_gb and time.monotonic() - self._asked_at > _VALID_SECONDS:
-            self._ask(namespace)
+            # A busy cluster is no reason to refuse a job. Its first stage will ask again.
+            with (
+                suppress(Interrupted, SparkloomError),
+                doing("asking an executor for its memory"),
+                self._launcher.errand(namespace, _PATIENCE_SECONDS) as stages,
+            ):
+                [self._capacity] = stages.run([measure_capacity], Capacity, packages=("torch",))
+                self._asked_at = time.monotonic()
         return Room(self._config, self._cluster, self._capacity)
-
-    def _ask(self, namespace: Namespace) -> None:
-        folder, given_up = namespace.new_folder(WORK), threading.Event()
-        timer = threading.Timer(_PATIENCE_SECONDS, given_up.set)
-        timer.start()
-        # A busy cluster is no reason to refuse a job. Its first stage will ask again.
-        with suppress(Interrupted, SparkloomError), doing("asking an executor for its memory"):
-            stages = self._launcher.stages(namespace.owner, folder, given_up)
-            [self._capacity] = stages.run([measure_capacity], Capacity, packages=("torch",))
-            self._asked_at = time.monotonic()
-        timer.cancel()
-        namespace.store.delete_folder(folder)

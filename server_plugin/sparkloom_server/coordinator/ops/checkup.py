@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import uuid
-from collections.abc import Callable
-from functools import partial
 
 from sparkloom_protos.errors import SparkloomError, StoreError
 from sparkloom_protos.v1.service_pb2 import Check
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.coordinator.spark.cluster import Cluster
-from sparkloom_server.coordinator.spark.stages import Interrupted, StageLauncher, Stages
+from sparkloom_server.coordinator.spark.stages import Interrupted, StageLauncher
 from sparkloom_server.coordinator.tenancy.namespace import WORK, Namespace
 from sparkloom_server.executor import inventory
 from sparkloom_server.store.store import Store
@@ -26,14 +23,12 @@ _INSTALL = (
 def check_cluster(
     config: Config, cluster: Cluster, launcher: StageLauncher, namespace: Namespace
 ) -> list[Check]:
-    folder, slots = namespace.new_folder(WORK), _slots(cluster)
-    store = _store(namespace.store, folder)
-    if not (slots.ok and store.ok):
-        return [slots, store]
-    try:
-        return [slots, store, *_executors(config, cluster, partial(launcher.stages, namespace.owner, folder))]
-    finally:
-        namespace.store.delete_folder(folder)
+    slots, store = _slots(cluster), _store(namespace.store, namespace.new_folder(WORK))
+    return [
+        slots,
+        store,
+        *(_executors(config, cluster, launcher, namespace) if slots.ok and store.ok else ()),
+    ]
 
 
 def _slots(cluster: Cluster) -> Check:
@@ -55,23 +50,19 @@ def _store(store: Store, folder: str) -> Check:
 
 
 def _executors(
-    config: Config, cluster: Cluster, stages_until: Callable[[threading.Event], Stages]
+    config: Config, cluster: Cluster, launcher: StageLauncher, namespace: Namespace
 ) -> list[Check]:
     # A job that holds every slot makes room once it has had its turn.
-    seconds, given_up = _START_SECONDS + config.checkpoint_seconds, threading.Event()
-    timer = threading.Timer(seconds, given_up.set)
-    timer.start()
+    seconds, tasks = _START_SECONDS + config.checkpoint_seconds, max(1, min(_MOST_TASKS, cluster.slots))
     try:
-        tasks = max(1, min(_MOST_TASKS, cluster.slots))
-        reports = stages_until(given_up).run([inventory.report] * tasks, inventory.Host)
+        with launcher.errand(namespace, seconds) as stages:
+            reports = stages.run([inventory.report] * tasks, inventory.Host)
     except Interrupted:
         fix = "Try again when the cluster is less busy, and look for lost executors in the Spark UI."
         return [Check(name="executors", detail=f"A task did not end within {seconds:g} s.", fix=fix)]
     except SparkloomError as error:
         fix = f"Give every host the store, with its credentials. {_INSTALL}"
         return [Check(name="executors", detail=str(error), fix=fix)]
-    finally:
-        timer.cancel()
     hosts = list({host.name: host for host in reports}.values())
     with_gpus = [host for host in hosts if host.gpus]
     return [_packages(hosts), *([_gpus(with_gpus)] if with_gpus else [])]

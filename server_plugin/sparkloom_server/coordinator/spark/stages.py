@@ -6,9 +6,9 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.background import in_background
 from sparkloom_server.coordinator.spark.sessions import Sessions, explain
 from sparkloom_server.coordinator.spark.stage_view import Stage
+from sparkloom_server.coordinator.tenancy.namespace import WORK, Namespace
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.entry import RESULT_SCHEMA, StageEntry, pack_calls
 from sparkloom_server.executor.environment import Environment
@@ -69,8 +70,6 @@ class Overdue(UnreachableError):
 class StageLauncher:
     sessions: Sessions
     environment: Environment
-    # For how long a task may send no heartbeat.
-    stall_seconds: float
 
     def stages(
         self,
@@ -80,29 +79,35 @@ class StageLauncher:
         account: Callable[[Stage], None] = lambda stage: None,
     ) -> Stages:
         """`account` gets each stage now and then, and once more when it has ended in any way."""
-        return Stages(self, owner, folder, cancelled or threading.Event(), account)
+        return Stages(self.sessions, self.environment, owner, folder, cancelled or threading.Event(), account)
+
+    @contextmanager
+    def errand(self, namespace: Namespace, seconds: float) -> Iterator[Stages]:
+        """Stages that leave no files, and that raise Interrupted after `seconds`."""
+        folder, given_up = namespace.new_folder(WORK), threading.Event()
+        timer = threading.Timer(seconds, given_up.set)
+        timer.start()
+        try:
+            yield self.stages(namespace.owner, folder, given_up)
+        finally:
+            timer.cancel()
+            namespace.store.delete_folder(folder)
 
 
+@dataclass
 class Stages:
     """Those of one owner, with their working files in one folder."""
 
-    def __init__(
-        self,
-        launcher: StageLauncher,
-        owner: str,
-        folder: str,
-        cancelled: threading.Event,
-        account: Callable[[Stage], None],
-    ) -> None:
-        self._account = account
-        self._stall_seconds = launcher.stall_seconds
-        self._sessions = launcher.sessions
-        self._environment = launcher.environment
-        self._store = launcher.environment.store
-        self._owner = owner
-        self._folder = folder
-        self._cancelled = cancelled
-        self._touch = in_background(partial(self._sessions.check, owner))
+    _sessions: Sessions
+    _environment: Environment
+    _owner: str
+    _folder: str
+    _cancelled: threading.Event
+    _account: Callable[[Stage], None]
+
+    def __post_init__(self) -> None:
+        self._store, self._stall_seconds = self._environment.store, self._environment.stall_seconds
+        self._touch = in_background(partial(self._sessions.check, self._owner))
         while wait([self._touch], timeout=0.2).not_done:
             self._require_wanted()
         self._touch.result()
