@@ -13,8 +13,7 @@ from pyspark.sql.types import StructField
 from sparkloom_protos.cells import cell_expression
 from sparkloom_protos.columns import find_column, find_field, quoted
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.v1.training_pb2 import Table
-from sparkloom_server.coordinator.spark import plans
+from sparkloom_server.spark_versions import arrow_type
 from sparkloom_server.store.class_names import as_nominal, with_class_names
 from sparkloom_server.tasks.columns import is_list, is_number, is_text
 
@@ -51,7 +50,7 @@ def by_role(
 
 def _field(role: str, source: StructField, class_names: Sequence[str], *, as_text: bool) -> pa.Field:
     field = with_class_names(
-        pa.field(role, pa.string() if as_text else plans.arrow_type(source)), class_names
+        pa.field(role, pa.string() if as_text else arrow_type(source.dataType)), class_names
     )
     # Spark ML's stages, such as StringIndexer, give classes as doubles and say so here.
     said = (source.metadata or {}).get("ml_attr")
@@ -67,10 +66,6 @@ def _without_nulls(name: str, kind: pa.DataType) -> Column:
     if is_number(kind):
         return functions.coalesce(column, functions.lit(0).cast("tinyint"))
     return functions.coalesce(column, functions.lit("")) if is_text(kind) or kind == pa.null() else column
-
-
-def class_names_in(table: Table) -> dict[str, Sequence[str]]:
-    return {each.column: each.class_names for each in table.class_columns}
 
 
 def refuse_stream(frame: DataFrame) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from sparkloom_protos.v1.training_pb2 import Table, Train
 from sparkloom_server.config import Config
 from sparkloom_server.coordinator.ingest import frames, hub_datasets, row_order, small_tables
 from sparkloom_server.coordinator.ingest.teaching import Teaching
-from sparkloom_server.coordinator.ingest.validation_classes import with_unseen
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
@@ -30,6 +29,7 @@ from sparkloom_server.store.tables import Block, StoredTable, put_table
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.tasks.columns import NULLABLE_ROLES, TEACHER
 from sparkloom_server.tasks.label_summary import LabelSummary
+from sparkloom_server.tasks.labels import Labels, class_type, listed, name_of
 from sparkloom_server.training.data.snapshot import (
     ROW_HASH,
     CopiedPartition,
@@ -37,16 +37,6 @@ from sparkloom_server.training.data.snapshot import (
     CopyPartition,
     check_class_count,
 )
-
-
-@dataclass(frozen=True)
-class _Copied:
-    table: StoredTable
-    keys: StoredTable
-    classes: Counter[Any]
-    skipped_rows: int
-    label_summary: LabelSummary
-    has_blanks: bool
 
 
 class Snapshots:
@@ -64,46 +54,24 @@ class Snapshots:
         check: Callable[[list[pa.Schema]], None],
     ) -> Snapshot:
         """`check` gets the schema of the training table and of any validation table, before a row is read."""
-        store, columns = self._environment.store, task.training_columns()
+        columns = task.training_columns()
         tables = [plan.data, *([plan.validation] if plan.HasField("validation") else [])]
         taught = plan.model_options.HasField("teacher")
         teaching = Teaching(plan.model_options.teacher, task.input_columns()) if taught else None
         seed = plan.options.seed if shuffles(plan.options) else None
         with self._sessions.of_caller(caller) as session:
             frame = partial(self.frame, caller, session, task, columns, folder)
-            training, *validation = frame(plan.data, teaching), *map(frame, tables[1:])
-            check([schema for _, schema in (training, *validation)])
-            role = task.class_role()
-            inputs = split_roles(task, training[1])
-            copy = CopyPartition(self._environment, folder, role, task.packages, training[1], inputs)
-            copied = _copy(copy, "training", training[0], seed)
-            classes = copied.classes
-            names = class_names_of(training[1].field(role)) if role else []
-            other, warnings = None, list[str]()
-            for frame, schema in validation:
-                other = _copy(replace(copy, schema=schema), "validation", frame, None)
-                if role and classes and other.classes:
-                    classes, names, warnings = with_unseen(
-                        classes, other.classes, training[1].field(role), schema.field(role)
-                    )
-        check_class_count(len(classes))
-        store.delete_folder(f"{folder}/loaded")
-        serialized = training[1].serialize().to_pybytes()
-        return Snapshot(
-            folder,
-            columns,
-            serialized,
-            copied.table,
-            other.table if other else None,
-            sorted(classes.items()),
-            copied.skipped_rows + (other.skipped_rows if other else 0),
-            names,
-            copied.label_summary,
-            warnings,
-            keys=copied.keys,
-            validation_keys=other.keys if other else None,
-            has_blanks=copied.has_blanks,
-        )
+            (training, schema), *validation = frame(plan.data, teaching), *map(frame, tables[1:])
+            check([schema, *(each for _, each in validation)])
+            role, inputs = task.class_role(), split_roles(task, schema)
+            copy = CopyPartition(self._environment, folder, role, task.packages, schema, inputs)
+            snapshot = _copy(copy, "training", training, columns, seed)
+            for rows, other_schema in validation:
+                other = _copy(replace(copy, schema=other_schema), "validation", rows, columns, None)
+                snapshot = _with_validation(snapshot, other, role)
+        check_class_count(len(snapshot.classes))
+        self._environment.store.delete_folder(f"{folder}/loaded")
+        return replace(snapshot, classes=sorted(snapshot.classes))
 
     def frame(
         self,
@@ -129,7 +97,8 @@ class Snapshots:
                 optional,
             )
         elif table.relation:
-            frame, class_names = plans.callers_frame(session, table.relation), frames.class_names_in(table)
+            frame = plans.callers_frame(session, table.relation)
+            class_names = {each.column: each.class_names for each in table.class_columns}
             frames.refuse_stream(frame)
         else:
             raise PlanError("The plan has no data.")
@@ -156,7 +125,9 @@ def split_roles(task: TrainableTask[Any], schema: pa.Schema) -> tuple[str, ...]:
     return tuple(inputs or schema.names)
 
 
-def _copy(copy: CopyPartition, purpose: str, frame: DataFrame, seed: int | None) -> _Copied:
+def _copy(
+    copy: CopyPartition, purpose: str, frame: DataFrame, columns: dict[str, str], seed: int | None
+) -> Snapshot:
     """In the order that `seed` gives, or else in the frame's own."""
     # A teacher's probabilities differ in their last digits from one run to the next.
     hashed = pa.schema(field for field in copy.schema if field.name != TEACHER)
@@ -179,12 +150,58 @@ def _copy(copy: CopyPartition, purpose: str, frame: DataFrame, seed: int | None)
     for part in parts:
         classes.update(dict(part.classes))
     fingerprint = f"{sum(part.hash_sum for part in parts) % 2**64:016x}"
-    stored = put_table(copy.environment.store, copy.folder, blocks)
-    return _Copied(
-        replace(stored, fingerprint=fingerprint),
-        put_table(copy.environment.store, copy.folder, [block for part in parts for block in part.keys]),
-        classes,
-        skipped,
-        sum((part.label_summary for part in parts), LabelSummary()),
-        any(part.has_blanks for part in parts),
+    store, folder = copy.environment.store, copy.folder
+    return Snapshot(
+        folder,
+        columns,
+        copy.schema.serialize().to_pybytes(),
+        replace(put_table(store, folder, blocks), fingerprint=fingerprint),
+        classes=list(classes.items()),
+        skipped_rows=skipped,
+        class_names=class_names_of(copy.schema.field(copy.class_role)) if copy.class_role else [],
+        label_summary=sum((part.label_summary for part in parts), LabelSummary()),
+        keys=put_table(store, folder, [block for part in parts for block in part.keys]),
+        has_blanks=any(part.has_blanks for part in parts),
     )
+
+
+def _with_validation(snapshot: Snapshot, other: Snapshot, role: str | None) -> Snapshot:
+    if role and snapshot.classes and other.classes:
+        known, more = (Counter(dict(each.classes)) for each in (snapshot, other))
+        fields = (each.arrow_schema.field(role) for each in (snapshot, other))
+        classes, names, warnings = with_unseen(known, more, *fields)
+        snapshot = replace(snapshot, classes=list(classes.items()), class_names=names, warnings=warnings)
+    skipped = snapshot.skipped_rows + other.skipped_rows
+    return replace(snapshot, validation=other.training, validation_keys=other.keys, skipped_rows=skipped)
+
+
+def with_unseen(
+    classes: Counter[Any], more: Counter[Any], training: pa.Field, validation: pa.Field
+) -> tuple[Counter[Any], list[str], list[str]]:
+    """Adds, with a count of 0, the classes that only the validation table has. Also gives the names of the
+    integers, which may have grown, and any warning."""
+    names, other_names = class_names_of(training), class_names_of(validation)
+    known = Labels(list(classes), class_type(training))
+    if names:
+        known = Labels([*range(len(names))], "int64", class_names=names)
+    unseen: list[Any] = list(more)
+    warnings = []
+    if known.goes_by_name(other_names):
+        unseen = [name_of(label, other_names) for label in unseen]
+    elif names and other_names:
+        warnings.append(
+            f"The validation data's classes ({listed(other_names)}) are not named as the training data's "
+            f"({listed(names)}), so they are matched by number. Check their order."
+        )
+    named = isinstance(unseen[0], str) and (names or other_names)
+    if not named and type(unseen[0]) is not type(next(iter(classes))):
+        raise DataError(
+            f"The labels are {class_type(training)} in the training data and {class_type(validation)} "
+            "in the validation data. Cast one to the other."
+        )
+    new = [label for label in unseen if known.id_of(label) is None]
+    if names:
+        ids = [number for label in unseen if (number := known.id_of(label)) is not None]
+        names = [*names, *(new if named else ())]
+        new = [*ids, *(range(len(known), len(names)) if named else new)]
+    return Counter({**dict.fromkeys(new, 0), **classes}), names, warnings

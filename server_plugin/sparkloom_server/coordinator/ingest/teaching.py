@@ -29,10 +29,7 @@ class Teaching:
         self._call, self._inputs = ModelCall(model=teacher.model, options=options), inputs
         named = PromptTemplate(options.template).columns if options.template else inputs.values()
         self._arguments = [name.replace("`", "") for name in named]
-
-    @property
-    def columns_read(self) -> list[str]:
-        return [*self._inputs.values(), *self._arguments]
+        self.columns_read = [*inputs.values(), *self._arguments]
 
     def label(self, frame: DataFrame) -> tuple[DataFrame, dict[str, str]]:
         """The frame with the teacher's answers, and its columns by role."""

@@ -21,7 +21,7 @@ def choose_labels(
 ) -> LabelChoice:
     """`stored` are the base model's, if it is a stored one. `given` is the task's message as the user sent
     it. This settles what the labels' values, rather than their type, decide in `task.spec`."""
-    schema, summary = pa.ipc.read_schema(pa.py_buffer(snapshot.schema)), snapshot.label_summary
+    schema, summary = snapshot.arrow_schema, snapshot.label_summary
     head, counts = _head_labels(task, stored), dict(snapshot.classes)
     problem, head_problem = getattr(task.spec, "problem_type", ""), task.folder.config.get("problem_type")
     one_output = bool(problem and head and len(head) == 1 and head_problem != MULTI_LABEL)

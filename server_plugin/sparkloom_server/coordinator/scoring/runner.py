@@ -101,7 +101,7 @@ class ScoringStep(Step[Scoring]):
     def _output_schema(self) -> pa.Schema:
         predict, task = self._predict, self.part.model_spec.plan(self.store)
         prediction = predict.type_with(predictor_for(task, predict.method, predict.options))
-        schema = pa.ipc.read_schema(pa.py_buffer(self.snapshot.schema))
+        schema = self.snapshot.arrow_schema
         fields = [*zip(self.part.key, schema.types, strict=False), (OUTPUT_COLUMN, prediction)]
         return pa.schema(fields, output_metadata(schema, prediction))
 

@@ -59,10 +59,6 @@ def _for_the_shim(session: SparkSession, name: str, value: bytes) -> DataFrame:
     return DataFrame(_Given(proto.Relation(extension=wrapped)), session)
 
 
-def arrow_type(field: Any) -> pa.DataType:
-    return spark_versions.arrow_type(field.dataType)
-
-
 def map_in_arrow(
     frame: DataFrame,
     columns: Iterable[str],

@@ -11,6 +11,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, Self, TypeVar
 
+import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -54,6 +55,10 @@ class Snapshot:
     validation_keys: StoredTable | None = None
     # Whether any text of the training table may have nothing to read.
     has_blanks: bool = True
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(self.schema))
 
 
 @dataclass(frozen=True)

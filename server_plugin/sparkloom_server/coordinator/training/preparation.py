@@ -6,8 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-import pyarrow as pa
-
 from sparkloom_protos.errors import DataError
 from sparkloom_protos.rules import shuffles
 from sparkloom_server.config import GB
@@ -149,8 +147,9 @@ def _may_encode_ahead(step: Progress) -> bool:
     if not is_large or not shuffles(part.options) or part.model_spec.has_user_code:
         return False
     task = trainable(part.model_spec.plan(step.store))
-    schema = pa.ipc.read_schema(pa.py_buffer(snapshot.schema))
-    return not task.annotates and task.gives_one_example_a_row(schema, blanks=snapshot.has_blanks)
+    return not task.annotates and task.gives_one_example_a_row(
+        snapshot.arrow_schema, blanks=snapshot.has_blanks
+    )
 
 
 def _run_stage(

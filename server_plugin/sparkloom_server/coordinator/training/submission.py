@@ -73,7 +73,7 @@ class TrainingKind(Kind):
         if snapshot:
             if snapshot.columns != task.training_columns():
                 raise PlanError("The earlier job's data has other columns than this task reads.")
-            accept([pa.ipc.read_schema(pa.py_buffer(snapshot.schema))])
+            accept([snapshot.arrow_schema])
         else:
             folder = namespace.new_folder(SNAPSHOTS)
             try:
