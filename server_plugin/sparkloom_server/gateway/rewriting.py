@@ -12,8 +12,14 @@ from google.protobuf.descriptor import Descriptor
 from pyspark.sql.connect import proto
 
 from sparkloom_protos.errors import PlanError
-from sparkloom_server.coordinator.spark.plan_limits import MOST_BYTES_OPENED, TOO_DEEP, decompressed
-from sparkloom_server.coordinator.spark.wire import last, merged, opened
+from sparkloom_server.coordinator.spark.wire import (
+    MOST_BYTES_OPENED,
+    TOO_DEEP,
+    decompressed,
+    last,
+    merged,
+    opened,
+)
 
 _MARK = "/sparkloom.v1."
 _ENVELOPES_IN = {

@@ -8,7 +8,7 @@ from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.v1 import production_pb2
 from sparkloom_protos.v1.models_pb2 import ModelName
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.tenancy.aliases import Aliases, describe_alias
 from sparkloom_server.coordinator.tenancy.namespace import Namespace

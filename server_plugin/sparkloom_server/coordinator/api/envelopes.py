@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import TTLCache
@@ -16,10 +17,9 @@ from sparkloom_protos import rules
 from sparkloom_protos.errors import PlanError, SetupError, UnreachableError
 from sparkloom_protos.v1.service_pb2 import Call, Command, Operator, Query, Reply
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.api.request import Request
 from sparkloom_server.coordinator.ops import logs, metrics
 from sparkloom_server.coordinator.spark import plans
-from sparkloom_server.coordinator.tenancy import limits, policy, roles
+from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
@@ -29,6 +29,16 @@ _ENVELOPES: dict[str, Any] = {"Command": Command, "Query": Query, "Call": Call, 
 _OUTCOMES_KEPT = 4096
 # A read that a session repeats, as when it follows a log, is audited this often.
 _AUDIT_READ_SECONDS = 600
+
+
+@dataclass
+class Request:
+    caller: Caller
+    access: Access
+    # Empty unless it is a command.
+    command_id: str = ""
+    # What a command acted on, for the audit log.
+    subject: dict[str, object] = field(default_factory=dict)
 
 
 class Api:
@@ -91,7 +101,7 @@ class Api:
 
     def _check(self, caller: Caller, envelope: Message, size: int) -> None:
         limits.check_envelope(self._config, envelope, size)
-        roles.check(caller, envelope)
+        policy.check_role(caller, envelope)
         policy.check_code(self._config.for_tenant(caller.user), envelope)
 
     def _carry_out(self, caller: Caller, command: Command, kind: str, size: int) -> Reply | None:

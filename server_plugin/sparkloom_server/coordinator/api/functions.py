@@ -12,7 +12,7 @@ from sparkloom_protos.errors import NotFoundError, PlanError, SparkloomError, su
 from sparkloom_protos.v1 import production_pb2
 from sparkloom_protos.v1.inference_pb2 import ModelCall
 from sparkloom_protos.v1.service_pb2 import Nothing, Reply
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions

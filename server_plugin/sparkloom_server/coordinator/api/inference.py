@@ -8,7 +8,7 @@ from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.inference_pb2 import Evaluate, InferenceOptions, ModelCall, SmallInput
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.ingest.snapshots import Snapshots

@@ -8,13 +8,13 @@ from typing import Any
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError
 from sparkloom_protos.v1 import jobs_pb2, production_pb2, training_pb2
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Kind
 from sparkloom_server.coordinator.jobs.registry import Jobs
-from sparkloom_server.coordinator.ops.usage import usage_of
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_records import Training
+from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.training.submission import TrainingKind
 
 
@@ -80,7 +80,7 @@ class JobHandlers:
         namespaces = request.access.namespaces("usage", all_tenants=listing.all_tenants)
         jobs, usage = self._jobs.every(), []
         for namespace in sorted(namespaces, key=lambda namespace: namespace.owner):
-            usage += usage_of(namespace, [job for job in jobs if job.namespace is namespace])
+            usage += _usage_of(namespace, [job for job in jobs if job.namespace is namespace])
         return Reply(usage=production_pb2.UsageList(usage=usage))
 
     def _find(self, access: Access, reference: jobs_pb2.JobRef, *, by_prefix: bool = False) -> Job:
@@ -121,3 +121,34 @@ class JobHandlers:
 
 def _no_such_job(job_id: str) -> NotFoundError:
     return NotFoundError(f"You have no job {job_id!r}.", remedy="list_jobs")
+
+
+def _usage_of(namespace: Namespace, jobs: list[Job]) -> list[production_pb2.Usage]:
+    """The tenant's total, and then each job's."""
+    by_job = [
+        production_pb2.Usage(
+            tenant=namespace.owner,
+            job=job.record.id,
+            name=job.record.name,
+            slot_seconds=job.slot_seconds,
+            rows=job.rows_used,
+            stored_bytes=_stored_bytes(job),
+        )
+        for job in jobs
+    ]
+    deleted = namespace.deleted_usage()
+    total = production_pb2.Usage(
+        tenant=namespace.owner,
+        slot_seconds=deleted.slot_seconds + sum(each.slot_seconds for each in by_job),
+        rows=deleted.rows + sum(each.rows for each in by_job),
+        stored_bytes=namespace.stored_bytes(),
+    )
+    return [total, *by_job]
+
+
+def _stored_bytes(job: Job) -> int:
+    """Its copy of the data, and its working files."""
+    snapshots = [part.snapshot for part in job.record.parts if part.snapshot]
+    copied = sum(table.size for each in snapshots for table in (each.training, each.validation) if table)
+    folders = map(job.namespace.work_folder, job.record.work_folders)
+    return copied + sum(map(job.namespace.bytes_in, folders))

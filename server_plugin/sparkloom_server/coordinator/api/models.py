@@ -6,7 +6,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.catalog import transfers
 from sparkloom_server.coordinator.catalog.sources import Sources
 from sparkloom_server.coordinator.tenancy import limits

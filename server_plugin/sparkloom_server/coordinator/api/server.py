@@ -5,7 +5,7 @@ from __future__ import annotations
 import sparkloom_protos
 from sparkloom_protos.v1.service_pb2 import CheckList, Nothing, Peer, Reply, ServerInfo
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.api.request import Request
+from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.ops import checkup
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stages import StageLauncher

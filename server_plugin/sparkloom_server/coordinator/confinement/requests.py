@@ -17,7 +17,7 @@ from sparkloom_server.coordinator.confinement import lists
 from sparkloom_server.coordinator.confinement.nodes import Node
 from sparkloom_server.coordinator.confinement.rules import Confinement
 from sparkloom_server.coordinator.confinement.values import VALUE_CHECKS
-from sparkloom_server.coordinator.spark.plan_limits import MOST_BYTES_OPENED, TOO_DEEP, decompressed
+from sparkloom_server.coordinator.spark.wire import MOST_BYTES_OPENED, TOO_DEEP, decompressed
 
 SERVICE = proto.ExecutePlanRequest.DESCRIPTOR.file.services_by_name["SparkConnectService"]
 PACKAGE = "spark.connect."

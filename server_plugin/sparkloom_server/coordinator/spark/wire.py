@@ -1,4 +1,4 @@
-"""Opening a serialized message one level deep.
+"""Opening a client's serialized message one level deep, and within bounds.
 
 Plans nest deeper than Python's protobuf parses, and what stays closed reaches the upstream as it came.
 """
@@ -9,10 +9,26 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from sparkloom_protos.errors import PlanError
+
 _DELIMITED = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+# Spark's own default limit.
+_LARGEST_PLAN = 512 << 20
+# Each level that is opened holds a copy of all that is below it.
+MOST_BYTES_OPENED = 4 * _LARGEST_PLAN
+TOO_DEEP = "The plan is too deeply nested. Save a part of it with localCheckpoint()."
+
+
+def decompressed(data: bytes) -> bytes:
+    """Raises an OSError if it is not zstd."""
+    plain = pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(_LARGEST_PLAN + 1)
+    if len(plain) > _LARGEST_PLAN:
+        raise PlanError(f"The plan has over {_LARGEST_PLAN >> 20} MiB once it is decompressed.")
+    return plain
 
 
 def opened(descriptor: Descriptor, data: bytes) -> Any:

@@ -1,4 +1,4 @@
-"""What code a plan may carry or name. Each check takes one tenant's config."""
+"""What a caller may ask for, and what code a plan may carry or name. A `config` here is one tenant's."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from google.protobuf.message import Message
 from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.rules import walk
 from sparkloom_protos.v1.models_pb2 import ModelSource
+from sparkloom_protos.v1.service_pb2 import Command
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_protos.v1.user_code_pb2 import Code
 from sparkloom_server.config import PREFIX, Config
+from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.executor.environment import PYTHON_VERSION
 from sparkloom_server.tasks.model_spec import ModelSpec
 
@@ -29,6 +31,28 @@ _LOADER_ARGUMENTS = {
     "revision",
 }
 TRUST = f"Its operator can set {PREFIX}allowUserCode=true, or {PREFIX}tenant.<name>.allowUserCode=true."
+# At most, these leave a copy that later calls use again: of a hub model, or of a model in another format.
+_READERS_COMMANDS = frozenset(
+    {"check_cluster", "evaluate_dataset", "export_model", "import_model", "plan_training", "register_model"}
+)
+
+
+def check_role(caller: Caller, envelope: Message) -> None:
+    """Queries and calls change nothing, so a reader may send any that brings no code."""
+    if not caller.is_reader:
+        return
+    if isinstance(envelope, Command) and (kind := envelope.WhichOneof("kind")) not in _READERS_COMMANDS:
+        raise _only_reads(caller, f"changes nothing, so {kind} is refused")
+    for part in walk(envelope):
+        if isinstance(part, Code) or (isinstance(part, ModelSource) and part.trust_remote_code):
+            raise _only_reads(caller, "brings no code to run")
+
+
+def _only_reads(caller: Caller, what: str) -> NotAllowedError:
+    return NotAllowedError(
+        f"You are a reader of {caller.user!r}, and a reader {what}. Ask a writer of your team, or ask the "
+        "server's operator for the role writer."
+    )
 
 
 def check_code(config: Config, message: Message) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
 
 from sparkloom_protos.errors import NoRouteError, SetupError, UnreachableError
 from sparkloom_server.coordinator.spark.stage_view import Stage
@@ -15,7 +19,6 @@ from sparkloom_server.coordinator.training import planning, strategy_choice
 from sparkloom_server.coordinator.training.exchanges import Exchange
 from sparkloom_server.coordinator.training.preparation import prepare
 from sparkloom_server.coordinator.training.progress import Progress
-from sparkloom_server.coordinator.training.provenance import provenance
 from sparkloom_server.coordinator.training.reports import report_end
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -151,7 +154,7 @@ class TrainingStep(Progress):
                 created_at=time.time(),
                 job_id=job.record.id,
                 metrics=metrics,
-                provenance=provenance(self.part, written.why_wider),
+                provenance=_provenance(self, written.why_wider),
                 seen_rows=seen_rows,
             )
             with job.unless_cancelled():
@@ -184,3 +187,31 @@ def _note_on_metrics(precision: str, validated: dict[str, str], stored: dict[str
         f"The job validated the adapter on a base in {precision}, with a loss of {before:.4g}. The stored "
         f"model has the original base, and a loss of {after:.4g}."
     )
+
+
+def _provenance(step: Progress, why_wider: str) -> str:
+    """How the model was trained, as JSON. It is kept with the model, since the job may be deleted."""
+    part, snapshot = step.part, step.snapshot
+    data = {"fingerprint": snapshot.training.fingerprint}
+    if snapshot.validation:
+        data["validation_fingerprint"] = snapshot.validation.fingerprint
+    return json.dumps(
+        {
+            "data": data | dict(sorted(part.counts.items())),
+            "settings": _set_fields(step.run.settings),
+            "model_options": _set_fields(part.model_spec.options),
+            **({"why_wider": why_wider} if why_wider else {}),
+        }
+    )
+
+
+def _set_fields(value: Any) -> Any:
+    """Unlike protobuf's own JSON, which writes 64-bit integers as strings."""
+    if not isinstance(value, Message):
+        return value if isinstance(value, str | int | float) else list(value)
+    fields = {
+        field.name: _set_fields(item) for field, item in value.ListFields() if not isinstance(item, bytes)
+    }
+    if value.DESCRIPTOR.name in ("Optimizer", "Strategy"):
+        return next(({"name": name, **options} for name, options in fields.items()), {})
+    return fields
