@@ -54,12 +54,12 @@ class Coordinator:
         udfs = Udfs(config, cluster, environment)
         handlers = [
             job_handlers,
-            ModelHandlers(config, sources),
-            InferenceHandlers(config, cluster, sessions, snapshots, udfs),
+            ModelHandlers(sources),
+            InferenceHandlers(cluster, sessions, snapshots, udfs),
             OperatorHandlers(sessions),
             AliasHandlers(udfs),
             FunctionHandlers(sessions, udfs),
-            ServerHandlers(config, cluster, launcher),
+            ServerHandlers(cluster, launcher),
         ]
         # A handler has a method for each kind of message that it answers.
         routes = {

@@ -32,10 +32,7 @@ _SHORTEST_SHARE_SECONDS = 1
 
 
 class InferenceHandlers:
-    def __init__(
-        self, config: Config, cluster: Cluster, sessions: Sessions, snapshots: Snapshots, udfs: Udfs
-    ) -> None:
-        self._config = config
+    def __init__(self, cluster: Cluster, sessions: Sessions, snapshots: Snapshots, udfs: Udfs) -> None:
         self._cluster = cluster
         self._sessions = sessions
         self._snapshots = snapshots
@@ -73,7 +70,7 @@ class InferenceHandlers:
         """A command, since it keeps the data set's rows in the store until they have been read."""
         record, namespace = request.access.usable_model(wanted.model), request.access.namespace
         request.subject, scratch = {"model": wanted.model.id}, namespace.new_folder(SNAPSHOTS)
-        limits.check_room(self._config, namespace)
+        limits.check_room(request.access.config, namespace)
         try:
             with self._sessions.of_caller(request.caller) as session:
                 [row] = plans.collect(self._evaluation(request, record, wanted, session, scratch))
@@ -96,7 +93,7 @@ class InferenceHandlers:
         task.settle(schema)
         # Refuses a task that has no such length.
         task.with_max_length(wanted.max_length)
-        generating = self._generating(task, wanted)
+        generating = _generating(request.access.config, task, wanted)
         tally = EvaluationStep(
             pack(TallyRows(model, schema, wanted.batch_size, generating, wanted.max_length))
         )
@@ -105,22 +102,21 @@ class InferenceHandlers:
         reply = plans.map_in_arrow(tallies, STEP_SCHEMA.names, finish, STEP_SCHEMA)
         return reply.selectExpr("IF(error IS NULL, result, raise_error(error)) AS result")
 
-    def _generating(self, task: TrainableTask[Any], wanted: Evaluate) -> InferenceOptions | None:
-        if not wanted.HasField("generate"):
-            return None
-        if not task.generates_text:
-            raise PlanError(
-                f"A {task.spec.DESCRIPTOR.name} model does not generate text. Leave out generate."
-            )
-        task.require_references()
-        options = wanted.generate
-        if options.HasField("template"):
-            raise PlanError("evaluate reads prompts from a column. Make one with sl.prompt, and name it.")
-        if wanted.batch_size:
-            options.batch_size = wanted.batch_size
-        limits.cap_generation(self._config, task, options)
-        if not is_repeatable(task, "generate", options):
-            # So that the metrics do not depend on the partitions.
-            options.seed = 0
-        predictor_for(task, "generate", options)
-        return options
+
+def _generating(config: Config, task: TrainableTask[Any], wanted: Evaluate) -> InferenceOptions | None:
+    if not wanted.HasField("generate"):
+        return None
+    if not task.generates_text:
+        raise PlanError(f"A {task.spec.DESCRIPTOR.name} model does not generate text. Leave out generate.")
+    task.require_references()
+    options = wanted.generate
+    if options.HasField("template"):
+        raise PlanError("evaluate reads prompts from a column. Make one with sl.prompt, and name it.")
+    if wanted.batch_size:
+        options.batch_size = wanted.batch_size
+    limits.cap_generation(config, task, options)
+    if not is_repeatable(task, "generate", options):
+        # So that the metrics do not depend on the partitions.
+        options.seed = 0
+    predictor_for(task, "generate", options)
+    return options

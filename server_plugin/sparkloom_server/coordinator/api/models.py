@@ -5,7 +5,6 @@ from __future__ import annotations
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
-from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.catalog import transfers
 from sparkloom_server.coordinator.catalog.sources import Sources
@@ -15,12 +14,11 @@ from sparkloom_server.coordinator.tenancy.records import ModelRecord
 
 
 class ModelHandlers:
-    def __init__(self, config: Config, sources: Sources) -> None:
-        self._config = config
+    def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
     def import_model(self, request: Request, wanted: models_pb2.ImportModel) -> Reply:
-        limits.check_room(self._config, request.access.namespace)
+        limits.check_room(request.access.config, request.access.namespace)
         return _made(request, self._sources.import_model(request.access, wanted))
 
     def delete_model(self, request: Request, reference: models_pb2.ModelRef) -> None:
@@ -42,16 +40,18 @@ class ModelHandlers:
         request.subject = {"model": export.model.id}
         namespace, record = request.access.model(export.model)
         request.subject |= _subject(namespace, record)
-        return Reply(files=transfers.export(self._sources, namespace, record, export))
+        return Reply(files=transfers.export(self._sources.conversions, namespace, record, export))
 
     def upload_chunk(self, request: Request, chunk: models_pb2.UploadChunk) -> None:
-        transfers.receive_chunk(self._config, request.access.namespace, chunk)
+        transfers.receive_chunk(request.access.config, request.access.namespace, chunk)
 
     def upload(self, request: Request, upload: models_pb2.UploadRef) -> Reply:
         return Reply(chunks=transfers.arrived_chunks(request.access.namespace, upload))
 
     def finish_upload(self, request: Request, upload: models_pb2.FinishUpload) -> Reply:
-        return _made(request, transfers.finish_upload(self._config, request.access.namespace, upload))
+        return _made(
+            request, transfers.finish_upload(request.access.config, request.access.namespace, upload)
+        )
 
     def model(self, request: Request, wanted: models_pb2.ModelName) -> Reply:
         return Reply(model=request.access.named_model(wanted))

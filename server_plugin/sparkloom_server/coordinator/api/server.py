@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sparkloom_protos
 from sparkloom_protos.v1.service_pb2 import CheckList, Nothing, Peer, Reply, ServerInfo
-from sparkloom_server.config import Config
 from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.ops import checkup
 from sparkloom_server.coordinator.spark.cluster import Cluster
@@ -12,8 +11,7 @@ from sparkloom_server.coordinator.spark.stages import StageLauncher
 
 
 class ServerHandlers:
-    def __init__(self, config: Config, cluster: Cluster, launcher: StageLauncher) -> None:
-        self._config = config
+    def __init__(self, cluster: Cluster, launcher: StageLauncher) -> None:
         self._cluster = cluster
         self._launcher = launcher
 
@@ -28,13 +26,15 @@ class ServerHandlers:
             java_version=cluster.properties["shim.java"],
             tenant=request.caller.user,
             admin=request.access.is_admin,
-            authenticates=self._config.authenticates,
+            authenticates=request.access.config.authenticates,
             person=request.access.person,
             role=request.caller.role,
-            confined=request.caller.is_confined(self._config),
+            confined=request.access.config.confines,
         )
         return Reply(server=info)
 
     def check_cluster(self, request: Request, _: Nothing) -> Reply:
-        checks = checkup.check_cluster(self._config, self._cluster, self._launcher, request.access.namespace)
+        checks = checkup.check_cluster(
+            request.access.config, self._cluster, self._launcher, request.access.namespace
+        )
         return Reply(checks=CheckList(checks=checks))

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import msgspec
-
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.rules import MLFLOW_KIT
 from sparkloom_protos.v1.user_code_pb2 import Hooks
@@ -73,12 +71,10 @@ class Conversions:
         if (described := record.exports.get(name := f"mlflow {hashlib.sha256(kit).hexdigest()}")) is None:
             bare = ModelSpec(spec.task, {}, spec.labels, trust_remote_code=spec.trust_remote_code)
             with namespace.writing():
-                folder, contents = (
-                    namespace.new_folder(FILES),
-                    {SPEC_FILE: codec.encode(bare), MLFLOW_KIT: kit},
-                )
+                folder = namespace.new_folder(FILES)
+                contents = {SPEC_FILE: codec.encode(bare), MLFLOW_KIT: kit}
                 described = {file: store.put(folder, data) for file, data in contents.items()}
-                _keep(namespace, record, name, described)
+                namespace.add_export(record.id, name, described)
         return weights | described
 
     def _kept(
@@ -101,11 +97,5 @@ class Conversions:
 
             stages = self._launcher.stages(namespace.owner, namespace.new_folder(WORK))
             [files] = stages.run([partial(convert, spec, namespace.new_folder(FILES))], Files, watch=show)
-            _keep(namespace, record, name, files)
+            namespace.add_export(record.id, name, files)
         return files
-
-
-def _keep(namespace: Namespace, record: ModelRecord, name: str, files: Files) -> None:
-    namespace.change_model(
-        record.id, lambda latest: msgspec.structs.replace(latest, exports={**latest.exports, name: files})
-    )

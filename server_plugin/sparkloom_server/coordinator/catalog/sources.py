@@ -29,7 +29,6 @@ from sparkloom_server.models.model_folder import MERGING_FILE, TOKENIZERS_MODEL_
 from sparkloom_server.store import codec
 from sparkloom_server.store.progress import doing
 from sparkloom_server.store.store import Files, Store
-from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import infer_task
 from sparkloom_server.tasks.saved_task import read_saved
@@ -48,7 +47,6 @@ class Base:
 
     files: Files
     description: str
-    labels: Labels | None = None
     trust_remote_code: bool = False
 
 
@@ -103,7 +101,7 @@ class Sources:
         match source.WhichOneof("kind"):
             case "hub":
                 fetched = hub.fetch(self._config, namespace, source.hub, weights=weights, code=trusted)
-                return Base(fetched.files, f"{fetched.repository}@{fetched.commit}", None, trusted)
+                return Base(fetched.files, f"{fetched.repository}@{fetched.commit}", trusted)
             case "stored":
                 home, record = access.model(source.stored)
                 model_spec = record.model_spec
@@ -112,10 +110,10 @@ class Sources:
                 name, files = record.title, self.conversions.weights(home, record)
                 if home is not namespace:
                     files, name = self._copy_files(namespace, files), f"{home.owner}/{name}"
-                return Base(files, name, model_spec.labels, model_spec.trust_remote_code)
+                return Base(files, name, model_spec.trust_remote_code)
             case "folder_uri":
                 files = self._copy(namespace, *self._list_folder(access, source.folder_uri, weights, trusted))
-                return Base(files, source.folder_uri, None, trusted)
+                return Base(files, source.folder_uri, trusted)
         return Base({}, "")
 
     def _copy_files(self, namespace: Namespace, files: Files) -> Files:

@@ -12,7 +12,8 @@ from sparkloom_protos.rules import CHUNK_BYTES, TASK_FILE
 from sparkloom_protos.v1 import models_pb2
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.catalog.sources import Base, Sources, admitted, as_it_is
+from sparkloom_server.coordinator.catalog.conversions import Conversions
+from sparkloom_server.coordinator.catalog.sources import Base, admitted, as_it_is
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.namespace import FILES, UPLOADS, Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
@@ -53,16 +54,14 @@ def arrived_chunks(namespace: Namespace, upload: models_pb2.UploadRef) -> models
 
 
 def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.FinishUpload) -> ModelRecord:
+    """`config` is the tenant's."""
     if not upload.name or not upload.upload_id:
         raise PlanError("An upload needs a name and an upload_id.")
     model_id = upload.model_id or upload.upload_id
     if finished := namespace.models.get(model_id):
         return finished
-    chunks, target, files = (
-        f"{namespace.folder}/{UPLOADS}/{upload.upload_id}",
-        namespace.new_folder(FILES),
-        {},
-    )
+    chunks = f"{namespace.folder}/{UPLOADS}/{upload.upload_id}"
+    target, files = namespace.new_folder(FILES), {}
 
     def content(number: int, file: models_pb2.FileInfo) -> Iterator[bytes]:
         for offset in range(0, file.size_bytes, CHUNK_BYTES):
@@ -85,9 +84,7 @@ def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.Finis
                     raise DataError(
                         f"{file.name} did not arrive whole, so nothing was stored. Upload it again."
                     )
-        model_spec = admitted(
-            config.for_tenant(namespace.owner), namespace.store, Base(files, ""), upload.task
-        )
+        model_spec = admitted(config, namespace.store, Base(files, ""), upload.task)
         record = namespace.publish(ModelRecord(model_id, upload.name, 0, model_spec, "upload", time.time()))
     except (DataError, NotAllowedError, PlanError):
         namespace.store.delete_folder(target)
@@ -98,12 +95,9 @@ def finish_upload(config: Config, namespace: Namespace, upload: models_pb2.Finis
 
 
 def export(
-    sources: Sources,
-    namespace: Namespace,
-    record: ModelRecord,
-    wanted: models_pb2.ExportModel,
+    conversions: Conversions, namespace: Namespace, record: ModelRecord, wanted: models_pb2.ExportModel
 ) -> models_pb2.FileList:
-    conversions, spec = sources.conversions, record.model_spec
+    spec = record.model_spec
     if wanted.adapter:
         if wanted.format not in ("", "transformers"):
             raise PlanError(f"An adapter alone has no {wanted.format} format. Leave out adapter.")

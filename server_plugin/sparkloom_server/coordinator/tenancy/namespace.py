@@ -6,7 +6,7 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ from sparkloom_server.coordinator.tenancy.records import (
     Records,
 )
 from sparkloom_server.store.layout import MODELS, OWNERS, owner_folder
-from sparkloom_server.store.store import Store
+from sparkloom_server.store.store import Files, Store
 
 FILES, SNAPSHOTS, UPLOADS, WORK = "files", "snapshots", "uploads", "work"
 _USAGE = "usage.json"
@@ -98,9 +98,10 @@ class Namespace:
                 )
             self.models.save(replace(record, deleted_at=time.time()))
 
-    def change_model(self, model_id: str, change: Callable[[ModelRecord], ModelRecord]) -> None:
+    def add_export(self, model_id: str, name: str, files: Files) -> None:
         with self.lock:
-            self.models.save(change(self.model(model_id, even_deleted=True)))
+            record = self.model(model_id, even_deleted=True)
+            self.models.save(replace(record, exports=record.exports | {name: files}))
 
     def deleted_usage(self) -> DeletedUsage:
         return self.store.read_json(f"{self.folder}/{_USAGE}", DeletedUsage) or DeletedUsage()

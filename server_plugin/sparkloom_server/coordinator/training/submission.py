@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from sparkloom_protos.errors import DataError, NotFoundError, PlanError
 from sparkloom_protos.v1.training_pb2 import MemoryPlan, ModelOptions, Train
-from sparkloom_server.coordinator.catalog.sources import Base
 from sparkloom_server.coordinator.jobs.kind import Kind, Services, Submission
 from sparkloom_server.coordinator.labels.label_set import choose_labels
 from sparkloom_server.coordinator.memory import fitting
@@ -27,6 +26,7 @@ from sparkloom_server.coordinator.training.runner import TrainingStep
 from sparkloom_server.coordinator.training.splitting import with_seen_rows
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.regression import REGRESSION
+from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import kind_of, task_class
 from sparkloom_server.tasks.saved_task import SavedTask, inheriting, read_saved
@@ -50,7 +50,7 @@ class TrainingKind(Kind):
         forecast = self._forecast(access, plan)
         room = self._surveyor.room(namespace, ask=forecast.is_large)
         forecast.require_room(room)
-        base, model_spec = self._model(access, plan)
+        description, model_spec, base_labels = self._model(access, plan)
         task = trainable(model_spec.plan(namespace.store))
         policy.check_model_config(self.services.config.for_tenant(access.tenant), task.folder.config)
         if plan.model_options.HasField("teacher"):
@@ -58,7 +58,7 @@ class TrainingKind(Kind):
         part = Training(
             id=submission.id,
             name=plan.name or f"model-{submission.id[:8]}",
-            base_model=base.description,
+            base_model=description,
             model_spec=model_spec,
             options=plan.options,
         )
@@ -81,7 +81,9 @@ class TrainingKind(Kind):
             except BaseException:
                 namespace.store.delete_folder(folder)
                 raise
-        ready = self._ready(submission, plan, part, task, base, snapshot, partial(forecast.has_room, room))
+        ready = self._ready(
+            submission, plan, part, task, base_labels, snapshot, partial(forecast.has_room, room)
+        )
         return [with_seen_rows(ready, access, plan, snapshot)]
 
     def dry_run(self, access: Access, plan: Train) -> MemoryPlan:
@@ -103,7 +105,8 @@ class TrainingKind(Kind):
         )
         return Forecast(ModelSpec(plan.task, {}, None, plan.model_options, plan.hooks), outline, plan.options)
 
-    def _model(self, access: Access, plan: Train) -> tuple[Base, ModelSpec]:
+    def _model(self, access: Access, plan: Train) -> tuple[str, ModelSpec, Labels | None]:
+        """The base model's description, the model to train, and the labels that the base was saved with."""
         base = self.services.sources.for_training(access, plan.model, plan.model_options)
         options = ModelOptions()
         options.CopyFrom(plan.model_options)
@@ -111,14 +114,13 @@ class TrainingKind(Kind):
             options.tokenizer.hub.ClearField("token")
         model_spec = ModelSpec(plan.task, base.files, None, options, plan.hooks, base.trust_remote_code)
         if options.from_scratch:
-            return base, model_spec
+            return base.description, model_spec, None
         earlier: ModelSpec | SavedTask = (
             access.model(plan.model.stored)[1].model_spec
             if plan.model.HasField("stored")
             else read_saved(model_spec.folder(access.namespace.store))
         )
-        task = inheriting(plan.task, earlier.task)
-        return replace(base, labels=earlier.labels), replace(model_spec, task=task)
+        return base.description, replace(model_spec, task=inheriting(plan.task, earlier.task)), earlier.labels
 
     def _ready(
         self,
@@ -126,12 +128,12 @@ class TrainingKind(Kind):
         plan: Train,
         part: Training,
         task: TrainableTask[Any],
-        base: Base,
+        base_labels: Labels | None,
         snapshot: Snapshot,
         has_room: Callable[[int], bool],
     ) -> Training:
         options, cluster = plan.options, self.services.cluster
-        chosen = choose_labels(task, base.labels, snapshot, getattr(plan.task, kind_of(plan.task)))
+        chosen = choose_labels(task, base_labels, snapshot, getattr(plan.task, kind_of(plan.task)))
         # The labels may have turned out to be classes.
         planning.check_metric_for(options, None if plan.hooks.HasField("metrics_fn") else task)
         submission.notes.extend(chosen.notes)
