@@ -49,9 +49,8 @@ class ModelHandlers:
         return Reply(chunks=transfers.arrived_chunks(request.access.namespace, upload))
 
     def finish_upload(self, request: Request, upload: models_pb2.FinishUpload) -> Reply:
-        return _made(
-            request, transfers.finish_upload(request.access.config, request.access.namespace, upload)
-        )
+        access = request.access
+        return _made(request, transfers.finish_upload(access.config, access.namespace, upload))
 
     def model(self, request: Request, wanted: models_pb2.ModelName) -> Reply:
         return Reply(model=request.access.named_model(wanted))

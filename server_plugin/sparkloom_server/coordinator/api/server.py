@@ -34,7 +34,6 @@ class ServerHandlers:
         return Reply(server=info)
 
     def check_cluster(self, request: Request, _: Nothing) -> Reply:
-        checks = checkup.check_cluster(
-            request.access.config, self._cluster, self._launcher, request.access.namespace
-        )
+        access = request.access
+        checks = checkup.check_cluster(access.config, self._cluster, self._launcher, access.namespace)
         return Reply(checks=CheckList(checks=checks))

@@ -23,12 +23,10 @@ _INSTALL = (
 def check_cluster(
     config: Config, cluster: Cluster, launcher: StageLauncher, namespace: Namespace
 ) -> list[Check]:
-    slots, store = _slots(cluster), _store(namespace.store, namespace.new_folder(WORK))
-    return [
-        slots,
-        store,
-        *(_executors(config, cluster, launcher, namespace) if slots.ok and store.ok else ()),
-    ]
+    checks = [_slots(cluster), _store(namespace.store, namespace.new_folder(WORK))]
+    if all(check.ok for check in checks):
+        checks += _executors(config, cluster, launcher, namespace)
+    return checks
 
 
 def _slots(cluster: Cluster) -> Check:

@@ -147,9 +147,8 @@ def _may_encode_ahead(step: Progress) -> bool:
     if not is_large or not shuffles(part.options) or part.model_spec.has_user_code:
         return False
     task = trainable(part.model_spec.plan(step.store))
-    return not task.annotates and task.gives_one_example_a_row(
-        snapshot.arrow_schema, blanks=snapshot.has_blanks
-    )
+    schema = snapshot.arrow_schema
+    return not task.annotates and task.gives_one_example_a_row(schema, blanks=snapshot.has_blanks)
 
 
 def _run_stage(
