@@ -75,11 +75,11 @@ def hits_by_chance(hits: float, expected: float, answers: float) -> str | None:
 
 
 class Evaluable(Protocol):
+    scorer: Metrics
+
     def collate(self, examples: pa.Table, *, training: bool) -> Batch: ...
 
     def tally(self, engine: Engine, batch: Batch) -> Tally: ...
-
-    def trim_tally(self, tally: Tally) -> Tally: ...
 
     def metrics(self, tally: Tally) -> dict[str, float]: ...
 
@@ -111,7 +111,7 @@ def add_tallies(task: Evaluable, tallies: Iterable[Tally]) -> Tally:
                 total.setdefault(name, []).extend(value)
             else:
                 total[name] = total.get(name, 0) + value
-        total = task.trim_tally(total) if total else total
+        total = task.scorer.trim(total) if total else total
     return total
 
 

@@ -255,9 +255,6 @@ class TrainableTask(InferenceTask[Spec]):
         """The examples that `encode` makes of the rows, as `job.examples()` shows them."""
         return iter(())
 
-    def trim_tally(self, tally: Tally) -> Tally:
-        return self.scorer.trim(tally)
-
     def metrics(self, tally: Tally) -> dict[str, float]:
         """From the tally of all the data. In a job, "loss" is among them."""
         return self.scorer.compute(tally)

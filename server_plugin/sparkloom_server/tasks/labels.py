@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from sparkloom_protos.errors import DataError, PlanError, suggest
+from sparkloom_protos.errors import PlanError
+from sparkloom_server.tasks.columns import is_list, is_text
 
 Label = str | int | float | bool
 
@@ -87,10 +87,7 @@ class Labels:
         return not self.class_names and bool(self.numbers)
 
     def as_config(self) -> dict[str, Any]:
-        return {
-            "id2label": dict(enumerate(self.names)),
-            "label2id": {name: index for index, name in enumerate(self.names)},
-        }
+        return {"id2label": dict(enumerate(self.names)), "label2id": dict(self.ids_by_name)}
 
     def with_label_names(self, label_names: Sequence[str]) -> Labels:
         """For a model that is used as it is. A name that its head has already stays with that output."""
@@ -141,17 +138,6 @@ class Labels:
     def decode(self, ids: Any) -> pa.Array:
         return pa.array(self.values, self.arrow_type).take(ids)
 
-    def encode(self, column: pa.Array | pa.ChunkedArray) -> pa.Array:
-        """The id of each value. One that the model lacks is an error, which LabelReader avoids."""
-        if isinstance(column, pa.ChunkedArray):
-            column = column.combine_chunks()
-        distinct = pc.unique(column)
-        ids = [self.id_of(value) for value in distinct.to_pylist()]
-        if None in ids:
-            unknown = distinct[ids.index(None)].as_py()
-            raise DataError(f"The model has no label {unknown!r}. {suggest(str(unknown), self.names)}")
-        return pa.array(ids, pa.int32()).take(pc.index_in(column, distinct))
-
     @cached_property
     def _by_value(self) -> dict[Label, int]:
         return {value: index for index, value in enumerate(self.values)}
@@ -176,14 +162,13 @@ def listed(labels: Sequence[Label], most: int = 5) -> str:
 def class_type(column: pa.Field) -> str:
     """The name of the type of a column's labels, even if it holds arrays of them."""
     kind = column.type
-    while pa.types.is_list(kind) or pa.types.is_large_list(kind):
+    while is_list(kind):
         kind = kind.value_type
     return "string" if pa.types.is_large_string(kind) else str(kind)
 
 
 def is_class_type(kind: pa.DataType) -> bool:
-    checks = (pa.types.is_string, pa.types.is_large_string, pa.types.is_integer, pa.types.is_boolean)
-    return any(check(kind) for check in checks)
+    return is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
 
 
 def _placeholders(count: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,7 +96,7 @@ def read_saved(folder: ModelFolder) -> SavedTask:
 
 def inheriting(given: Task, earlier: Task) -> Task:
     """`given`, with what shaped the earlier model's predictions wherever it names nothing itself."""
-    merged = _copy(given)
+    merged = copy.deepcopy(given)
     if kind_of(given) == earlier.WhichOneof("kind"):
         own = _spec(merged)
         for name, value in shaping_settings(earlier).items():
@@ -119,15 +120,9 @@ def _among(spec: Any, names: set[str]) -> dict[str, Any]:
 
 
 def _without_code(task: Task) -> Task:
-    plain = _copy(task)
+    plain = copy.deepcopy(task)
     for part in list(rules.walk(plain)):
         for each, value in part.ListFields():
             if isinstance(value, Code):
                 part.ClearField(each.name)
     return plain
-
-
-def _copy(task: Task) -> Task:
-    copied = Task()
-    copied.CopyFrom(task)
-    return copied

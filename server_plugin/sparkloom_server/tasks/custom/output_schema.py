@@ -78,9 +78,8 @@ def to_arrow(value: Any, kind: pa.DataType, rows: int, place: str = "The output"
             to_arrow(parts[field.name], field.type, rows, f"The field {field.name!r}") for field in kind
         ]
         return pa.StructArray.from_arrays(columns, fields=list(kind))
-    if not isinstance(value, torch.Tensor | np.ndarray | list) or getattr(value, "ndim", 1) == 0:
-        raise _mismatch(place, value, f"a value for each of {rows} rows")
-    if len(value) != rows:
+    is_sized = isinstance(value, torch.Tensor | np.ndarray | list) and getattr(value, "ndim", 1) > 0
+    if not is_sized or len(value) != rows:
         raise _mismatch(place, value, f"a value for each of {rows} rows")
     try:
         return pa.array(value, kind) if isinstance(value, list) else _nested(_as_numpy(value), kind)

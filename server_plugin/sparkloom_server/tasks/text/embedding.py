@@ -24,11 +24,7 @@ from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_number, require_text, texts_of
 from sparkloom_server.tasks.text.sentence_models import library
-from sparkloom_server.tasks.text.sentence_models.pipelines import (
-    Pipeline,
-    StaticModule,
-    StaticPipeline,
-)
+from sparkloom_server.tasks.text.sentence_models.pipelines import Pipeline, StaticModule, StaticPipeline
 from sparkloom_server.tasks.text.sentence_models.task import SentenceTask
 from sparkloom_server.tasks.text.sentence_models.vetting import EMBEDDER, MODULES_FILE
 

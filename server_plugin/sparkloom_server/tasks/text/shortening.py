@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from os.path import commonprefix
 from typing import Any
 
 from sparkloom_server.executor.failures import RowError
@@ -88,10 +89,7 @@ def _in_pieces(tokenizer: Any, text: str) -> list[int]:
         lead = max(0, start - _CONTEXT)
         before, after = _ids(tokenizer, [text[lead:start], text[lead:end]])
         # A cut inside a word may change the tokens before it.
-        same = next(
-            (n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), None
-        )
-        same = min(len(before), len(after)) if same is None else same
+        same = len(commonprefix([before, after]))  # noqa: RUF071
         ids[len(ids) - len(before) + same :] = after[same:]
         start = end
     return ids

@@ -75,10 +75,6 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
         return self.labels or Labels([*self.spec.label_names], "string")
 
     @cached_property
-    def tag_names(self) -> list[str]:
-        return self.tags.names
-
-    @cached_property
     def overlap(self) -> int:
         if self.spec.stride >= self.room:
             raise PlanError(f"stride must be below the {self.room} tokens that a window has room for.")
@@ -135,11 +131,11 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
             inside = slice(len(self.frame[0]), int(mask.sum()) - len(self.frame[1]))
             texts.append((ids[inside].tolist(), np.flatnonzero(labels[inside] != IGNORED)))
             targets.append(labels[labels != IGNORED])
-        names = [*self.tag_names, *map(str, batch.get(UNKNOWN_LABELS, ()))]
+        names = [*self.tags.names, *map(str, batch.get(UNKNOWN_LABELS, ()))]
         return entity_tally(zip(self._logits_at(engine, texts), targets, strict=True), names)
 
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
-        tags = [tag != IGNORED and self.tag_names[tag] for tag in example["labels"]]
+        tags = [tag != IGNORED and self.tags.names[tag] for tag in example["labels"]]
         return spans_of(self.tokenizer, "text", example["input_ids"], tags)
 
     def _sentences(self, rows: pa.Table) -> list[Sentence]:
@@ -160,12 +156,12 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
 
     def _answer(self, sentence: Sentence, logits: torch.Tensor, threshold: float) -> dict[str, Any]:
         scores, best = (values.tolist() for values in logits.softmax(-1).max(-1))
-        outside = self.tags.values[self.tag_names.index(OUTSIDE)] if OUTSIDE in self.tag_names else None
+        outside = self.tags.values[self.tags.names.index(OUTSIDE)] if OUTSIDE in self.tags.names else None
         tags = [outside] * len(sentence.spans)
         for word, tag in zip(sentence.words, best, strict=True):
             tags[word] = self.tags.values[tag]
         entities = []
-        for label, first, past in find_entities([self.tag_names[tag] for tag in best]):
+        for label, first, past in find_entities([self.tags.names[tag] for tag in best]):
             start, end = sentence.spans[sentence.words[first]][0], sentence.spans[sentence.words[past - 1]][1]
             score = sum(scores[first:past]) / (past - first)
             if score >= threshold:

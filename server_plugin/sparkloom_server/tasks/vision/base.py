@@ -21,14 +21,8 @@ from sparkloom_server.models.batch_norm import freeze, tolerate_one_row
 from sparkloom_server.models.batching import Batch, to_device
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Spec, TrainableTask
-from sparkloom_server.tasks.vision.image_decoding import (
-    CORRUPT,
-    OVERSIZED,
-    UnusableImage,
-    image_files,
-    open_image,
-    require_images,
-)
+from sparkloom_server.tasks.columns import files_of, require_files
+from sparkloom_server.tasks.vision.image_decoding import CORRUPT, OVERSIZED, UnusableImage, open_image
 
 # About 8 and 128 images of 224 x 224.
 _PIXELS_PER_BATCH = {"cpu": 400_000, "cuda": 6_400_000}
@@ -54,7 +48,7 @@ class ImageTask(TrainableTask[Spec]):
         return {"image": self.spec.image or "image"}
 
     def settle(self, schema: pa.Schema) -> list[str]:
-        require_images(schema)
+        require_files(schema, "image")
         if not {"preprocessor_config.json", _WHOLE_PROCESSOR} & set(self.folder.names):
             raise PlanError(
                 "The model has no image processor (preprocessor_config.json). Name an image model."
@@ -104,7 +98,7 @@ class ImageTask(TrainableTask[Spec]):
     def usable_images(self, rows: pa.Table) -> tuple[dict[int, Size], Counter[str]]:
         """The width and height of each usable image by row number, and counts of the others."""
         sizes, counts = {}, Counter({CORRUPT: 0, OVERSIZED: 0})
-        for row, file in enumerate(image_files(rows)):
+        for row, file in enumerate(files_of(rows, "image")):
             try:
                 sizes[row] = open_image(file.as_py()).size
             except UnusableImage as problem:
@@ -147,7 +141,7 @@ class ImageTask(TrainableTask[Spec]):
         """Images of one shape. Only about a batch of them is decoded at a time. Fills in `errors`."""
         budget = _PIXELS_PER_BATCH.get(device.type, _PIXELS_PER_BATCH["cpu"])
         waiting: dict[torch.Size, list[_Waiting]] = {}
-        for row, file in enumerate(image_files(rows)):
+        for row, file in enumerate(files_of(rows, "image")):
             try:
                 image = open_image(file.as_py())
             except UnusableImage as problem:

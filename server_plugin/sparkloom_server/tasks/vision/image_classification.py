@@ -13,12 +13,13 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
+from sparkloom_server.tasks.columns import files_of
 from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.vision.augmentation import augment
 from sparkloom_server.tasks.vision.base import ImageTask, stack
-from sparkloom_server.tasks.vision.image_decoding import image_files, open_image
+from sparkloom_server.tasks.vision.image_decoding import open_image
 
 
 class ImageClassification(
@@ -62,7 +63,7 @@ class ImageClassification(
     def encode(self, rows: pa.Table) -> Encoded:
         sizes, counts = self.usable_images(rows)
         usable, reader = rows.take(pa.array(list(sizes), pa.int32())), self.label_reader(rows)
-        examples = pa.table({"image": image_files(usable), **self.label_columns(usable, reader)})
+        examples = pa.table({"image": files_of(usable, "image"), **self.label_columns(usable, reader)})
         return reader.encoded(examples, counts)
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:

@@ -8,11 +8,9 @@ import struct
 import warnings
 from functools import partial
 
-import pyarrow as pa
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH
 
-from sparkloom_server.tasks.columns import files_of, require_files
 from sparkloom_server.tasks.vision import deep_images
 
 MAX_PIXELS = 64_000_000
@@ -32,14 +30,6 @@ class UnusableImage(Exception):
     def __init__(self, counted_as: str, problem: str) -> None:
         super().__init__(f"The image {problem}.")
         self.counted_as = counted_as
-
-
-def require_images(schema: pa.Schema) -> None:
-    require_files(schema, "image")
-
-
-def image_files(rows: pa.Table) -> pa.ChunkedArray:
-    return files_of(rows, "image")
 
 
 def open_image(file: bytes | None) -> Image.Image:

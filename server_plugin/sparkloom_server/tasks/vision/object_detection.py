@@ -25,12 +25,12 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.timm_backbone import without_timm
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor
-from sparkloom_server.tasks.columns import is_list, is_number
+from sparkloom_server.tasks.columns import files_of, is_list, is_number
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.vision.augmentation import augment, coin
 from sparkloom_server.tasks.vision.base import ImageTask, Size, stack
-from sparkloom_server.tasks.vision.image_decoding import image_files, open_image
+from sparkloom_server.tasks.vision.image_decoding import open_image
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DEFAULT_THRESHOLD = 0.5
@@ -125,7 +125,7 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
             boxes.append(corners[has_area].tolist())
             labels.append(np.fromiter(ids, np.int32, len(names))[has_area])
         examples = {
-            "image": image_files(usable),
+            "image": files_of(usable, "image"),
             "boxes": pa.array(boxes, pa.list_(pa.list_(pa.float32()))),
             "labels": pa.array(labels, pa.list_(pa.int32())),
         }

@@ -90,7 +90,7 @@ def test_evaluation_keeps_the_same_few_pairs_in_any_order(monkeypatch):
     )
     with torch.no_grad():
         tally = task.tally(TorchEngine(model), task.collate(encode(task, PAIRS).examples, training=False))
-    assert len(json.loads(json.dumps(task.trim_tally(tally)))["pairs"]) == 4
+    assert len(json.loads(json.dumps(task.scorer.trim(tally)))["pairs"]) == 4
 
 
 def test_it_learns_to_find_each_match():

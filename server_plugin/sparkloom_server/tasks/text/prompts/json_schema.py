@@ -14,7 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from sparkloom_protos.errors import PlanError
-from sparkloom_server.tasks.text.prompts.schema_checks import fault_in, is_of_branch, read_json
+from sparkloom_server.tasks.text.prompts.schema_checks import Written, fault_in, is_of_branch
 from sparkloom_server.tasks.text.prompts.schema_scalars import Node, refusal, scalar, without
 
 _MOST_FIELDS, _DEEPEST = 1000, 16
@@ -80,7 +80,7 @@ def _finite(text: str) -> float:
 
 
 def _parse(node: Node, answer: str) -> Any:
-    if fault := fault_in(value := read_json(answer), node.schema):
+    if fault := fault_in(value := json.loads(answer, parse_float=Written), node.schema):
         raise ValueError(fault)
     return node.read(value)
 

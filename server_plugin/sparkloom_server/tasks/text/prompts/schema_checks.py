@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache
@@ -20,10 +19,6 @@ class Written(float):
 
     def __str__(self) -> str:
         return self._text
-
-
-def read_json(text: str) -> Any:
-    return json.loads(text, parse_float=Written)
 
 
 def fault_in(value: Any, schema: dict[str, Any]) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from abc import ABC, abstractmethod
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,32 +30,11 @@ _UNPADDED = {
 _MOST_STATIC_TOKENS, _CHARACTERS_AT_ONCE = 1 << 16, 1 << 20
 
 
-class Pipeline(ABC):
-    tokenizer: Any
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    @abstractmethod
-    def tokens(self, texts: list[str], pairs: list[str] | None, prompt: str, max_length: int) -> Tokens: ...
-
-    @abstractmethod
-    def __call__(self, engine: Any, inputs: Batch, prompt_length: int) -> Batch:
-        """The library's features after the last module."""
-
-    def prompt_length(self, prompt: str) -> int:
-        """The tokens at the start of a text that pooling leaves out."""
-        return 0
-
-    @abstractmethod
-    def save(self, target: Path, max_length: int) -> None: ...
-
-
-class TransformerPipeline(Pipeline):
+class TransformerPipeline:
     """The engine runs the transformer. The modules after it stay here, in fp32, and are not trained."""
 
     def __init__(self, model: Any, output: str, *, chat: bool) -> None:
-        super().__init__(model)
+        self.model = model
         self._first = first = model[0]
         self.tokenizer = first.tokenizer
         self._device = torch.device("cpu")
@@ -135,6 +113,7 @@ class TransformerPipeline(Pipeline):
         return columns, cut
 
     def __call__(self, engine: Any, inputs: Batch, prompt_length: int) -> Batch:
+        """The library's features after the last module."""
         if (device := inputs["input_ids"].device) != self._device:
             with torch.inference_mode(False):
                 self.model.to(device)
@@ -143,6 +122,7 @@ class TransformerPipeline(Pipeline):
         return self.model({**inputs, **more, "run_model": partial(self._run_model, engine)})
 
     def prompt_length(self, prompt: str) -> int:
+        """The tokens at the start of a text that pooling leaves out."""
         if not prompt or all(getattr(module, "include_prompt", True) for module in self.model):
             return 0
         return self._first.preprocess([""], prompt, _UNPADDED).get("prompt_length", 0)
@@ -177,11 +157,11 @@ class TransformerPipeline(Pipeline):
             file.write_text(json.dumps(json.loads(file.read_bytes()) | plain, indent=2))
 
 
-class StaticPipeline(Pipeline):
+class StaticPipeline:
     """A static embedding has no transformer, so the engine runs the whole model, as a `StaticModule`."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
+        self.model = model
         self._own = own = model.tokenizer
         limit = own.truncation or {"max_length": _MOST_STATIC_TOKENS, "direction": "right"}
         own.no_truncation()
@@ -205,12 +185,18 @@ class StaticPipeline(Pipeline):
     def __call__(self, engine: Any, inputs: Batch, prompt_length: int) -> Batch:
         return engine(**inputs)
 
+    def prompt_length(self, prompt: str) -> int:
+        return 0
+
     def save(self, target: Path, max_length: int) -> None:
         self._own.enable_truncation(max_length, direction=self.tokenizer.truncation_side)
         try:
             self.model.save(str(target), create_model_card=False)
         finally:
             self._own.no_truncation()
+
+
+Pipeline = TransformerPipeline | StaticPipeline
 
 
 class StaticModule(torch.nn.Module):
