@@ -191,9 +191,9 @@ class TrainableTask(InferenceTask[Spec]):
 
     # The coordinator calls these too.
 
-    @abstractmethod
     def training_columns(self) -> dict[str, str]:
         """From each role that training and evaluation read to its column."""
+        return {**self.input_columns(), "label": cast(Any, self.spec).label or "label"}
 
     @abstractmethod
     def settle(self, schema: pa.Schema) -> list[str]:

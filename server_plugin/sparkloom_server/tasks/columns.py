@@ -43,10 +43,10 @@ def files_of(rows: pa.Table, role: str) -> pa.ChunkedArray:
     )
 
 
-def require_text(schema: pa.Schema, role: str) -> None:
-    kind = schema.field(role).type
-    if not is_text(kind):
-        raise DataError(f"The {role} column holds {kind}, not text. Cast it to string, or name another.")
+def require_text(schema: pa.Schema, *roles: str) -> None:
+    for role in roles:
+        if not is_text(kind := schema.field(role).type):
+            raise DataError(f"The {role} column holds {kind}, not text. Cast it to string, or name another.")
 
 
 def texts_of(rows: pa.Table, role: str) -> list[str]:

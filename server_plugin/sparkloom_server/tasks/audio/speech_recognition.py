@@ -51,9 +51,6 @@ class SpeechRecognition(TrainableTask[audio_tasks_pb2.SpeechRecognition]):
     def input_columns(self) -> dict[str, str]:
         return {"audio": self.spec.audio or "audio"}
 
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
         require_files(schema, "audio")
         require_text(schema, "label")

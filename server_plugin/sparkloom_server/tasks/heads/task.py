@@ -38,9 +38,6 @@ class HeadTask(TrainableTask[Spec]):
     # Whether a label may be a number to predict.
     regresses: ClassVar[bool] = False
 
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def class_role(self) -> str | None:
         return None if self.spec.problem_type == REGRESSION else "label"
 

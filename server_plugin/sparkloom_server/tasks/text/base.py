@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,9 @@ class TextInferenceTask(InferenceTask[Spec]):
     # Whether `logits` gives a row for each token, rather than one for the whole text.
     logits_per_token: ClassVar[bool] = False
     length_option: ClassVar[str | None] = "max_length"
+
+    def input_columns(self) -> dict[str, str]:
+        return {"text": cast(Any, self.spec).text or "text"}
 
     @property
     def tokenizer(self) -> Any:

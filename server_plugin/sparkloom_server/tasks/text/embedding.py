@@ -55,9 +55,6 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
         headless = [name for name in names if name.endswith("Model") and "LMHead" not in name]
         return reads_text and bool(headless)
 
-    def input_columns(self) -> dict[str, str]:
-        return {"text": self.spec.text or "text"}
-
     def training_columns(self) -> dict[str, str]:
         if self.spec.negative and self.spec.score:
             raise PlanError("Embedding trains on scored pairs or with negatives. Name only one of the two.")
@@ -69,8 +66,7 @@ class Embedding(SentenceTask[text_tasks_pb2.Embedding]):
         return [role for role in self.training_columns() if role != "score"]
 
     def settle(self, schema: pa.Schema) -> list[str]:
-        for role in self._text_roles:
-            require_text(schema, role)
+        require_text(schema, *self._text_roles)
         if self.spec.score and not is_number(kind := schema.field("score").type) and kind != pa.bool_():
             raise DataError(f"The score column holds {kind}, not numbers.")
         self.settle_chat()

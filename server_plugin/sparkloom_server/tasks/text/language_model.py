@@ -14,6 +14,7 @@ from sparkloom_server.evaluation.tokens import TokenMetrics, token_sums, token_t
 from sparkloom_server.models.batching import IGNORED, Batch, pad
 from sparkloom_server.models.engine import Engine, TokenScore
 from sparkloom_server.tasks.base import Spec
+from sparkloom_server.tasks.columns import require_text
 from sparkloom_server.tasks.text.base import TextTask
 
 # As in transformers' examples. A block of all of a model's positions, such as 131,072, fits in no memory.
@@ -33,6 +34,10 @@ class LanguageModelTask(TextTask[Spec]):
     # For a model that generates, `max_length` has the meaning that transformers gives it.
     length_option: ClassVar[str | None] = None
     scorer = TokenMetrics()
+
+    def settle(self, schema: pa.Schema) -> list[str]:
+        require_text(schema, *self.training_columns())
+        return []
 
     @property
     def block_length(self) -> int:

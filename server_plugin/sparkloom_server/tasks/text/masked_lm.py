@@ -16,7 +16,7 @@ from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import IGNORED, Batch, digest, token_examples
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Graph, Predictor
-from sparkloom_server.tasks.columns import require_text, texts_of
+from sparkloom_server.tasks.columns import texts_of
 from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
 from sparkloom_server.tasks.text.shortening import shortened
 from sparkloom_server.tasks.text.spans import spans_of
@@ -32,15 +32,8 @@ class MaskedLM(LanguageModelTask[text_tasks_pb2.MaskedLM]):
     logits_per_token = True
     length_option = "max_length"
 
-    def input_columns(self) -> dict[str, str]:
-        return {"text": self.spec.text or "text"}
-
     def training_columns(self) -> dict[str, str]:
         return self.input_columns()
-
-    def settle(self, schema: pa.Schema) -> list[str]:
-        require_text(schema, "text")
-        return []
 
     @cached_property
     def mask_id(self) -> int:

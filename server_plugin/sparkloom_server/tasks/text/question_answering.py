@@ -49,8 +49,7 @@ class QuestionAnswering(TextTask[text_tasks_pb2.QuestionAnswering]):
         return {**self.input_columns(), "answer": self.spec.answer or "answer", **start}
 
     def settle(self, schema: pa.Schema) -> list[str]:
-        for role in self.input_columns():
-            require_text(schema, role)
+        require_text(schema, *self.input_columns())
         for role, fits, wanted in (("answer", is_text, "texts"), ("answer_start", is_number, "offsets")):
             kind = schema.field(role).type if role in schema.names else None
             if kind and not fits(kind.value_type if is_list(kind) else kind):

@@ -47,12 +47,8 @@ class Reranking(SentenceTask[text_tasks_pb2.Reranking]):
     def input_columns(self) -> dict[str, str]:
         return {"text": self.spec.text or "text", "text_pair": self.spec.text_pair or "text_pair"}
 
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
-        for role in self.input_columns():
-            require_text(schema, role)
+        require_text(schema, *self.input_columns())
         if not (is_number(kind := schema.field("label").type) or pa.types.is_boolean(kind)):
             raise DataError(
                 f"The label column holds {kind}. It must be a boolean, or a number such as 0 or 1."

@@ -16,7 +16,7 @@ from sparkloom_server.models.backend import Request
 from sparkloom_server.models.batching import Batch, token_examples
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
-from sparkloom_server.tasks.columns import require_text, texts_of
+from sparkloom_server.tasks.columns import texts_of
 from sparkloom_server.tasks.text import local_backend
 from sparkloom_server.tasks.text.base import FALLBACK_LENGTH
 from sparkloom_server.tasks.text.chats.cells import Room
@@ -40,19 +40,8 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
         other_senses = {"text_config", "vision_config", "audio_config", "num_mel_bins"} & config.keys()
         return not other_senses and super().recognises(config, file_names)
 
-    def input_columns(self) -> dict[str, str]:
-        return {"text": self.spec.text or "text"}
-
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def gives_one_example_a_row(self, schema: pa.Schema, *, blanks: bool) -> bool:
         return True
-
-    def settle(self, schema: pa.Schema) -> list[str]:
-        for role in self.training_columns():
-            require_text(schema, role)
-        return []
 
     def predictor(self, options: InferenceOptions) -> Predictor:
         return generation_predictor(self.folder, ("text",), options)

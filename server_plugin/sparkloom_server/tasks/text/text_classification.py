@@ -32,8 +32,7 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
         return {"text": self.spec.text or "text", **pair}
 
     def settle(self, schema: pa.Schema) -> list[str]:
-        for role in self.input_columns():
-            require_text(schema, role)
+        require_text(schema, *self.input_columns())
         self.settle_problem(schema.field("label"))
         for option in ("class_weights", "label_names"):
             if getattr(self.spec, option) and self.spec.problem_type == REGRESSION:

@@ -41,12 +41,6 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
     objective = "token_cross_entropy"
     scorer = EntityMetrics()
 
-    def input_columns(self) -> dict[str, str]:
-        return {"text": self.spec.text or "text"}
-
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
         text, label = schema.field("text").type, schema.field("label").type
         _require_words(text)

@@ -32,12 +32,6 @@ class ZeroShotClassification(TextTask[text_tasks_pb2.ZeroShotClassification]):
     scorer = ClassMetrics()
     labels: Labels
 
-    def input_columns(self) -> dict[str, str]:
-        return {"text": self.spec.text or "text"}
-
-    def training_columns(self) -> dict[str, str]:
-        return {**self.input_columns(), "label": self.spec.label or "label"}
-
     def settle(self, schema: pa.Schema) -> list[str]:
         require_text(schema, "text")
         kind = schema.field("label").type
