@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +11,7 @@ import torch
 from sparkloom_protos.errors import DataError, PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.failures import RowError
-from sparkloom_server.models.batching import (
-    Batch,
-    list_array,
-    pad,
-    padding_mask,
-    ragged_array,
-    similar_lengths,
-    to_device,
-)
+from sparkloom_server.models.batching import Batch, list_array, pad, ragged_array, similar_lengths, to_device
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Predictor
 
@@ -31,10 +23,9 @@ class _ReadsTokens(Protocol):
     logits_per_token: ClassVar[bool]
 
     @property
-    def tokenizer(self) -> Any: ...
-
-    @property
     def positions(self) -> int: ...
+
+    def model_inputs(self, examples: pa.Table) -> Batch: ...
 
     def logits(self, engine: Engine, inputs: Batch) -> torch.Tensor: ...
 
@@ -48,7 +39,9 @@ def forward_predictor(task: _ReadsTokens, options: InferenceOptions) -> Predicto
         kept = np.minimum(lengths, options.logits_to_keep or lengths)
         found: dict[int, torch.Tensor] = {}
         for batch in similar_lengths(lengths, engine.device, options.batch_size):
-            inputs = _inputs(rows.take(batch), task.tokenizer.pad_token_id)
+            inputs = task.model_inputs(part := rows.take(batch))
+            if "attention_mask" in rows.column_names:
+                inputs["attention_mask"] = pad(part["attention_mask"], 0)
             logits = task.logits(engine, to_device(inputs, engine.device)).float().cpu()
             if task.logits_per_token and kept.sum() * logits.shape[-1] > _MOST_LOGITS:
                 raise DataError(
@@ -66,12 +59,6 @@ def forward_predictor(task: _ReadsTokens, options: InferenceOptions) -> Predicto
     if task.logits_per_token:
         return Predictor(roles, pa.list_(vector), run, frozenset({"batch_size", "logits_to_keep"}))
     return Predictor(roles, vector, run)
-
-
-def _inputs(rows: pa.Table, pad_token_id: int) -> dict[str, torch.Tensor]:
-    given = "attention_mask" in rows.column_names
-    mask = pad(rows["attention_mask"], 0) if given else padding_mask(rows["input_ids"])
-    return {"input_ids": pad(rows["input_ids"], pad_token_id), "attention_mask": mask}
 
 
 def _checked_lengths(rows: pa.Table, vocabulary_size: int, positions: int) -> np.ndarray:

@@ -18,15 +18,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.evaluation.tallies import Metrics, Tally
 from sparkloom_server.executor.failures import RowError
-from sparkloom_server.models.batching import (
-    IGNORED,
-    Batch,
-    id_lists,
-    pad,
-    padding_mask,
-    similar_lengths,
-    to_device,
-)
+from sparkloom_server.models.batching import IGNORED, Batch, id_lists, similar_lengths, to_device
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import is_text, require_text
@@ -159,11 +151,7 @@ class Preference(CausalLM):
             pa.concat_arrays([examples[f"{role}_{name}"].combine_chunks() for role in _ANSWERS])
             for name in ("ids", "labels")
         )
-        batch = {
-            "input_ids": pad(ids, self.tokenizer.pad_token_id),
-            "attention_mask": padding_mask(ids),
-            "labels": pad(labels, IGNORED),
-        }
+        batch = super().collate(pa.table({"input_ids": ids, "labels": labels}), training=training)
         batch = {name: value.unflatten(0, (2, -1)).transpose(0, 1) for name, value in batch.items()}
         return batch | {"reference": torch.tensor(examples["reference"].to_numpy())}
 
