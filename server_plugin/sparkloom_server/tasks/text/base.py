@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -21,7 +22,6 @@ from sparkloom_server.tasks.base import Graph, InferenceTask, Predictor, Spec, T
 from sparkloom_server.tasks.text.forward import forward_predictor
 from sparkloom_server.tasks.text.positions import counts_from_pad, most_positions
 from sparkloom_server.tasks.text.shortening import shortened, shortened_pairs, whole_ids
-from sparkloom_server.tasks.text.spans import spans_of
 
 # For models, such as T5, that state no limit.
 FALLBACK_LENGTH = 512
@@ -229,9 +229,29 @@ class TextTask(TextInferenceTask[Spec], TrainableTask[Spec]):
             if role != "label"
             and isinstance(ids, list)
             and all(type(token) is int and token >= 0 for token in ids)
-            for span in spans_of(self.tokenizer, role, ids, [False] * len(ids))
+            for span in self.spans_of(role, ids, [False] * len(ids))
         ]
         return [*spans, Span(role="label", text=str(row["label"]), trained=True)] if "label" in row else spans
+
+    def spans_of(self, role: str, ids: list[int], marks: Iterable[bool | str]) -> list[Span]:
+        """A token's mark is False if it is only read, True if it is predicted, or else its label."""
+        spans: list[Span] = []
+        start = 0
+        for mark, run in groupby(marks):
+            size, label = len(list(run)), mark if isinstance(mark, str) else None
+            # Each label stands for itself, even beside an equal one.
+            for length in [size] if label is None else [1] * size:
+                text = self._decoded(ids[max(0, start - 1) : start], ids[start : start + length])
+                span = Span(role=role, text=text, tokens=length, trained=mark is not False, label=label)
+                spans.append(span)
+                start += length
+        return spans
+
+    def _decoded(self, before: list[int], ids: list[int]) -> str:
+        """Only after the token before it does a token show whether a space leads it."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        head, whole = decode(before), decode(before + ids)
+        return whole[len(head) :] if whole.startswith(head) else decode(ids)
 
     def config_for_training(self) -> dict[str, Any]:
         if not self.folder.options.HasField("tokenizer"):

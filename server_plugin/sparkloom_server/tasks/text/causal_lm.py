@@ -31,7 +31,6 @@ from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
 from sparkloom_server.tasks.text.local_backend import Fitted, Questions
 from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
 from sparkloom_server.tasks.text.shortening import shortened, whole_ids
-from sparkloom_server.tasks.text.spans import spans_of
 
 _CHAT_OPTIONS = frozenset({"chat", "continue_final_message", "chat_template_kwargs"})
 
@@ -134,7 +133,7 @@ class CausalLM(LanguageModelTask[text_tasks_pb2.CausalLM]):
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
         # Nothing predicts the first token.
         trained = [False, *(label != IGNORED for label in example["labels"][1:])]
-        return spans_of(self.tokenizer, "text", example["input_ids"], trained)
+        return self.spans_of("text", example["input_ids"], trained)
 
     def end_tokens(self) -> list[int]:
         in_chats = "text" not in self.training_columns() and self.tokenizer.chat_template

@@ -19,12 +19,12 @@ from sparkloom_server.models.decoding import DecodingSettings, Prompts, for_caus
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.text.base import TextInferenceTask
 from sparkloom_server.tasks.text.chats import cells
-from sparkloom_server.tasks.text.chats.abridging import abridged
 from sparkloom_server.tasks.text.chats.cells import Room
 from sparkloom_server.tasks.text.chats.messages import refuse_images
 from sparkloom_server.tasks.text.chats.template import ChatTemplate
 from sparkloom_server.tasks.text.chats.turns import answer_tokens
 from sparkloom_server.tasks.text.prompts.json_schema import answer_schema
+from sparkloom_server.tasks.text.shortening import abridged
 
 # The share of the choices' probability that may be left uncomputed, unless all_scores asks for each.
 _TOLERANCE = 1e-3

@@ -19,7 +19,6 @@ from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import texts_of
 from sparkloom_server.tasks.text.language_model import LanguageModelTask, blocks
 from sparkloom_server.tasks.text.shortening import shortened
-from sparkloom_server.tasks.text.spans import spans_of
 from sparkloom_server.tasks.text.windows import default_overlap, read_in_windows
 
 # Accepted in a text whatever the model's own mask token is.
@@ -77,7 +76,7 @@ class MaskedLM(LanguageModelTask[text_tasks_pb2.MaskedLM]):
 
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
         hidden = [token != IGNORED and self.tokenizer.decode([token]) for token in example["labels"]]
-        return spans_of(self.tokenizer, "text", example["input_ids"], hidden)
+        return self.spans_of("text", example["input_ids"], hidden)
 
     def _encode(self, rows: pa.Table, *, join: bool) -> Encoded:
         special = {self.mask_id, *self.tokenizer.all_special_ids}

@@ -24,11 +24,10 @@ from sparkloom_server.tasks.base import Encoded, Predictor
 from sparkloom_server.tasks.columns import is_text, require_text
 from sparkloom_server.tasks.text.causal_lm import CausalLM
 from sparkloom_server.tasks.text.chats import messages, pairs
-from sparkloom_server.tasks.text.chats.abridging import abridged
 from sparkloom_server.tasks.text.chats.cells import Room, has_cells, with_fitting_cells
 from sparkloom_server.tasks.text.chats.template import template_arguments
 from sparkloom_server.tasks.text.chats.turns import Example, count_faults
-from sparkloom_server.tasks.text.spans import spans_of
+from sparkloom_server.tasks.text.shortening import abridged
 
 _ANSWERS = ("chosen", "rejected")
 # A target carries its row's number above this, since the engine scores targets in parts of its own.
@@ -184,7 +183,7 @@ class Preference(CausalLM):
             yield [
                 span
                 for role in _ANSWERS
-                for span in spans_of(self.tokenizer, role, example[f"{role}_ids"], trained[role])
+                for span in self.spans_of(role, example[f"{role}_ids"], trained[role])
             ]
 
     def end_tokens(self) -> list[int]:

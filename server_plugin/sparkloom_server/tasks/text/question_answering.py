@@ -24,7 +24,6 @@ from sparkloom_server.tasks.base import Answers, Encoded, Predictor
 from sparkloom_server.tasks.columns import is_list, is_number, is_text, require_text, texts_of
 from sparkloom_server.tasks.text.answer_spans import Window, best_answer, question_windows
 from sparkloom_server.tasks.text.base import TextTask
-from sparkloom_server.tasks.text.spans import spans_of
 
 # As in transformers' examples.
 _USUAL_LENGTH, _USUAL_STRIDE = 384, 128
@@ -133,13 +132,8 @@ class QuestionAnswering(TextTask[text_tasks_pb2.QuestionAnswering]):
         }
 
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
-        first, last = example["labels"]
-        return spans_of(
-            self.tokenizer,
-            "context",
-            ids := example["input_ids"],
-            [first <= n <= last for n in range(len(ids))],
-        )
+        ids, (first, last) = example["input_ids"], example["labels"]
+        return self.spans_of("context", ids, [first <= n <= last for n in range(len(ids))])
 
     def _windows(self, rows: pa.Table) -> list[list[Window]]:
         if not self.tokenizer.is_fast:

@@ -24,7 +24,6 @@ from sparkloom_server.tasks.text.language_model import LanguageModelTask
 from sparkloom_server.tasks.text.local_backend import Fitted, Questions
 from sparkloom_server.tasks.text.prompts.predictors import generation_predictor
 from sparkloom_server.tasks.text.shortening import shortened
-from sparkloom_server.tasks.text.spans import spans_of
 
 
 class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
@@ -80,8 +79,8 @@ class Seq2Seq(LanguageModelTask[text_tasks_pb2.Seq2Seq]):
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
         source, target = example["input_ids"], example["labels"]
         return [
-            *spans_of(self.tokenizer, "text", source, [False] * len(source)),
-            *spans_of(self.tokenizer, "label", target, [True] * len(target)),
+            *self.spans_of("text", source, [False] * len(source)),
+            *self.spans_of("label", target, [True] * len(target)),
         ]
 
     def fit_to_tokenizer(self, model: Any, for_training: bool) -> torch.nn.Module:

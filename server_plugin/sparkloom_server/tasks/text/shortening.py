@@ -16,6 +16,8 @@ _CONTEXT = 256
 # Past this many times the limit, two texts of a pair count as equally long.
 _MOST_COMPARED = 64
 _PIECE, _LONGEST_WHOLE = 1 << 18, 2_000_000
+# Below so many characters, finding a text's two ends would cost more than tokenizing the whole.
+_FEWEST_ABRIDGED, _ABRIDGED_A_TOKEN = 20_000, 16
 _WORD_END = re.compile(r"\S(?= \S)")
 
 
@@ -46,6 +48,14 @@ def shortened_pairs(
         least = max(tokens, len(_ids(tokenizer, own[1 - longer])))
         [parts[longer][row]] = shortened(tokenizer, [wholes[longer]], least, side)
     return parts
+
+
+def abridged(tokenizer: Any, text: str, tokens: int) -> str:
+    """A text with the same first and the same last `tokens` tokens, and with more if this one has."""
+    if len(text) <= _FEWEST_ABRIDGED + _ABRIDGED_A_TOKEN * tokens:
+        return text
+    [start], [end] = (shortened(tokenizer, [text], tokens, side) for side in ("right", "left"))
+    return start + end if len(start + end) < len(text) else text
 
 
 def whole_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:

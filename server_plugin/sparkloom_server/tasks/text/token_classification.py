@@ -24,7 +24,6 @@ from sparkloom_server.tasks.columns import is_list, is_text
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text.base import TextTask
-from sparkloom_server.tasks.text.spans import spans_of
 from sparkloom_server.tasks.text.windows import default_overlap, read_in_windows, windows
 from sparkloom_server.tasks.text.words import Sentence, split_sentences
 
@@ -130,7 +129,7 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
 
     def spans(self, example: dict[str, Any], row: dict[str, Any]) -> list[Span]:
         tags = [tag != IGNORED and self.tags.names[tag] for tag in example["labels"]]
-        return spans_of(self.tokenizer, "text", example["input_ids"], tags)
+        return self.spans_of("text", example["input_ids"], tags)
 
     def _sentences(self, rows: pa.Table) -> list[Sentence]:
         _require_words(rows.schema.field("text").type)

@@ -19,7 +19,6 @@ from typing import Any
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_server.executor.failures import RowError
-from sparkloom_server.tasks.text.chats.abridging import abridged
 from sparkloom_server.tasks.text.chats.control_tokens import ControlTokens
 from sparkloom_server.tasks.text.chats.messages import (
     ASSISTANT,
@@ -29,6 +28,7 @@ from sparkloom_server.tasks.text.chats.messages import (
     Tools,
     with_other_arguments,
 )
+from sparkloom_server.tasks.text.shortening import abridged
 
 # Stand in for a message's text, to see what a template puts around it.
 _QUESTION, _ANSWER, _NEXT = "Zq7question", "Zq7answer", "Zq7next"

@@ -5,8 +5,7 @@ import pytest
 import sparkloom as sl
 from sparkloom.data.tables import as_arrow
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.tasks.text import causal_lm
-from sparkloom_server.tasks.text.chats import abridging
+from sparkloom_server.tasks.text import causal_lm, shortening
 from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.server.tasks import by_hand
 from tests.server.tasks.text.chats.templates import CUTS_ALL_REASONING, turns, using
@@ -35,7 +34,7 @@ def both_ways(monkeypatch):
         found = work()
         assert 0 < max(lengths) < len(HUGE) / 8
         assert sum(lengths) < len(HUGE)
-        for module in (abridging, causal_lm):
+        for module in (shortening, causal_lm):
             monkeypatch.setattr(module, "shortened", lambda tokenizer, texts, *_: texts)
         assert found == work()
         return found
