@@ -11,8 +11,7 @@ from sparkloom_server.coordinator.labels.head_matching import LabelChoice, match
 from sparkloom_server.coordinator.labels.target_scale import for_regression, unscaled_warnings
 from sparkloom_server.coordinator.tenancy.job_records import Snapshot
 from sparkloom_server.tasks.base import TrainableTask
-from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
-from sparkloom_server.tasks.heads.regression import REGRESSION
+from sparkloom_server.tasks.heads.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from sparkloom_server.tasks.labels import Labels, class_type
 
 

@@ -25,7 +25,7 @@ from sparkloom_server.coordinator.training.memory_planning import Forecast
 from sparkloom_server.coordinator.training.runner import TrainingStep
 from sparkloom_server.coordinator.training.splitting import with_seen_rows
 from sparkloom_server.tasks.base import TrainableTask, trainable
-from sparkloom_server.tasks.heads.regression import REGRESSION
+from sparkloom_server.tasks.heads.kinds import REGRESSION
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.registry import kind_of, task_class

@@ -26,7 +26,7 @@ from sparkloom_server.tasks.base import Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.custom.feature_columns import complete_rows, natural_dtype, to_tensor
 from sparkloom_server.tasks.custom.output_schema import parse_schema, to_arrow
 from sparkloom_server.tasks.custom.user_code import call, describe, mean_loss
-from sparkloom_server.tasks.heads.classification import SingleLabel
+from sparkloom_server.tasks.heads.kinds import SingleLabel
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 

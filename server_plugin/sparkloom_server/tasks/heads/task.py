@@ -18,15 +18,16 @@ from sparkloom_server.models.output_scale import scale_output
 from sparkloom_server.store.class_names import is_nominal
 from sparkloom_server.tasks.base import Spec, TrainableTask
 from sparkloom_server.tasks.columns import TEACHER, is_list, is_number
-from sparkloom_server.tasks.heads.classification import (
+from sparkloom_server.tasks.heads.kinds import (
     MULTI_LABEL,
+    REGRESSION,
     SINGLE_LABEL,
     MultiLabel,
     OneOutput,
+    Regression,
     SingleLabel,
 )
-from sparkloom_server.tasks.heads.regression import REGRESSION, Regression
-from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
+from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader
 from sparkloom_server.tasks.labels import Labels, is_class_type
 
 
@@ -64,7 +65,7 @@ class HeadTask(TrainableTask[Spec]):
                 * self.regresses
             )
 
-    def head_config(self) -> dict[str, Any]:
+    def config_for_training(self) -> dict[str, Any]:
         if self.spec.problem_type == SINGLE_LABEL and self.labels and len(self.labels) < 2:
             raise DataError(f"Every row has the label {self.labels.values[0]!r}; training needs two or more.")
         return self.head.config()
@@ -128,15 +129,10 @@ class HeadTask(TrainableTask[Spec]):
         return columns
 
     def label_batch(self, examples: pa.Table) -> Batch:
-        unknown = unknown_labels(examples)
-        taught = (
-            {TEACHER: torch.tensor(examples[TEACHER].to_pylist())} if TEACHER in examples.column_names else {}
-        )
-        return {
-            **taught,
-            "labels": self.head.collate(examples["labels"], len(unknown.get(UNKNOWN_LABELS, ()))),
-            **unknown,
-        }
+        batch = self.head.collate(examples)
+        if TEACHER in examples.column_names:
+            batch[TEACHER] = torch.tensor(examples[TEACHER].to_pylist())
+        return batch
 
 
 def _may_be_class(kind: pa.DataType) -> bool:

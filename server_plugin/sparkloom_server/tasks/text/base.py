@@ -254,9 +254,8 @@ class TextTask(TextInferenceTask[Spec], TrainableTask[Spec]):
         return whole[len(head) :] if whole.startswith(head) else decode(ids)
 
     def config_for_training(self) -> dict[str, Any]:
-        if not self.folder.options.HasField("tokenizer"):
-            return {}
-        return {name: getattr(self.tokenizer, name) for name in _SPECIAL_IDS}
+        special = _SPECIAL_IDS if self.folder.options.HasField("tokenizer") else ()
+        return {name: getattr(self.tokenizer, name) for name in special} | super().config_for_training()
 
     def save_processor(self, target: Path) -> None:
         """Called with truncation and padding, the saved tokenizer gives the batches that the task does."""

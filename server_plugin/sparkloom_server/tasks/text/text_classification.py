@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pyarrow as pa
 import torch
 
@@ -14,8 +12,7 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import TEACHER, require_text, texts_of
-from sparkloom_server.tasks.heads.classification import SINGLE_LABEL
-from sparkloom_server.tasks.heads.regression import REGRESSION
+from sparkloom_server.tasks.heads.kinds import REGRESSION, SINGLE_LABEL
 from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import Labels
@@ -65,9 +62,6 @@ class TextClassification(TextTask[tasks_pb2.TextClassification], HeadTask[tasks_
 
     def graph(self) -> Graph:
         return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
-
-    def config_for_training(self) -> dict[str, Any]:
-        return {**super().config_for_training(), **self.head_config()}
 
     def gives_one_example_a_row(self, schema: pa.Schema, *, blanks: bool) -> bool:
         return True

@@ -17,8 +17,8 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor
 from sparkloom_server.tasks.columns import is_list, require_text, texts_of
-from sparkloom_server.tasks.heads.classification import MultiLabel, SingleLabel
-from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
+from sparkloom_server.tasks.heads.kinds import MultiLabel, SingleLabel
+from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text.base import TextTask
 from sparkloom_server.tasks.text.shortening import shortened
@@ -73,9 +73,7 @@ class ZeroShotClassification(TextTask[text_tasks_pb2.ZeroShotClassification]):
         return reader.encoded(examples, {})
 
     def collate(self, examples: pa.Table, *, training: bool) -> Batch:
-        unknown = unknown_labels(examples)
-        labels = self.head.collate(examples["labels"], len(unknown.get(UNKNOWN_LABELS, ())))
-        return {"texts": examples["text"].to_pylist(), "labels": labels, **unknown}
+        return {"texts": examples["text"].to_pylist(), **self.head.collate(examples)}
 
     def tally(self, engine: Engine, batch: Batch) -> Tally:
         logits = self._logits(engine, batch["texts"], 0)[0]

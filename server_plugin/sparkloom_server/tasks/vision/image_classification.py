@@ -14,7 +14,7 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import files_of
-from sparkloom_server.tasks.heads.classification import MULTI_LABEL, SINGLE_LABEL
+from sparkloom_server.tasks.heads.kinds import MULTI_LABEL, SINGLE_LABEL
 from sparkloom_server.tasks.heads.task import HeadTask
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.vision.augmentation import augment
@@ -56,9 +56,6 @@ class ImageClassification(
 
     def backbone(self, model: Any) -> torch.nn.Module:
         return model.base_model
-
-    def config_for_training(self) -> dict[str, Any]:
-        return self.head_config()
 
     def encode(self, rows: pa.Table) -> Encoded:
         sizes, counts = self.usable_images(rows)

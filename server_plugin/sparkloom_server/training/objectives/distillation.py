@@ -8,7 +8,7 @@ from torch.nn import functional
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.tasks.columns import TEACHER
-from sparkloom_server.tasks.heads.classification import MultiLabel
+from sparkloom_server.tasks.heads.kinds import MultiLabel
 from sparkloom_server.training.objectives.base import Objective
 
 # Softer than the teacher's own, so that its second and third guesses count too.

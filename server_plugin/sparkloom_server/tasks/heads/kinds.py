@@ -1,9 +1,10 @@
-"""Heads that give one class, or any number of them."""
+"""Heads that give one class, any number of classes, or a number."""
 
 from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +13,20 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
-from sparkloom_protos.errors import PlanError, suggest
+from sparkloom_protos.errors import DataError, PlanError, suggest
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.classification import ClassMetrics, multi_label_tally, single_label_tally
-from sparkloom_server.evaluation.tallies import Metrics
-from sparkloom_server.models.batching import as_struct, list_array, ragged_array
-from sparkloom_server.tasks.label_reader import LabelReader
+from sparkloom_server.evaluation.regression import RegressionMetrics, regression_tally
+from sparkloom_server.evaluation.tallies import Metrics, Tally
+from sparkloom_server.executor.failures import RowError
+from sparkloom_server.models.batching import Batch, as_struct, list_array, ragged_array
+from sparkloom_server.tasks.columns import is_list, is_text
+from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels
 
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
+REGRESSION = "regression"
 
 
 class SingleLabel:
@@ -60,8 +65,8 @@ class SingleLabel:
     def encode(self, column: pa.ChunkedArray, reader: LabelReader) -> pa.Array:
         return reader.ids(column)
 
-    def collate(self, column: pa.ChunkedArray, unknown: int) -> torch.Tensor:
-        return torch.tensor(column.to_numpy(), dtype=torch.int64)
+    def collate(self, examples: pa.Table) -> Batch:
+        return {"labels": torch.tensor(examples["labels"].to_numpy()).long(), **unknown_labels(examples)}
 
     def logits_for_loss(self, logits: torch.Tensor) -> torch.Tensor:
         return logits
@@ -76,7 +81,7 @@ class SingleLabel:
             every_label = self.labels.decode(np.tile(np.arange(len(self.labels)), len(scores)))
             pairs = as_struct({"label": every_label, "score": pa.array(scores.reshape(-1))})
             fields["scores"] = list_array(pairs, len(self.labels))
-        return with_logits(fields, logits, options)
+        return _with_logits(fields, logits, options)
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         return self.logits_for_loss(logits).softmax(-1)
@@ -110,11 +115,12 @@ class MultiLabel(SingleLabel):
     def encode(self, column: pa.ChunkedArray, reader: LabelReader) -> pa.Array:
         return reader.id_lists(column)
 
-    def collate(self, column: pa.ChunkedArray, unknown: int) -> torch.Tensor:
-        targets = torch.zeros(len(column), len(self.labels) + unknown)
-        for row, ids in enumerate(column.to_pylist()):
+    def collate(self, examples: pa.Table) -> Batch:
+        unknown = unknown_labels(examples)
+        targets = torch.zeros(len(examples), len(self.labels) + len(unknown.get(UNKNOWN_LABELS, ())))
+        for row, ids in enumerate(examples["labels"].to_pylist()):
             targets[row, ids] = 1
-        return targets
+        return {"labels": targets, **unknown}
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.sigmoid()
@@ -128,7 +134,41 @@ class MultiLabel(SingleLabel):
         }
 
 
-def with_logits(fields: dict[str, pa.Array], logits: torch.Tensor, options: InferenceOptions) -> pa.Array:
+class Regression:
+    """One number an example."""
+
+    objective = "squared_error"
+    scorer: Metrics = RegressionMetrics()
+    options = frozenset({"batch_size", "logits"})
+
+    def config(self) -> dict[str, Any]:
+        return {**Labels(["LABEL_0"], "string").as_config(), "problem_type": REGRESSION}
+
+    def encode(self, column: pa.ChunkedArray, reader: LabelReader) -> pa.Array:
+        if is_text(column.type) or is_list(column.type):
+            raise DataError(f"The label column holds {column.type}, but this model predicts one number.")
+        values = column.combine_chunks().cast(pa.float64(), safe=False).cast(pa.float32(), safe=False)
+        if not np.isfinite(values.to_numpy()).all():
+            raise RowError("A label is infinite, or too large for 32 bits. Remove or rescale it.")
+        return values
+
+    def collate(self, examples: pa.Table) -> Batch:
+        return {"labels": torch.tensor(examples["labels"].to_numpy())}
+
+    def logits_for_loss(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits
+
+    def tally(self, logits: torch.Tensor, targets: torch.Tensor, unknown: Sequence[object]) -> Tally:
+        return regression_tally(logits, targets)
+
+    def output_type(self, options: InferenceOptions) -> pa.DataType:
+        return self.decode(torch.zeros(0, 1), options).type
+
+    def decode(self, logits: torch.Tensor, options: InferenceOptions) -> pa.Array:
+        return _with_logits({"label": pa.array(logits[:, 0].double().numpy())}, logits, options)
+
+
+def _with_logits(fields: dict[str, pa.Array], logits: torch.Tensor, options: InferenceOptions) -> pa.Array:
     if options.logits:
         fields["logits"] = list_array(logits.numpy(), logits.shape[1])
     return as_struct(fields)
