@@ -12,7 +12,7 @@ import sparkloom as sl
 from benchmarks import data_sets
 from benchmarks.serving import stock_server
 from benchmarks.speed.work import CHAT_MODEL
-from sparkloom_server.evaluation.answers import answer_tally
+from sparkloom_server.evaluation.texts import answer_tally
 from sparkloom_server.tasks.audio.audio_decoding import decode_audio
 from tests.server.tasks.audio.recordings import RATE, as_file
 

@@ -1,25 +1,38 @@
-"""How close generated texts are to their references, by sacreBLEU and rouge-score, in any script."""
+"""How close a model's texts are to their references: generated texts, answers and transcripts.
+
+Where a script has no spaces between words, each character counts as one.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+import re
+import string
+import unicodedata
+from collections import Counter, defaultdict
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import regex
 
-from sparkloom_server.evaluation.scripts import folded, has_unspaced_script, spaced
-from sparkloom_server.evaluation.tallies import Tally
+from sparkloom_server.evaluation.tallies import Metrics, Tally
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 # Keys of the tally begin with this, apart from those of the task.
 _MARK = "texts."
 # rouge-score's own words are those of a-z and 0-9.
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*|\p{Line_Break=Complex_Context}")
+# Chinese, Japanese, and the scripts whose words only a dictionary can find: Thai, Lao, Khmer, Burmese.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Line_Break=Complex_Context}ー]"
+_CHARACTER = regex.compile(_UNSPACED)
+_SPACE_BESIDE = regex.compile(rf"(?<={_UNSPACED}) | (?={_UNSPACED})")
+_PUNCTUATION = regex.compile(r"\p{P}")
+_WITHOUT_SYMBOLS = str.maketrans("", "", string.punctuation)
 
 
 def text_tally(answers: list[str], references: list[str]) -> Tally:
+    """For generated texts, by sacreBLEU and rouge-score."""
     sums = defaultdict[str, float](int)
     for answer, reference in zip(answers, references, strict=True):
         sums["rows"] += 1
@@ -49,8 +62,8 @@ def text_metrics(tally: Tally) -> dict[str, float]:
 
 def _tokenized_for_bleu(answer: str, reference: str) -> list[str]:
     """Each row's reference picks its tokenizer, so that no row's counts depend on other rows."""
-    if has_unspaced_script(reference):
-        return [_bleu_tokenizer("zh")(spaced(text)) for text in (answer, reference)]
+    if _CHARACTER.search(reference):
+        return [_bleu_tokenizer("zh")(_spaced(text)) for text in (answer, reference)]
     return [_bleu_tokenizer("13a")(text.rstrip()) for text in (answer, reference)]
 
 
@@ -65,7 +78,7 @@ def _bleu_tokenizer(name: str) -> Any:
 def _rouge() -> Any:
     from rouge_score import rouge_scorer
 
-    words = SimpleNamespace(tokenize=lambda text: _WORD.findall(spaced(folded(text))))
+    words = SimpleNamespace(tokenize=lambda text: _WORD.findall(_spaced(_folded(text))))
     return rouge_scorer.RougeScorer(_ROUGE, tokenizer=words)
 
 
@@ -74,3 +87,77 @@ def _corpus_metrics() -> dict[str, Any]:
     from sacrebleu.metrics import BLEU, CHRF
 
     return {"bleu": BLEU(tokenize="none", force=True), "chrf": CHRF()}
+
+
+class AnswerMetrics(Metrics):
+    """SQuAD's exact match and F1 (Rajpurkar et al. 2016), with the words and punctuation of any script."""
+
+    names = ("exact_match", "f1")
+
+    def compute(self, tally: Tally) -> dict[str, float]:
+        scores = {name: tally[name] / tally["rows"] for name in self.names}
+        return {**scores, "loss": tally["loss"] / max(1, tally["windows"])}
+
+
+def answer_tally(predicted: list[str], acceptable: list[list[str]]) -> Tally:
+    """A row counts its best match. One with no acceptable answer must be given none."""
+    rows = [
+        (_words(text), list(map(_words, answers or [""])))
+        for text, answers in zip(predicted, acceptable, strict=True)
+    ]
+    return {
+        "rows": len(rows),
+        "exact_match": sum(words in answers for words, answers in rows),
+        "f1": sum(max(_f1(words, each) for each in answers) for words, answers in rows),
+    }
+
+
+def _words(text: str) -> list[str]:
+    plain = _spaced(_PUNCTUATION.sub("", _folded(text).translate(_WITHOUT_SYMBOLS)))
+    return re.sub(r"\b(a|an|the)\b", " ", plain).split()
+
+
+def _f1(first: list[str], second: list[str]) -> float:
+    return 2 * (Counter(first) & Counter(second)).total() / len(first + second) if first or second else 1.0
+
+
+class TranscriptMetrics(Metrics):
+    """Word and character error rates, by jiwer, without regard to case and punctuation."""
+
+    names = ("wer", "cer")
+
+    def compute(self, tally: Tally) -> dict[str, float]:
+        # As in jiwer, where nothing was said each word that was heard counts as one whole error.
+        rates = {name: tally[name] / max(1, tally[f"{name}_of"]) for name in self.names}
+        return {**rates, "loss": tally["loss"] / tally["loss_of"] if tally.get("loss_of") else math.nan}
+
+
+def transcript_tally(transcripts: list[str], references: list[str]) -> Tally:
+    import jiwer
+
+    heard, said = (
+        [_unspaced(_PUNCTUATION.sub("", _folded(text))) for text in texts]
+        for texts in (transcripts, references)
+    )
+    tally = {}
+    for name, found in (
+        ("wer", jiwer.process_words(list(map(_spaced, said)), list(map(_spaced, heard)))),
+        ("cer", jiwer.process_characters(said, heard)),
+    ):
+        tally[name] = found.substitutions + found.deletions + found.insertions
+        tally[f"{name}_of"] = found.substitutions + found.deletions + found.hits
+    return tally
+
+
+def _spaced(text: str) -> str:
+    return _CHARACTER.sub(r" \g<0> ", text)
+
+
+def _unspaced(text: str) -> str:
+    """With one space between words, in the scripts that have them."""
+    return _SPACE_BESIDE.sub("", " ".join(text.split()))
+
+
+def _folded(text: str) -> str:
+    """In lower case, with each accented letter written in one way."""
+    return unicodedata.normalize("NFC", text.lower())

@@ -7,9 +7,13 @@ import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from sparkloom_server.evaluation.answers import answer_tally
-from sparkloom_server.evaluation.texts import text_metrics, text_tally
-from sparkloom_server.evaluation.transcripts import TranscriptMetrics, transcript_tally
+from sparkloom_server.evaluation.texts import (
+    TranscriptMetrics,
+    answer_tally,
+    text_metrics,
+    text_tally,
+    transcript_tally,
+)
 
 ROUGE = ["rouge1", "rouge2", "rougeL"]
 WITH_SPACES = {

@@ -18,7 +18,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import audio_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.evaluation.tallies import Tally
-from sparkloom_server.evaluation.transcripts import TranscriptMetrics, transcript_tally
+from sparkloom_server.evaluation.texts import TranscriptMetrics, transcript_tally
 from sparkloom_server.executor.environment import require_extra
 from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import IGNORED, Batch, id_lists, pad

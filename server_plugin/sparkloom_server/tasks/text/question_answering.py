@@ -16,8 +16,8 @@ from sparkloom_protos.errors import DataError, PlanError
 from sparkloom_protos.v1 import text_tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
-from sparkloom_server.evaluation.answers import AnswerMetrics, answer_tally
 from sparkloom_server.evaluation.tallies import Tally
+from sparkloom_server.evaluation.texts import AnswerMetrics, answer_tally
 from sparkloom_server.models.batching import Batch, similar_lengths, to_device, token_examples
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import sparkloom as sl
-from sparkloom_server.evaluation.answers import answer_tally
+from sparkloom_server.evaluation.texts import answer_tally
 from tests.server.tasks import by_hand
 from tests.server.tasks.jobs import train
 from tests.server.tasks.text.text_models import roberta_bytes, sentences, tiny, word_pieces
