@@ -121,11 +121,10 @@ def tally_examples(task: Evaluable, engine: Engine, examples: pa.Table, batch_si
     if len(examples) == 0:
         return {}
     if "length" in examples.column_names:
-        batches = similar_lengths(examples["length"].to_numpy(), device, batch_size)
+        lengths = examples["length"].to_numpy()
     else:
-        batches = similar_lengths(
-            np.ones(len(examples)), device, batch_size or _ROWS_PER_BATCH_WITHOUT_LENGTHS
-        )
+        lengths, batch_size = np.ones(len(examples)), batch_size or _ROWS_PER_BATCH_WITHOUT_LENGTHS
+    batches = similar_lengths(lengths, device, batch_size)
     collated = (task.collate(examples.take(rows), training=False) for rows in batches)
     return add_tallies(task, (_marked(task.tally(engine, to_device(batch, device))) for batch in collated))
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import sparkloom as sl
 from sparkloom_protos.errors import PlanError
-from sparkloom_server.tasks.custom.hooks import with_hooks
+from sparkloom_server.tasks.custom.hooks import HookedTask
 from sparkloom_server.tasks.label_reader import LabelReader
 from sparkloom_server.tasks.labels import Labels
 from tests.comparing import near
@@ -111,7 +111,7 @@ def test_a_class_column_is_matched_by_name(names):
     assert evaluation(task, model, table(numbers, names, text=TEXTS)) == expected
 
     seen = []
-    hooked = with_hooks(task, metrics_fn=lambda predictions, labels: seen.extend(labels) or {})
+    hooked = HookedTask(task, metrics_fn=lambda predictions, labels: seen.extend(labels) or {})
     evaluation(hooked, model, table(numbers, names, text=TEXTS))
     assert sorted(seen) == sorted(truth)
 

@@ -85,14 +85,9 @@ class SpeechRecognition(TrainableTask[audio_tasks_pb2.SpeechRecognition]):
     def load_weights(self, imposed: Mapping[str, Any], *, for_training: bool) -> Any:
         require_extra("audio", "av", "jiwer")
         # SpecAugment draws from NumPy, so a resumed job could not repeat it. Checkpoints lack its vector.
-        unmasked = (
-            {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
-            if "mask_time_prob" in self.folder.config
-            else {}
-        )
-        model = super().load_weights(
-            {**imposed, **({} if self._is_whisper else unmasked)}, for_training=for_training
-        )
+        if not self._is_whisper and "mask_time_prob" in self.folder.config:
+            imposed = {**imposed, "mask_time_prob": 0.0, "mask_feature_prob": 0.0}
+        model = super().load_weights(imposed, for_training=for_training)
         if for_training and hasattr(model, "freeze_feature_encoder"):
             model.freeze_feature_encoder()
         if self._is_whisper:

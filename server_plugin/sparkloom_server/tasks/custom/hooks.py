@@ -35,10 +35,6 @@ _ANSWERS = "sparkloom_answers"
 Hook = Callable[..., Any]
 
 
-def with_hooks(task: TrainableTask[Any], **hooks: Hook) -> TrainableTask[Any]:
-    return cast(TrainableTask[Any], HookedTask(task, **hooks))
-
-
 class HookedTask:
     """Wraps rather than extends the task, so that the task's methods still call one another unhooked.
 

@@ -152,12 +152,9 @@ class QuestionAnswering(TextTask[text_tasks_pb2.QuestionAnswering]):
         examples, found = _examples([window for windows in by_row for window in windows]), {}
         lengths = examples["length"].to_numpy()
         for batch in similar_lengths(lengths, engine.device, batch_size):
-            logits = _start_and_end(
-                engine, to_device(self.model_inputs(examples.take(batch)), engine.device)
-            ).cpu()
-            found.update(
-                {number: each[: lengths[number]] for number, each in zip(batch, logits, strict=True)}
-            )
+            inputs = to_device(self.model_inputs(examples.take(batch)), engine.device)
+            for number, logits in zip(batch, _start_and_end(engine, inputs).cpu(), strict=True):
+                found[number] = logits[: lengths[number]]
         in_order: Iterator[torch.Tensor] = (found[number] for number in range(len(found)))
         return [[next(in_order) for _ in windows] for windows in by_row]
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from sparkloom import ImageClassification
 from sparkloom.options.user_code import to_code
 from sparkloom_protos.errors import UserCodeError
-from sparkloom_server.tasks.custom.hooks import with_hooks
+from sparkloom_server.tasks.custom.hooks import HookedTask
 from sparkloom_server.tasks.custom.unpickling import UserFunction
 from tests.server.tasks import by_hand
 from tests.server.tasks.by_hand import loss_of, weight_of
@@ -28,7 +28,7 @@ def model(task):
 
 
 def hooked(task, **functions):
-    return with_hooks(
+    return HookedTask(
         task, **{name: UserFunction(name, to_code(name, value)) for name, value in functions.items()}
     )
 
