@@ -73,7 +73,8 @@ class LocalBackend:
         scores = [np.bincount(list(spellings.values()), row, len(options.choices)) for row in found]
         if not np.isfinite(scores).all():
             raise NotFinite
-        return Answers([Choice(int(row.argmax()), row) for row in scores], cut)
+        # The spellings' shares are rounded, so those of one choice may add up to just over 1.
+        return Answers([Choice(int(row.argmax()), row / row.sum()) for row in scores], cut)
 
     def embed(self, inputs: pa.ChunkedArray, options: InferenceOptions) -> Answers[pa.Array]:
         return self._task_for(options).embed(self.engine, inputs.to_pylist(), options)

@@ -1,9 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import sparkloom as sl
 from sparkloom_protos.errors import PlanError
+from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.generation.choices import answer_probabilities
+from sparkloom_server.models.backend import Request
+from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.server.tasks.by_hand import as_pretrained
 from tests.server.tasks.text.prompts.asking import ask, chat_model, log_probability, tokens_read
 from tests.server.tasks.text.text_models import encoder_decoder, sentences
@@ -75,6 +80,21 @@ def test_the_likeliest_answer_need_not_begin_with_the_likeliest_token():
         1,
     )
     assert found.tolist() == [pytest.approx([0.3, 0.3, 0.4])]
+
+
+def test_the_spellings_of_a_choice_add_up_to_no_more_than_one():
+    task, model = chat_model()
+    random = torch.Generator().manual_seed(0)
+
+    def next_logits(steps):
+        logits = torch.randn(len(steps), model.config.vocab_size, generator=random)
+        logits[:, task.token_ids(["b"])[0]] = -100
+        return logits
+
+    engine = SimpleNamespace(choose=lambda *asked: answer_probabilities(next_logits, *asked[:3], 8))
+    request = Request(InferenceOptions(choices=["a", "b"], all_scores=True), texts=sentences(100))
+    scores = [choice.probabilities[0] for choice in LocalBackend(task, engine).choose(request).values]
+    assert 0.999 < min(scores) <= max(scores) <= 1
 
 
 def test_unlikely_choices_are_not_computed_and_the_prompt_is_read_once():
