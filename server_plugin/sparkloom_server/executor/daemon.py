@@ -18,7 +18,7 @@ from sparkloom_server.executor.preloading import is_torch_wanted, preload
 
 _DAEMON_PID = os.getpid()
 _MODULES = (
-    "sparkloom_server.inference.work",
+    "sparkloom_server.inference.model_process.work",
     "sparkloom_server.training.exchanges.gang",
     "sparkloom_server.training.exchanges.waves",
     "pandas",  # pyarrow imports it for its first array.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import torch
 
@@ -36,8 +36,7 @@ _MOST_UNKNOWN_LABELS = 100_000
 _Part = tuple[Tally, Mapping[str, int]]
 
 
-@dataclass(frozen=True)
-class TallyRows:
+class TallyRows(msgspec.Struct, frozen=True, tag=True):
     """Adds a batch to what the partition's earlier ones gave."""
 
     model: ModelOnExecutor
@@ -103,8 +102,7 @@ class TallyRows:
         return [(text_tally(texts, list(compress(wanted, found))), {"generated_rows": len(texts)}), *faults]
 
 
-@dataclass(frozen=True)
-class FinishEvaluation:
+class FinishEvaluation(msgspec.Struct, frozen=True, tag=True):
     model: ModelOnExecutor
     schema: pa.Schema
 

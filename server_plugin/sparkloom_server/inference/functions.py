@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -13,37 +13,26 @@ import pyarrow as pa
 from sparkloom_protos.errors import PlanError, to_wire
 from sparkloom_server.executor.device import gpu_failure
 from sparkloom_server.executor.failures import errors_on_the_wire, explain
-from sparkloom_server.inference.model_process.client import Perform, Performer
-from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.inference.model_process.client import Performer
+from sparkloom_server.inference.model_process.wire import PackedWork
 
 STEP_SCHEMA = pa.schema([("result", pa.binary()), ("error", pa.string())])
-
-
-def performing(work: PackedWork) -> closing[Performer]:
-    return closing(Performer(work, _unpack))
-
-
-def _unpack(work: PackedWork) -> Perform:
-    from sparkloom_server.inference.work import unpack
-
-    return unpack(work.kind, work.description)
-
-
-def predictions(perform: Performer, arguments: list[Any]) -> pa.Array:
-    return perform.predict(pa.table(arguments, [str(number) for number in range(len(arguments))]))
 
 
 @dataclass(frozen=True)
 class ModelColumn:
     work: PackedWork
+    # Spark does not know how many arguments a Python function takes, so only its batches can tell.
+    refuses_pairs: bool = False
 
     def __call__(self, batches: Iterator[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        with performing(self.work) as perform:
-            for arguments in batches:
+        with closing(Performer(self.work)) as perform:
+            for batch in batches:
+                arguments = list(batch) if isinstance(batch, tuple) else [batch]
                 with errors_on_the_wire():
-                    output = predictions(
-                        perform, list(arguments) if isinstance(arguments, tuple) else [arguments]
-                    )
+                    if self.refuses_pairs:
+                        check_no_pair(len(arguments))
+                    output = perform.predict(arguments)
                 yield output
 
 
@@ -58,22 +47,6 @@ def check_no_pair(count: int) -> None:
             f"The model takes 1 input(s) a row (text), but got {count}. Join the texts with concat_ws, or "
             "use a model whose task names a text_pair."
         )
-
-
-@dataclass(frozen=True)
-class WithoutPairs:
-    """Spark does not know how many arguments a Python function takes, so only its first batch can tell."""
-
-    function: Callable[[Iterator[Any]], Iterator[pa.Array]]
-
-    def __call__(self, batches: Iterator[Any]) -> Iterator[pa.Array]:
-        return self.function(map(_checked, batches))
-
-
-def _checked(arguments: Any) -> Any:
-    with errors_on_the_wire():
-        check_no_pair(len(arguments) if isinstance(arguments, tuple) else 1)
-    return arguments
 
 
 @dataclass(frozen=True)
@@ -107,7 +80,7 @@ class EvaluationStep:
 
     def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
         result = b""
-        with performing(self.work) as perform:
+        with closing(Performer(self.work)) as perform:
             if self.whole:
                 return perform(pa.concat_tables([STEP_SCHEMA.empty_table(), *map(pa.table, batches)]))
             for batch in batches:

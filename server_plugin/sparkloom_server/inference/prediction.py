@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -64,8 +64,7 @@ def check_argument_count(predictor: Predictor, count: int) -> None:
         raise PlanError(f"The model takes {predictor.required} input(s) a row ({wanted}), but got {count}.")
 
 
-@dataclass(frozen=True)
-class Predict:
+class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
     model: ModelOnExecutor
     method: str
     options: InferenceOptions

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import starmap
 
@@ -14,9 +15,8 @@ import pyarrow.parquet as pq
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import has_gpu
 from sparkloom_server.inference.chunks import Chunks
-from sparkloom_server.inference.functions import performing, predictions
 from sparkloom_server.inference.model_process.client import Performer
-from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.inference.model_process.wire import PackedWork
 from sparkloom_server.store.cache import cached_folder
 from sparkloom_server.store.pieces import Piece, Range
 from sparkloom_server.store.store import Files, Store
@@ -45,7 +45,7 @@ class ScoreRows:
         """Sends a Piece for each file that it has written."""
         # Here, where the job can show how far the fetch has come.
         cached_folder(channel.store, self.model_files)
-        with performing(self.work) as perform:
+        with closing(Performer(self.work)) as perform:
             self._score(ranges, channel, perform)
 
     def _score(self, ranges: list[Range], channel: Channel, perform: Performer) -> None:
@@ -66,7 +66,7 @@ class ScoreRows:
                     return
 
     def _scored(self, perform: Performer, rows: pa.Table) -> pa.Table:
-        output = predictions(perform, rows.columns[len(self.key) :])
+        output = perform.predict(rows.columns[len(self.key) :])
         return pa.table([*rows.columns[: len(self.key)], output], [*self.key, OUTPUT_COLUMN])
 
     def _write(self, start: int, rows: pa.Table) -> Piece:

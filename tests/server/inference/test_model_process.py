@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import psutil
@@ -18,12 +19,12 @@ import sparkloom as sl
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.functions import performing, predictions
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.model_process.address import socket_path
+from sparkloom_server.inference.model_process.client import Performer
+from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict
 from sparkloom_server.inference.recent_answers import RecentAnswers
-from sparkloom_server.inference.work import pack
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
@@ -125,21 +126,22 @@ def test_a_folder_that_others_can_open_is_not_used(model, tmp_path, monkeypatch,
     folder = socket_path("any").parent
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     folder.chmod(0o755)
-    with performing(generating(model)) as perform:
-        assert predictions(perform, [pa.array(["the cat"])])[0]["text"].is_valid
+    with closing(Performer(generating(model))) as perform:
+        assert perform.predict([pa.array(["the cat"])])[0]["text"].is_valid
     assert "only this user" in caplog.text and "runs the model itself" in caplog.text
     assert not list(folder.iterdir())
 
 
 _WORKER = """
 import os, pickle, sys
+from contextlib import closing
 import pyarrow as pa
-from sparkloom_server.inference.functions import performing, predictions
+from sparkloom_server.inference.model_process.client import Performer
 os.environ["SET_BY_A_USER"] = "1"
 while work := pickle.load(sys.stdin.buffer):
-    with performing(work) as perform:
+    with closing(Performer(work)) as perform:
         try:
-            answers = predictions(perform, [pa.array(["the cat"] * 20_000)])
+            answers = perform.predict([pa.array(["the cat"] * 20_000)])
             print(len(answers), "torch" in sys.modules, flush=True)
         except Exception as error:
             print(error, flush=True)

@@ -12,8 +12,8 @@ from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict
-from sparkloom_server.inference.work import pack
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
@@ -52,12 +52,13 @@ os.register_at_fork(after_in_child=add_faults)
 """
 _WORKER = """
 import pickle, sys
+from contextlib import closing
 import pyarrow as pa
-from sparkloom_server.inference.functions import performing, predictions
+from sparkloom_server.inference.model_process.client import Performer
 while request := pickle.load(sys.stdin.buffer):
-    with performing(request[0]) as perform:
+    with closing(Performer(request[0])) as perform:
         try:
-            answer = predictions(perform, [pa.array(request[1])]).to_pylist()
+            answer = perform.predict([pa.array(request[1])]).to_pylist()
         except Exception as error:
             answer = str(error)
     assert "torch" not in sys.modules

@@ -21,8 +21,8 @@ from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
 from sparkloom_server.inference.functions import STEP_SCHEMA, EvaluationStep
+from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import is_repeatable, predictor_for
-from sparkloom_server.inference.work import pack
 from sparkloom_server.tasks.base import TrainableTask, trainable
 
 # Roughly: tokenizing, and two operations for each weight and token of four bytes, at 50 GFLOP/s.

@@ -16,18 +16,12 @@ from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.aliases import Signature
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.functions import (
-    ModelColumn,
-    Refusal,
-    WithoutPairs,
-    check_no_pair,
-    could_take_pair,
-)
+from sparkloom_server.inference.functions import ModelColumn, Refusal, check_no_pair, could_take_pair
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
+from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict, check_argument_count, is_repeatable, predictor_for
-from sparkloom_server.inference.work import pack
-from sparkloom_server.spark_versions import ArrowFunction, arrow_type
+from sparkloom_server.spark_versions import arrow_type
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 
 
@@ -51,10 +45,10 @@ class Udfs:
             record.title,
             call.reported,
         )
-        function: ArrowFunction = ModelColumn(pack(predict))
+        function = ModelColumn(pack(predict))
         if could_take_pair(predictor.roles, task.input_columns()):
             if not call.arguments:
-                function = WithoutPairs(function)
+                function = ModelColumn(function.work, refuses_pairs=True)
             # Whether a model from elsewhere learned from pairs, only its user knows.
             elif record.job_id:
                 check_no_pair(len(call.arguments))

@@ -23,9 +23,9 @@ from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.job_records import Scoring
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
+from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows, as_parquet
-from sparkloom_server.inference.work import pack
 from sparkloom_server.store.pieces import Piece, dealt, gaps, joined, size_of
 
 # Once a worker has ended, the rest of the rows are dealt out anew if they would take longer than this.

@@ -23,8 +23,7 @@ from sparkloom_server.executor.hang_ups import ending_with_task
 from sparkloom_server.executor.liveness import Pulse
 from sparkloom_server.inference.model_process.address import connect, supervisor_of
 from sparkloom_server.inference.model_process.fatal_rows import AroundFatalRows, RunnerDied
-from sparkloom_server.inference.model_process.wire import Greeting, Outcome, hang_up
-from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.inference.model_process.wire import Greeting, Outcome, PackedWork, hang_up
 from sparkloom_server.store.arrow_streams import read_table, table_bytes
 
 log = logging.getLogger(__name__)
@@ -34,9 +33,6 @@ _ATTEMPTS = 3
 _MOST_OTHERS_DEATHS = 50
 # How often a long task asks whether its model is still shared.
 _LOAN_SECONDS = 10
-
-# From a batch, and what the batch before it gave, to a result.
-Perform = Callable[[pa.Table, bytes], bytes]
 
 
 class _Reached(Enum):
@@ -50,9 +46,8 @@ class _Reached(Enum):
 class Performer:
     """Has one Spark task's batches computed. If the model process dies or freezes, a batch is sent again."""
 
-    def __init__(self, work: PackedWork, unpack: Callable[[PackedWork], Perform]) -> None:
+    def __init__(self, work: PackedWork) -> None:
         self._work = work
-        self._unpack = unpack
         # Elsewhere, a process that has imported torch cannot safely fork.
         self._hosted = not work.has_user_code and sys.platform == "linux"
         self._connection: Connection | None = None
@@ -89,8 +84,8 @@ class Performer:
                     return _result(outcome, result)
             return self._compute(rows, carried)
 
-    def predict(self, rows: pa.Table) -> pa.Array:
-        return self._around_fatal_rows(rows)
+    def predict(self, arguments: list[pa.Array]) -> pa.Array:
+        return self._around_fatal_rows(pa.table(arguments, [str(number) for number in range(len(arguments))]))
 
     def close(self) -> None:
         self._disconnect()
@@ -110,8 +105,10 @@ class Performer:
                 raise TrainingError(f"{failure}. The executor's log has the traceback.")
 
     @cached_property
-    def _in_this_worker(self) -> Perform:
-        return self._unpack(self._work)
+    def _in_this_worker(self) -> Callable[[pa.Table, bytes], bytes]:
+        from sparkloom_server.inference.model_process.work import unpack
+
+        return unpack(self._work.description)
 
     def _ask(self, rows: pa.Table, carried: bytes) -> tuple[Outcome, bytes]:
         self._reached = _Reached.RUNNER
@@ -153,4 +150,4 @@ def _greeting(work: PackedWork) -> Greeting:
 
     context, slot, executor = TaskContext.get(), own_slot(work.model), executor_pid()
     task = f"{executor} {context.taskAttemptId() if context else psutil.Process().pid}"
-    return Greeting(executor, task, slot, work.kind, work.model, work.stall_seconds)
+    return Greeting(executor, task, slot, work.model, work.stall_seconds)

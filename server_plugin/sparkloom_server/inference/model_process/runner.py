@@ -28,7 +28,7 @@ from sparkloom_server.executor.hang_ups import ending_on_hang_up
 from sparkloom_server.executor.liveness import TICK_SECONDS, Pulse
 from sparkloom_server.inference.loaded import loaded_ids
 from sparkloom_server.inference.model_process.wire import Greeting, Outcome
-from sparkloom_server.inference.work import Work, unpack
+from sparkloom_server.inference.model_process.work import Work, unpack
 from sparkloom_server.store.arrow_streams import read_table
 
 _LONGEST_GREETING = 1 << 16
@@ -141,7 +141,7 @@ class _Runner:
 
     def _work(self, greeting: Greeting, description: bytes) -> Work:
         if (key := (greeting.task, description)) not in self._works:
-            work = unpack(greeting.kind, description)
+            work = unpack(description)
             if work.model.model_spec.has_user_code:
                 raise NotAllowedError("The model process does not run users' code.")
             self._works[key] = work

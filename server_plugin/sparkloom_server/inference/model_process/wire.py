@@ -8,6 +8,20 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from sparkloom_server.executor.device import Slot
+from sparkloom_server.inference.loans import Loan
+
+
+@dataclass(frozen=True)
+class PackedWork:
+    """What to do with each batch. It rides in a Spark plan, and opening it does not import torch."""
+
+    description: bytes
+    store_id: str
+    # Tells which runner has the model loaded.
+    model: str
+    has_user_code: bool
+    stall_seconds: float
+    loan: Loan | None
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,6 @@ class Greeting:
     # Names the Spark task, which may have several Python workers.
     task: str
     slot: Slot
-    kind: str
     model: str
     stall_seconds: float
 

@@ -7,8 +7,8 @@ from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.model_process.work import pack, unpack
 from sparkloom_server.inference.prediction import Predict
-from sparkloom_server.inference.work import pack, unpack
 from sparkloom_server.store.arrow_streams import read_table
 from sparkloom_server.store.layout import open_format
 
@@ -20,8 +20,7 @@ def on_executor(store, spec):
 
 
 def sent(work):
-    packed = pack(work)
-    return unpack(packed.kind, packed.description)
+    return unpack(pack(work).description)
 
 
 def predict(model, *columns, method="predict", **options):

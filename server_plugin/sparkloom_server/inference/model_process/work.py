@@ -9,31 +9,23 @@ import msgspec
 import pyarrow as pa
 
 from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
-from sparkloom_server.inference.packed import PackedWork
+from sparkloom_server.inference.model_process.wire import PackedWork
 from sparkloom_server.inference.prediction import Predict
 from sparkloom_server.store import codec
 from sparkloom_server.store.store import Store
 
 Work = Predict | TallyRows | FinishEvaluation
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Predict, TallyRows, FinishEvaluation)}
 
 
 def pack(work: Work) -> PackedWork:
     model, description = work.model, msgspec.json.encode(work, enc_hook=_encode)
-    environment, has_user_code = model.environment, model.model_spec.has_user_code
-    return PackedWork(
-        type(work).__name__,
-        description,
-        environment.store_id,
-        model.id,
-        has_user_code,
-        environment.stall_seconds,
-        model.loan,
-    )
+    store_id, stall_seconds = model.environment.store_id, model.environment.stall_seconds
+    has_user_code = model.model_spec.has_user_code
+    return PackedWork(description, store_id, model.id, has_user_code, stall_seconds, model.loan)
 
 
-def unpack(kind: str, description: bytes) -> Work:
-    return msgspec.json.decode(description, type=_KINDS[kind], dec_hook=_decode)
+def unpack(description: bytes) -> Work:
+    return msgspec.json.decode(description, type=Work, dec_hook=_decode)
 
 
 def _encode(value: Any) -> Any:
