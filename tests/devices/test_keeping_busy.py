@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from benchmarks.bare_job import BareJob
-from sparkloom_server.inference.chunks import Chunks
+from sparkloom_server.inference.scoring import chunks
 from tests.devices.counting import counting
 from tests.devices.on_device import OnDevice, passes_of
 from tests.server.tasks.text import text_models
@@ -83,8 +83,8 @@ def test_a_scoring_job_keeps_a_gpu_writing():
 
     def score(on_gpu):
         with passes_of(model.engine.module.model) as passes:
-            chunks = Chunks(8192, on_gpu=on_gpu, clock=lambda: len(passes)).of(0, len(rows))
-            answers = [model.predict(rows[start:stop], max_new_tokens=3) for start, stop in chunks]
+            parts = chunks(0, len(rows), 8192, on_gpu=on_gpu, clock=lambda: len(passes))
+            answers = [model.predict(rows[start:stop], max_new_tokens=3) for start, stop in parts]
         return answers, len(passes)
 
     (small, many_passes), (large, few_passes) = score(False), score(True)

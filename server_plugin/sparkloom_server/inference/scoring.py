@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import starmap
@@ -14,7 +16,6 @@ import pyarrow.parquet as pq
 
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import has_gpu
-from sparkloom_server.inference.chunks import Chunks
 from sparkloom_server.inference.model_process.client import Performer
 from sparkloom_server.inference.model_process.wire import PackedWork
 from sparkloom_server.store.cache import cached_folder
@@ -26,6 +27,11 @@ OUTPUT_COLUMN = "prediction"
 _MOST_CHUNK_ROWS, _MOST_CHUNK_BYTES = 8192, 32 << 20
 _MOST_PIECE_BYTES = 64 << 20
 _LONGEST_REASON = 1000
+_FEWEST_CHUNK_ROWS = 64
+# A chunk that took less grows, on any device.
+_QUICK_SECONDS = 0.5
+# On a GPU so does one that took less than this many times the quickest chunk's time, and not much longer.
+_GPU_FACTOR, _GPU_EXTRA_SECONDS = 3, 30
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,9 @@ class ScoreRows:
     def _score(self, ranges: list[Range], channel: Channel, perform: Performer) -> None:
         reader, scored = TableReader(channel.store, self.table), 0
         most = min(_MOST_CHUNK_ROWS, max(1, _MOST_CHUNK_BYTES * reader.rows // reader.size))
-        chunks = Chunks(most, on_gpu=has_gpu())
         for start, stop in ranges:
             held, began = list[pa.Table](), time.monotonic()
-            for rows in starmap(reader.slice, chunks.of(start, stop)):
+            for rows in starmap(reader.slice, chunks(start, stop, most, on_gpu=has_gpu())):
                 held.append(self._scored(perform, rows))
                 channel.report(scored := scored + len(rows), None)
                 stopping, piece = channel.stop_requested, pa.concat_tables(held)
@@ -76,6 +81,27 @@ class ScoreRows:
         reasons = Counter(errors.drop_null().to_pylist())
         usual = max(reasons, key=reasons.__getitem__, default="")[:_LONGEST_REASON]
         return Piece(start, start + len(rows), file.path, reasons.total(), pc.sum(cut).as_py(), usual)
+
+
+def chunks(
+    start: int, stop: int, most_rows: int, *, on_gpu: bool, clock: Callable[[], float] = time.monotonic
+) -> Iterator[Range]:
+    """The rows that the model gets at a time. Between chunks a job reports, saves and gives way.
+
+    A GPU writes 256 texts in the time of 64, and stays full only while more rows wait for their places.
+    """
+    size, quickest = _FEWEST_CHUNK_ROWS, math.inf
+    while start < stop:
+        size, began = min(size, most_rows), clock()
+        yield start, (start := min(stop, start + size))
+        seconds = clock() - began
+        # The first chunk's time is no measure, as it may include loading the model.
+        is_first, quickest = quickest == math.inf, min(quickest, seconds)
+        limit = min(_GPU_FACTOR * quickest, quickest + _GPU_EXTRA_SECONDS)
+        if seconds < _QUICK_SECONDS:
+            size *= 4
+        elif on_gpu and not is_first and seconds < limit:
+            size *= 2
 
 
 def as_parquet(table: pa.Table) -> pa.Buffer:

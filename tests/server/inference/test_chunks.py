@@ -2,13 +2,13 @@ import math
 
 import pytest
 
-from sparkloom_server.inference.chunks import Chunks
+from sparkloom_server.inference.scoring import chunks
 
 
 def sizes(seconds_for, *, on_gpu, loading=0, most=8192):
     """Of the chunks of 30,000 rows."""
     times, found = [], []
-    for start, stop in Chunks(most, on_gpu=on_gpu, clock=lambda: sum(times)).of(5, 30_005):
+    for start, stop in chunks(5, 30_005, most, on_gpu=on_gpu, clock=lambda: sum(times)):
         assert start == 5 + sum(found)
         times.append(seconds_for(stop - start) + (0 if found else loading))
         found.append(stop - start)
