@@ -32,6 +32,7 @@ from sparkloom_server.tasks.labels import listed
 from sparkloom_server.tasks.text.local_backend import LocalBackend
 
 _MOST_UNKNOWN_LABELS = 100_000
+_NO_ROWS = "There are no usable rows to evaluate. Rows with a null in a needed column are skipped."
 # The tally and the counts of some rows.
 _Part = tuple[Tally, Mapping[str, int]]
 
@@ -117,7 +118,7 @@ class FinishEvaluation(msgspec.Struct, frozen=True, tag=True):
         tally = add_tallies(task, (tally for tally, _, _ in parts))
         fault = next((fault for _, _, fault in parts if fault), "")
         if not tally:
-            raise DataError(fault) if fault else no_rows_to_evaluate()
+            raise DataError(fault or _NO_ROWS)
         counts = sum((Counter(counts) for _, counts, _ in parts), Counter[str]())
         evaluation = report(task, self.schema, tally, counts)
         evaluation.warnings.extend(_count_warnings(counts, fault))
@@ -166,7 +167,3 @@ def report(task: TrainableTask[Any], schema: pa.Schema, tally: Tally, counts: Co
                 f"({listed(task.labels.names)}), so they were matched by number. Check their order."
             )
     return evaluation
-
-
-def no_rows_to_evaluate() -> DataError:
-    return DataError("There are no usable rows to evaluate. Rows with a null in a needed column are skipped.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import xxhash
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
@@ -20,7 +23,6 @@ from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.inference.recent_answers import RecentAnswers
 from sparkloom_server.models.backend import Backend
 from sparkloom_server.store.arrow_streams import table_bytes
 from sparkloom_server.store.text import with_valid_text
@@ -29,9 +31,10 @@ from sparkloom_server.tasks.columns import NULLABLE_ROLES
 
 _NULL_INPUT, _NO_ANSWER = "An input is null.", "The model gives no answer for this row."
 # For each row: its prediction, why it has none, and whether it was cut.
-_Answers = tuple[pa.Array, ...]
 _ANSWER_NAMES = ["value", "error", "truncated"]
 _DETAILS = pa.struct({"error": pa.string(), "truncated": pa.bool_(), "model": pa.string()})
+# Spark's second request for a row follows the first by a few batches, of 10,000 rows each.
+_RECENT_ROWS, _RECENT_BYTES = 50_000, 128 << 20
 
 
 def predictor_for(task: InferenceTask[Any], method: str, options: InferenceOptions) -> Predictor:
@@ -74,11 +77,10 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
     reported: bool = False
 
     def __call__(self, rows: pa.Table, _: bytes) -> bytes:
-        arguments = tuple(column.combine_chunks() for column in rows.columns)
         # A user's module may draw a new sample for each of several equal feature rows.
         may_draw = self.model.model_spec.has_user_code and set(rows.schema.types) != {pa.string()}
         recent = None if may_draw else self._recent
-        answers = predict_rows(*open_backend(self.model), self.method, self.options, arguments, recent)
+        answers = predict_rows(*open_backend(self.model), self.method, self.options, _arrays(rows), recent)
         return table_bytes(pa.table({"prediction": self._shaped(*answers)}))
 
     @cached_property
@@ -86,7 +88,7 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
         return RecentAnswers()
 
     def type_with(self, predictor: Predictor) -> pa.DataType:
-        return self._shaped(*_refused(predictor, "")).type
+        return self._shaped(*_arrays(_refused(predictor, ""))).type
 
     def _shaped(self, values: pa.Array, errors: pa.Array, cut: pa.Array) -> pa.Array:
         output = _with_details(values, errors, cut, self.title) if self.options.details else values
@@ -114,7 +116,7 @@ def predict_rows(
     options: InferenceOptions,
     arguments: tuple[pa.Array, ...],
     recent: RecentAnswers | None = None,
-) -> _Answers:
+) -> tuple[pa.Array, ...]:
     predictor = predictor_for(task, method, options)
     check_argument_count(predictor, len(arguments))
     rows = pa.table(dict(zip(predictor.roles, arguments, strict=False)))
@@ -127,25 +129,29 @@ def predict_rows(
             recent.answer(rows, compute) if recent and is_repeatable(task, method, options) else compute(rows)
         )
     # The rows with a null all take the last answer.
-    answers.append(pa.table(list(_refused(predictor, _NULL_INPUT)), _ANSWER_NAMES))
+    answers.append(_refused(predictor, _NULL_INPUT))
     chosen = np.full(len(present), len(rows))
     chosen[present] = np.arange(len(rows))
-    return tuple(each.combine_chunks() for each in pa.concat_tables(answers).take(chosen).columns)
+    return _arrays(pa.concat_tables(answers).take(chosen))
+
+
+def _arrays(table: pa.Table) -> tuple[pa.Array, ...]:
+    return tuple(column.combine_chunks() for column in table.columns)
 
 
 def _answers(predictor: Predictor, backend: Backend, rows: pa.Table) -> pa.Table:
     with torch.inference_mode():
         run = partial(_run_in_memory, predictor, backend)
         parts = [part for some in in_portions(rows) for part in around_bad_rows(run, some)]
-    answers = (_refused(predictor, part) if isinstance(part, str) else part for part in parts)
-    return pa.table([pa.concat_arrays(list(each)) for each in zip(*answers, strict=True)], _ANSWER_NAMES)
+    tables = [_refused(predictor, part) if isinstance(part, str) else part for part in parts]
+    return pa.concat_tables(tables).combine_chunks()
 
 
-def _refused(predictor: Predictor, reason: str) -> _Answers:
-    return pa.nulls(1, predictor.output_type), pa.array([reason]), pa.array([False])
+def _refused(predictor: Predictor, reason: str) -> pa.Table:
+    return pa.table([pa.nulls(1, predictor.output_type), [reason], [False]], _ANSWER_NAMES)
 
 
-def _run_in_memory(predictor: Predictor, backend: Backend, rows: pa.Table) -> _Answers:
+def _run_in_memory(predictor: Predictor, backend: Backend, rows: pa.Table) -> pa.Table:
     """Halves the rows for as long as a GPU has no room for them."""
     # Not in an except block, whose traceback would keep the failed batch's tensors alive.
     with suppress(*([torch.OutOfMemoryError] if len(rows) > 1 else [])):
@@ -157,8 +163,37 @@ def _run_in_memory(predictor: Predictor, backend: Backend, rows: pa.Table) -> _A
             raise NotFinite
         errors = pa.array(answers.errors, pa.string()) if answers.errors else pa.nulls(len(rows), pa.string())
         errors = pc.coalesce(errors, pc.if_else(values.is_null(), _NO_ANSWER, None))
-        return values, errors, pa.array(answers.truncated or np.zeros(len(rows), bool), pa.bool_())
-    halves = (
-        _run_in_memory(predictor, backend, half) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])
-    )
-    return tuple(pa.concat_arrays(list(each)) for each in zip(*halves, strict=True))
+        cut = pa.array(answers.truncated or np.zeros(len(rows), bool), pa.bool_())
+        return pa.table([values, errors, cut], _ANSWER_NAMES)
+    halves = (rows[: len(rows) // 2], rows[len(rows) // 2 :])
+    return pa.concat_tables([_run_in_memory(predictor, backend, half) for half in halves])
+
+
+class RecentAnswers:
+    """Those of one Spark task. Spark asks for a row twice when a query filters on its prediction."""
+
+    def __init__(self) -> None:
+        # Each has the digests of some rows, and their answers.
+        self._kept: deque[tuple[list[bytes], pa.Table]] = deque()
+        self._places: dict[bytes, int] = {}
+        # The place of the first row that is still kept.
+        self._first = 0
+
+    def answer(self, rows: pa.Table, compute: Callable[[pa.Table], pa.Table]) -> pa.Table:
+        """`compute(rows)`, which is given only the rows that are new."""
+        encode, digest = msgspec.msgpack.Encoder(enc_hook=repr).encode, xxhash.xxh3_128_digest
+        keys = [digest(encode(row)) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True)]
+        new = {key: number for number, key in enumerate(keys) if key not in self._places}
+        if new:
+            answers = compute(rows.take(list(new.values())))
+            end = self._first + len(self._places)
+            self._places.update(zip(new, range(end, end + len(new)), strict=True))
+            self._kept.append((list(new), answers))
+        places = np.array([self._places[key] for key in keys]) - self._first
+        everything = pa.concat_tables([answers for _, answers in self._kept])
+        found = everything[places.min() :].take(places - places.min())
+        while len(self._places) > _RECENT_ROWS or sum(each.nbytes for _, each in self._kept) > _RECENT_BYTES:
+            for key in self._kept.popleft()[0]:
+                del self._places[key]
+                self._first += 1
+        return found

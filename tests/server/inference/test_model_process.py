@@ -23,8 +23,7 @@ from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.model_process.address import socket_path
 from sparkloom_server.inference.model_process.client import Performer
 from sparkloom_server.inference.model_process.work import pack
-from sparkloom_server.inference.prediction import Predict
-from sparkloom_server.inference.recent_answers import RecentAnswers
+from sparkloom_server.inference.prediction import Predict, RecentAnswers
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
