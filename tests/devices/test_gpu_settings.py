@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.bare_job import BareJob
 from sparkloom_server.executor.gpu_settings import configure_gpu
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from tests.devices.on_device import OnDevice
 from tests.server.tasks.text.text_models import causal, in_16_bits, sentences
 from tests.topics import tiny_classifier, tiny_encoder, topic_rows

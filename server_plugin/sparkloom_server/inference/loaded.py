@@ -1,20 +1,26 @@
-"""A stored model, as the functions that Spark runs refer to it."""
+"""A stored model, as the functions that Spark runs refer to it, and the backend and engine that it gets."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
+
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.engines.onednn import quantize_linear_layers, speed_up_wide_layers
+from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.finite import CheckedEngine
 from sparkloom_server.inference.loans import Loan
+from sparkloom_server.models.arithmetic import narrowest_type
+from sparkloom_server.models.backend import Backend
+from sparkloom_server.models.batching import device_of
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store import codec
@@ -49,6 +55,9 @@ class ModelOnExecutor:
         self.environment.check()
         return open_task(self.model_spec, self.environment.store)
 
+    def open_backend(self) -> tuple[InferenceTask[Any], Backend]:
+        return BACKENDS[self.model_spec.backend](self)
+
     def load(self) -> tuple[InferenceTask[Any], Engine]:
         device, precision = claim_device(), Precision.named(self.precision)
         self.environment.check()
@@ -77,6 +86,10 @@ def open_local(model: ModelOnExecutor) -> tuple[InferenceTask[Any], LocalBackend
     return task, LocalBackend(task, CheckedEngine(engine, lambda: wider.load()[1]))
 
 
+# Who answers a model's requests. Each is called for every batch, so it must itself keep what is slow to make.
+BACKENDS: dict[str, Callable[[ModelOnExecutor], tuple[InferenceTask[Any], Backend]]] = {"local": open_local}
+
+
 def loaded_ids() -> tuple[str, ...]:
     """Of the models that this process keeps."""
     return tuple(sorted({model_id for _, _, model_id, _ in model_cache.loaded_keys()}))
@@ -87,3 +100,14 @@ def with_engine(
 ) -> tuple[InferenceTask[Any], TorchEngine]:
     task = task.with_loading(Loading(Precision(precision).dtype or task.stored_type))
     return task, engine_for(task.load_model(for_training=False).to(device), precision)
+
+
+def engine_for(model: torch.nn.Module, precision: str) -> TorchEngine:
+    """For a model that only predicts. It is changed in place."""
+    speed_up_wide_layers(model)
+    if Precision(precision).bits:
+        quantize_linear_layers(model)
+    if device_of(model).type == "cpu":
+        return OpenVinoEngine(model.eval())
+    tf32 = precision != Precision.FP32 and narrowest_type(model) == torch.float32
+    return TorchEngine(model.eval(), frozen=True, tf32=tf32)

@@ -43,11 +43,6 @@ class Precision(StrEnum):
         return _BITS.get(self, 0)
 
     @property
-    def allows_tf32(self) -> bool:
-        """Whether a GPU may multiply fp32 weights in TF32."""
-        return self is not Precision.FP32
-
-    @property
     def mixed(self) -> bool:
         """Whether training computes, and keeps frozen matrices, in bf16. What it trains stays in fp32."""
         return self is not Precision.FP32

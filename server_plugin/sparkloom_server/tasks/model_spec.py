@@ -33,7 +33,7 @@ class ModelSpec:
     hooks: Hooks = field(default_factory=Hooks)
     trust_remote_code: bool = False
     head_start: HeadStart = field(default_factory=HeadStart)
-    # Who answers its requests: a name in inference/backends.py.
+    # Who answers its requests: a name in inference/loaded.py.
     backend: str = "local"
 
     @property

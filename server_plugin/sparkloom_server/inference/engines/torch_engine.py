@@ -51,14 +51,18 @@ def _of_pass(by_token: torch.Tensor, rows: torch.Tensor, part: Batch) -> torch.T
 class TorchEngine:
     """Tasks give it fp32 and get fp32, whatever the model computes in."""
 
-    def __init__(self, module: Any, *, mixed: bool = False, frozen: bool = False) -> None:
-        """If `mixed`, it computes in bf16 with weights in fp32. If `frozen`, the weights never change."""
+    def __init__(self, module: Any, *, mixed: bool = False, frozen: bool = False, tf32: bool = False) -> None:
+        """If `mixed`, it computes in bf16 with weights in fp32. If `frozen`, the weights never change.
+
+        `tf32` is for an fp32 model that predicts on a GPU.
+        """
         self._frozen = frozen
         self.module = module
         self.device = device_of(module)
         self._mixed = mixed
         self._type = torch.bfloat16 if mixed else narrowest_type(module)
         self._token_logits = TokenLogits(module)
+        self._tensor_cores = Tf32(module).allowed if tf32 else nullcontext
         self._tenant = ""
 
     def serve(self, tenant: str) -> None:
@@ -69,8 +73,8 @@ class TorchEngine:
 
     def __call__(self, /, *arguments: Any, **inputs: Any) -> Any:
         if self._type not in HALVES:
-            forget_frequencies(self.module)
-            return self._forward(arguments, inputs)
+            with self._computing():
+                return self._forward(arguments, inputs)
         if not self._mixed:
             arguments, inputs = cast_floats((arguments, inputs), (torch.float32,), self._type)
         with self._computing():
@@ -139,7 +143,7 @@ class TorchEngine:
     def _computing(self) -> Iterator[None]:
         forget_frequencies(self.module)
         mixing = mixed_precision(self.device) if self._mixed else nullcontext()
-        with mixing, fast_kernels(self.device, self._type):
+        with mixing, fast_kernels(self.device, self._type), self._tensor_cores():
             yield
 
     @property
@@ -159,20 +163,3 @@ class TorchEngine:
             first = torch.full_like(labels[:, :1], self.decoder_start)
         shifted = torch.cat([first, labels[:, :-1]], 1)
         return shifted.masked_fill(shifted == IGNORED, pad_token_id)
-
-
-class Tf32Engine(TorchEngine):
-    """For an fp32 model that predicts on a GPU."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__(module, frozen=True)
-        self._tf32 = Tf32(module)
-
-    def __call__(self, /, *arguments: Any, **inputs: Any) -> Any:
-        with self._computing():
-            return self._forward(arguments, inputs)
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with super()._computing(), self._tf32.allowed():
-            yield

@@ -17,7 +17,7 @@ import transformers
 import sparkloom as sl
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.models import generation_config
 from sparkloom_server.tasks.text.positions import most_positions
 from tests.server.inference.engines import drawn_models

@@ -6,7 +6,7 @@ import torch
 
 import sparkloom as sl
 from sparkloom_server.executor.failures import NotFinite
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from tests.server.tasks.by_hand import as_pretrained
 from tests.server.tasks.text.prompts.asking import ask
 from tests.server.tasks.text.text_models import causal, encoder_decoder

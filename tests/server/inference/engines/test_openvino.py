@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from sparkloom_server.inference.engines.openvino_engine import MODEL_TYPES
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from tests.server.tasks.text.text_models import of_any_kind
 
 CLASSIFIER = "AutoModelForSequenceClassification"

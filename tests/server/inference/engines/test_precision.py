@@ -5,7 +5,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import sparkloom as sl
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from tests.server.tasks.text.text_models import sentences, tiny, word_pieces
 
 pytestmark = pytest.mark.skipif(

@@ -8,8 +8,8 @@ from sparkloom_server.inference.engines.generation.prefill import prefill
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, token_bytes
 from sparkloom_server.inference.engines.generation.slot_cache import SlotCache, shared_parts
 from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES
-from sparkloom_server.inference.engines.precisions import engine_for
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
+from sparkloom_server.inference.loaded import engine_for
 from tests.server.inference.engines.test_generation import BYTE_ENDS, each_alone
 from tests.server.tasks.text.prompts.asking import ask, chat_model, tokens_read
 from tests.server.tasks.text.text_models import sentences

@@ -19,7 +19,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 import sparkloom as sl
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference import onnx_export
-from sparkloom_server.inference.engines.precisions import engine_for
+from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.registry import infer_task, kind_of
 from sparkloom_server.tasks.text.local_backend import LocalBackend
