@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import ArrayLike
 
 # Small enough for a CPU's cache, and large enough to keep a GPU busy.
 _TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 16384}
@@ -33,6 +34,11 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, list):
         return [to_device(item, device) for item in value]
     return value
+
+
+def upload(numbers: ArrayLike, device: torch.device) -> torch.Tensor:
+    """`torch.tensor(..., device=)` waits for all of a GPU's work, and so does indexing by a list."""
+    return to_device(torch.from_numpy(np.ascontiguousarray(numbers, np.int64)), device)
 
 
 def digest(numbers: Sequence[int]) -> int:
@@ -69,6 +75,12 @@ def padding_mask(column: pa.Array | pa.ChunkedArray, *, left: bool = False) -> t
     positions = np.arange(max(lengths.max(), 1))
     mask = (positions[::-1] if left else positions) < lengths[:, None]
     return torch.from_numpy(mask.astype(np.int64))
+
+
+def padded_inputs(prompts: list[list[int]], fill: int, device: torch.device, *, left: bool = False) -> Batch:
+    ids = id_lists(prompts)
+    inputs = {"input_ids": pad(ids, fill, left=left), "attention_mask": padding_mask(ids, left=left)}
+    return to_device(inputs, device)
 
 
 def tokens_per_batch(device: torch.device) -> int:

@@ -131,21 +131,11 @@ class DecodingSettings:
 
 _NAMES = {described.name for described in fields(DecodingSettings)} - {"others"}
 
-DECODING_OPTIONS = frozenset(
-    _NAMES - {"forced_eos_token_id", *_CUTOFFS} | {"batch_size", "seed", "token_ids"}
-)
+_FOR_ANY_ANSWER = frozenset({"batch_size", "seed", "token_ids"})
+DECODING_OPTIONS = _FOR_ANY_ANSWER | (_NAMES - {"forced_eos_token_id", *_CUTOFFS})
 # Those that go with a schema.
-GUIDED_OPTIONS = frozenset(
-    {
-        "schema",
-        "batch_size",
-        "seed",
-        "token_ids",
-        "max_new_tokens",
-        "num_return_sequences",
-        "repetition_penalty",
-    }
-    | {"do_sample", *_SAMPLING_OPTIONS}
+GUIDED_OPTIONS = _FOR_ANY_ANSWER.union(
+    _SAMPLING_OPTIONS, ("schema", "max_new_tokens", "num_return_sequences", "repetition_penalty", "do_sample")
 )
 
 

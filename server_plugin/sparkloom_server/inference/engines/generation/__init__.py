@@ -5,5 +5,5 @@ where it fits, and otherwise transformers' own, in `fixed_batches`. `scheduling`
 The running batch reads prompts with `prefill` into the `prefix_cache`, and writes in a `slot_cache`.
 
 Each wait for a GPU leaves it idle. So `penalties` and `json_guide` change a whole batch's scores at once,
-numbers go to the device through `uploads`, and only the picked tokens come back.
+numbers go to the device through `upload`, and only the picked tokens come back.
 """

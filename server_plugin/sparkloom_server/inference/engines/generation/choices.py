@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from sparkloom_server.executor.failures import NotFinite
-from sparkloom_server.inference.engines.generation.uploads import upload
+from sparkloom_server.models.batching import upload
 
 Tokens = tuple[int, ...]
 # From pairs of a prompt and the start of an answer to the logits that follow each.

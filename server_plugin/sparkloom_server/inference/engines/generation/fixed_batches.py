@@ -19,10 +19,13 @@ from sparkloom_server.inference.engines.generation.for_generate import (
     generate_finite,
 )
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
-from sparkloom_server.inference.engines.generation.uploads import upload
 from sparkloom_server.inference.engines.own_attention import looks_ahead
 from sparkloom_server.inference.engines.padding import length_key, start_afresh
-from sparkloom_server.models.batching import device_of, id_lists, pad, padding_mask, to_device
+from sparkloom_server.models.batching import (
+    device_of,
+    padded_inputs,
+    upload,
+)
 from sparkloom_server.models.decoding import SHAPING, DecodingSettings
 from sparkloom_server.models.generation_config import SHORTCUTS
 
@@ -48,11 +51,9 @@ def write(model: Any, sequences: list[Sequence], sampler: Sampler, pad_token_id:
     switched_off = dict.fromkeys(unused & model.generation_config.to_diff_dict().keys())
     device = device_of(model)
     for batch in _batches(model, sequences, sampler, size * per_prompt):
-        prompts, left = id_lists([d.prompt for d in batch[::per_prompt]]), not model.config.is_encoder_decoder
+        prompts, left = [each.prompt for each in batch[::per_prompt]], not model.config.is_encoder_decoder
         width = max(len(sequence.start) for sequence in batch)
-        ids, mask = to_device(
-            [pad(prompts, pad_token_id, left=left), padding_mask(prompts, left=left)], device
-        )
+        ids, mask = padded_inputs(prompts, pad_token_id, device, left=left).values()
         arguments = {
             **switched_off,
             **settings.for_generate(),
@@ -69,7 +70,7 @@ def write(model: Any, sequences: list[Sequence], sampler: Sampler, pad_token_id:
             "encoder_no_repeat_ngram_size": 0,
             "logits_processor": _prompt_bans(settings, ids, mask, width + batch[0].limit),
             "stop_strings": None,
-            "stopping_criteria": [_StopStrings(sampler, width)] if settings.stop_strings else None,
+            "stopping_criteria": [partial(_stopped, sampler, width)] if settings.stop_strings else None,
         }
         generate = partial(generate_finite, model)
         drawing: AbstractContextManager[None] = nullcontext()
@@ -164,13 +165,7 @@ class _OurPicks:
         return upload([bool(each.finish_reason) for each in self._sequences], ids.device).bool()
 
 
-class _StopStrings:
+def _stopped(sampler: Sampler, width: int, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
     """Unlike transformers' own, needs no table of the whole vocabulary, which takes seconds to build."""
-
-    def __init__(self, sampler: Sampler, width: int) -> None:
-        self._sampler, self._width = sampler, width
-
-    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        tails = ids[:, self._width - 1 :][:, -self._sampler.tail :].tolist()
-        stopped = [self._sampler.has_stop_string(row) for row in tails]
-        return upload(stopped, ids.device).bool()
+    tails = ids[:, width - 1 :][:, -sampler.tail :].tolist()
+    return upload([sampler.has_stop_string(row) for row in tails], ids.device).bool()

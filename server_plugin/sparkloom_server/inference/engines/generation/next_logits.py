@@ -16,11 +16,18 @@ from sparkloom_server.inference.engines.generation.choices import NextLogits, To
 from sparkloom_server.inference.engines.generation.fixed_batches import is_steady, takes_padding
 from sparkloom_server.inference.engines.generation.prefill import prefill
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
-from sparkloom_server.inference.engines.generation.uploads import upload
 from sparkloom_server.inference.engines.own_attention import looks_ahead
 from sparkloom_server.inference.engines.padding import length_key, passes, start_afresh
 from sparkloom_server.inference.engines.token_logits import TokenLogits
-from sparkloom_server.models.batching import Batch, device_of, id_lists, pad, padding_mask, to_device
+from sparkloom_server.models.batching import (
+    Batch,
+    device_of,
+    id_lists,
+    pad,
+    padded_inputs,
+    to_device,
+    upload,
+)
 
 # From the rows of some of a batch's prompts, and the start of an answer to each.
 _AfterPrompts = Callable[[list[int], list[Tokens]], torch.Tensor]
@@ -96,12 +103,8 @@ def _at_ends(logits: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
 
 
 def _inputs(model: Any, prompts: list[list[int]], *, left: bool) -> Batch:
-    lists, filler = id_lists(prompts), getattr(model.config, "pad_token_id", None)
-    inputs = {
-        "input_ids": pad(lists, max(filler or 0, 0), left=left),
-        "attention_mask": padding_mask(lists, left=left),
-    }
-    return to_device(inputs, device_of(model))
+    filler = getattr(model.config, "pad_token_id", None) or 0
+    return padded_inputs(prompts, max(filler, 0), device_of(model), left=left)
 
 
 def _decoding(model: Any, prompts: list[list[int]], first: int) -> _AfterPrompts:
@@ -150,11 +153,8 @@ def _read_whole(
     texts = [(*prompts[row], *start) for row, start in zip(rows, starts, strict=True)]
     ids, lengths = _padded(texts, device_of(model))
     left = lengths[:, None] - torch.arange(ids.shape[1], device=ids.device)
-    inputs, owners, logits = (
-        {"input_ids": ids, "attention_mask": (left > 0).long(), "use_cache": False},
-        [],
-        [],
-    )
+    inputs = {"input_ids": ids, "attention_mask": (left > 0).long(), "use_cache": False}
+    owners, logits = [], []
     for own, part in passes(model, inputs, lengths):
         logits.append(token_logits(part, left[own, : part["input_ids"].shape[1]] == 1))
         owners.append(own)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from sparkloom_server.inference.engines.generation.sampling import Sequence
-from sparkloom_server.inference.engines.generation.uploads import upload
+from sparkloom_server.models.batching import upload
 from sparkloom_server.models.decoding import DecodingSettings
 
 

@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from sparkloom_server.inference.engines.generation.attention import additive_mask, logits_with
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
-from sparkloom_server.inference.engines.generation.uploads import upload
-from sparkloom_server.models.batching import device_of, to_device, tokens_per_batch
+from sparkloom_server.models.batching import device_of, to_device, tokens_per_batch, upload
 
 # A pass attends in this many blocks. Each token pays for all the keys of its block, visible or not.
 _BLOCKS_IN_A_PASS = 8

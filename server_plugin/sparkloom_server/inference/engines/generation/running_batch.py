@@ -9,6 +9,7 @@ import inspect
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -17,16 +18,13 @@ from sparkloom_server.inference.engines.generation.prefill import prefill
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
 from sparkloom_server.inference.engines.generation.slot_cache import SlotCache, shared_parts
-from sparkloom_server.inference.engines.generation.uploads import upload
 from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES, has_plain_attention
 from sparkloom_server.models.batching import (
     device_of,
-    id_lists,
-    pad,
-    padding_mask,
+    padded_inputs,
     similar_lengths,
-    to_device,
     tokens_per_batch,
+    upload,
 )
 from sparkloom_server.models.decoding import DecodingSettings
 
@@ -88,11 +86,11 @@ def _arrivals(
 
 
 def write_encoder_decoder(model: Any, sequences: list[Sequence], sampler: Sampler, pad_token_id: int) -> None:
-    device, prompts = device_of(model), id_lists([sequence.prompt for sequence in sequences])
-    ids, mask = to_device([pad(prompts, pad_token_id), padding_mask(prompts)], device)
+    device, prompts = device_of(model), [sequence.prompt for sequence in sequences]
+    ids, mask = padded_inputs(prompts, pad_token_id, device).values()
     states = torch.zeros(*ids.shape, model.config.hidden_size, dtype=model.dtype, device=device)
-    for group in similar_lengths(prompts.value_lengths().to_numpy(), device):
-        part = (upload(group, device), slice(len(sequences[group[0]].prompt)))
+    for group in similar_lengths(np.array([len(prompt) for prompt in prompts]), device):
+        part = (upload(group, device), slice(len(prompts[group[0]])))
         states[part] = model.get_encoder()(input_ids=ids[part], attention_mask=mask[part])[0].to(states)
     cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
     # An older transformers, as a GPU's image may have, would silently ignore the newer name.

@@ -11,7 +11,7 @@ import transformers
 
 from sparkloom_server.executor.failures import NotFinite
 from sparkloom_server.inference.engines.generation.json_guide import JsonGuide, JsonGuides, restrict_all
-from sparkloom_server.inference.engines.generation.uploads import upload
+from sparkloom_server.models.batching import upload
 from sparkloom_server.models.decoding import DecodingSettings
 
 

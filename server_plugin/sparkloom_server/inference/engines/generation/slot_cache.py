@@ -23,8 +23,7 @@ from sparkloom_server.inference.engines.generation.attention import (
 )
 from sparkloom_server.inference.engines.generation.prefill import shared_length
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
-from sparkloom_server.inference.engines.generation.uploads import upload
-from sparkloom_server.models.batching import device_of
+from sparkloom_server.models.batching import device_of, upload
 
 # Slots grow by this many tokens at a time.
 _GROWTH = 32
