@@ -7,7 +7,7 @@ import torch
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_server.evaluation.tallies import tally_examples
-from sparkloom_server.executor.gpu_settings import configure_gpu
+from sparkloom_server.executor.device import configure_gpu
 from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.tasks.registry import task_class

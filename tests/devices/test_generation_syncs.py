@@ -15,7 +15,7 @@ import transformers
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.executor.gpu_settings import configure_gpu
+from sparkloom_server.executor.device import configure_gpu
 from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.inference.prediction import predict_rows, predictor_for
 from sparkloom_server.models import generation_config

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.bare_job import BareJob
-from sparkloom_server.executor.gpu_settings import configure_gpu
+from sparkloom_server.executor.device import configure_gpu
 from sparkloom_server.inference.loaded import engine_for
 from tests.devices.on_device import OnDevice
 from tests.server.tasks.text.text_models import causal, in_16_bits, sentences

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparkloom_server.evaluation.tokens import token_sums, token_tally
-from sparkloom_server.executor.gpu_settings import configure_gpu
+from sparkloom_server.executor.device import configure_gpu
 from sparkloom_server.inference.engines import token_logits
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.batching import IGNORED

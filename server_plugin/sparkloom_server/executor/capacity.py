@@ -1,9 +1,11 @@
-"""How much memory the Python workers of an executor have between them."""
+"""What an executor has: memory, cores, GPUs, and packages, which are found without importing them."""
 
 from __future__ import annotations
 
+import importlib.metadata
 import math
 import os
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +15,8 @@ from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device, executor_process, has_instructions_for
 from sparkloom_server.executor.gpus import visible_gpus
 from sparkloom_server.executor.memory import control_group_file, oom_kill_counter
+
+PACKAGES = ("torch", "transformers", "safetensors", "peft", "pillow", "pyarrow")
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,36 @@ def host_cores() -> int:
 
 def host_memory() -> int:
     """Or the container's, if that is less."""
-    return min(psutil.virtual_memory().total, *_container_limits())
-
-
-def _container_limits() -> list[int]:
-    """Those of this process's control group, of version 1 or 2. A group without one says "max"."""
-    limits = [1 << 62]
+    limits = [psutil.virtual_memory().total]
     if counter := oom_kill_counter():
         for name in ("memory.max", "memory.limit_in_bytes"):
+            # In a control group of version 2, no limit is "max".
             with suppress(OSError, ValueError):
                 limits.append(int(counter.with_name(name).read_text()))
-    return limits
+    return min(limits)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    versions: dict[str, str]
+    gpus: int
+    uses_gpu: bool
+
+
+def versions() -> dict[str, str]:
+    """Empty for a package that is missing."""
+    return {name: _version(name) for name in PACKAGES}
+
+
+def report(_: Channel) -> Host:
+    gpus = len(visible_gpus())
+    return Host(socket.gethostname(), versions(), gpus, gpus > 0 and claim_device().type == "cuda")
+
+
+def _version(name: str) -> str:
+    try:
+        # A GPU's build on an executor matches the CPU's on the driver.
+        return importlib.metadata.version(name).partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        return ""

@@ -18,7 +18,6 @@ import psutil
 from sparkloom_server.executor import gpu_memory
 from sparkloom_server.executor.allocator import freeze_new_imports
 from sparkloom_server.executor.gpu_claims import Task, claim_gpu, end_claim
-from sparkloom_server.executor.gpu_settings import configure_gpu
 from sparkloom_server.executor.gpus import Gpu, gpu_at, visible_gpus
 from sparkloom_server.executor.preloading import ask_for_torch
 
@@ -158,6 +157,28 @@ def claim_device() -> torch.device:
     gpu_memory.with_room(partial(torch.cuda.set_device, gpu.index))
     configure_gpu()
     return torch.device("cuda", gpu.index)
+
+
+def configure_gpu() -> None:
+    """Sets torch's switches, which hold for the whole process. An earlier task may have changed them."""
+    import torch
+
+    from sparkloom_server.torch_versions import copy_repeated_keys
+
+    copy_repeated_keys()
+    # On an H100 or a B200, torch prefers cuDNN's attention. That builds and keeps a plan for each shape, and
+    # ours change with every batch and every generated token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # By default, convolutions round fp32 to TF32.
+    allow_tf32(products=False, convolutions=False)
+
+
+def allow_tf32(*, products: bool, convolutions: bool) -> None:
+    import torch
+
+    # Not the newer `fp32_precision`, after which `cudnn.flags` raises. transformers' CTC loss calls that.
+    torch.backends.cuda.matmul.allow_tf32 = products
+    torch.backends.cudnn.allow_tf32 = convolutions
 
 
 def has_instructions_for(device: torch.device, dtype: torch.dtype) -> bool:

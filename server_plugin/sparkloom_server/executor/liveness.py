@@ -24,7 +24,7 @@ class Pulse:
         self._looked_at = time.monotonic()
         self._silence = 0.0
 
-    def has_stalled(self, seconds: float) -> bool:
+    def kill_if_stalled(self, seconds: float, name: str) -> bool:
         """To be asked at every tick."""
         if (passed := time.monotonic() - self._looked_at) < TICK_SECONDS / 2:
             return False
@@ -37,16 +37,12 @@ class Pulse:
             return False
         # A pause of the whole container or machine, which stops the watcher too, does not count.
         self._signs, self._silence = signs, self._silence + min(passed, 2 * TICK_SECONDS) if is_silent else 0
-        return self._silence >= max(seconds, _SHORTEST_STALL_SECONDS)
-
-    def kill_if_stalled(self, seconds: float, name: str) -> bool:
-        if stalled := self.has_stalled(seconds):
-            log.warning(
-                "Ending %s, process %d: it has been frozen for %g s.", name, self.process.pid, seconds
-            )
-            with suppress(psutil.Error):
-                self.process.kill()
-        return stalled
+        if self._silence < max(seconds, _SHORTEST_STALL_SECONDS):
+            return False
+        log.warning("Ending %s, process %d: it has been frozen for %g s.", name, self.process.pid, seconds)
+        with suppress(psutil.Error):
+            self.process.kill()
+        return True
 
 
 class StoppedWorkers:

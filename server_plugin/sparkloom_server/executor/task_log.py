@@ -38,10 +38,8 @@ def capturing_output(store: Store, folder: str, index: int, seconds: float) -> I
         while not ended.wait(seconds):
             log.save()
 
-    saver, streams = (
-        threading.Thread(target=keep_saving, daemon=True),
-        (_Tee(sys.stdout, log), _Tee(sys.stderr, log)),
-    )
+    saver = threading.Thread(target=keep_saving, daemon=True)
+    streams = (_Tee(sys.stdout, log), _Tee(sys.stderr, log))
     saver.start()
     try:
         with redirect_stdout(streams[0]), redirect_stderr(streams[1]):

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sparkloom_server.executor.device import has_instructions_for
-from sparkloom_server.executor.gpu_settings import allow_tf32
+from sparkloom_server.executor.device import allow_tf32, has_instructions_for
 from sparkloom_server.models.nested import map_tensors
 from sparkloom_server.torch_versions import Interceptor, find
 

@@ -14,9 +14,9 @@ from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.ops.checkup import _gpus
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.executor import capacity
+from sparkloom_server.executor.capacity import Host
 from sparkloom_server.executor.device import on_local_master
 from sparkloom_server.executor.gpus import Gpu, gpu_at, visible_gpus
-from sparkloom_server.executor.inventory import Host
 from sparkloom_server.inference.prediction import _run_in_memory
 from sparkloom_server.launch.properties import compose
 from sparkloom_server.tasks.base import Predictor

@@ -10,7 +10,7 @@ from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stages import Interrupted, StageLauncher
 from sparkloom_server.coordinator.tenancy.namespace import WORK, Namespace
-from sparkloom_server.executor import inventory
+from sparkloom_server.executor import capacity
 from sparkloom_server.store.store import Store
 
 _MOST_TASKS = 32
@@ -54,7 +54,7 @@ def _executors(
     seconds, tasks = _START_SECONDS + config.checkpoint_seconds, max(1, min(_MOST_TASKS, cluster.slots))
     try:
         with launcher.errand(namespace, seconds) as stages:
-            reports = stages.run([inventory.report] * tasks, inventory.Host)
+            reports = stages.run([capacity.report] * tasks, capacity.Host)
     except Interrupted:
         fix = "Try again when the cluster is less busy, and look for lost executors in the Spark UI."
         return [Check(name="executors", detail=f"A task did not end within {seconds:g} s.", fix=fix)]
@@ -66,8 +66,8 @@ def _executors(
     return [_packages(hosts), *([_gpus(with_gpus)] if with_gpus else [])]
 
 
-def _packages(hosts: list[inventory.Host]) -> Check:
-    ours = inventory.versions()
+def _packages(hosts: list[capacity.Host]) -> Check:
+    ours = capacity.versions()
     for host in hosts:
         for name, version in ours.items():
             if not version or host.versions[name] != version:
@@ -78,7 +78,7 @@ def _packages(hosts: list[inventory.Host]) -> Check:
     return Check(name="executors", ok=True, detail=f"{len(hosts)} host(s) see the store, and have {have}.")
 
 
-def _gpus(hosts: list[inventory.Host]) -> Check:
+def _gpus(hosts: list[capacity.Host]) -> Check:
     if idle := [f"{host.gpus} on {host.name}" for host in hosts if not host.uses_gpu]:
         fix = (
             "Install a CUDA build of torch there. On a cluster, also set spark.executor.resource.gpu.amount "
