@@ -12,9 +12,9 @@ import torch.distributed as dist
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 from sparkloom_server.executor.allocator import release_freed_memory
+from sparkloom_server.inference.engines.own_attention import is_checkpointing
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
-from sparkloom_server.models.checkpointing import is_checkpointing, start_checkpointing
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.adaptation import AdaptedModel, converter
@@ -76,7 +76,9 @@ class TrainingModel(AdaptedModel):
         if options.gradient_checkpointing and not is_checkpointing(self.module):
             if not can_checkpoint(self.module):
                 raise PlanError("This model does not support gradient_checkpointing. Leave it out.")
-            start_checkpointing(self.module)
+            # Newer releases of transformers call it activation checkpointing.
+            newer = getattr(self.module, "activation_checkpointing_enable", None)
+            (newer or self.module.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def save(self, target: Path, base_model: str) -> None:
         # Views of one vector would be taken for tied weights.

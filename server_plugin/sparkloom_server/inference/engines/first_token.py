@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from sparkloom_server.inference.engines.own_attention import is_stock
+from sparkloom_server.inference.engines.own_attention import is_checkpointing, is_stock
 from sparkloom_server.models.batching import Batch
-from sparkloom_server.models.checkpointing import is_checkpointing
 
 
 def classifier_logits(model: Any, inputs: Batch) -> torch.Tensor:

@@ -27,6 +27,10 @@ def is_stock(model: Any, model_types: Container[str]) -> bool:
     return type(model).__module__.startswith("transformers.") and model.config.model_type in model_types
 
 
+def is_checkpointing(model: torch.nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
 def looks_ahead(model: Any) -> bool:
     """Whether a decoder's tokens may attend to those after them."""
     config = model.config.get_text_config(decoder=True)

@@ -17,10 +17,10 @@ from sparkloom_server.inference.engines.own_attention import (
     CAUSAL_TYPES,
     attending,
     has_plain_attention,
+    is_checkpointing,
     is_stock,
 )
 from sparkloom_server.models.batching import Batch
-from sparkloom_server.models.checkpointing import is_checkpointing
 
 # Up to this length, the backward pass of attention takes several times as long in bf16 as in fp32.
 _SHORT_ROW = 128
