@@ -18,7 +18,7 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor.device import configure_gpu
 from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.inference.prediction import predict_rows, predictor_for
-from sparkloom_server.models import generation_config
+from sparkloom_server.models import decoding
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.registry import task_class
@@ -270,6 +270,6 @@ def test_every_setting_of_a_generation_config_is_covered_or_refused():
     covered = {name for way in ways for name in way.config}
     covered |= {field.name for way in ways for field, _ in options_of(way, FEW).ListFields()}
     settings = dict.fromkeys(transformers.GenerationConfig().to_dict(), "set")
-    for name in generation_config.in_effect(settings).keys() - covered:
+    for name in decoding.in_effect(settings).keys() - covered:
         with pytest.raises(PlanError, match=f"{name}=.*cannot be honoured"):
-            generation_config.require_honoured({name: "set"})
+            decoding.require_honoured({name: "set"})

@@ -18,7 +18,7 @@ import sparkloom as sl
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.loaded import engine_for
-from sparkloom_server.models import generation_config
+from sparkloom_server.models import decoding
 from sparkloom_server.tasks.text.positions import most_positions
 from tests.server.inference.engines import drawn_models
 from tests.server.inference.engines.drawn_models import (
@@ -274,7 +274,7 @@ def test_every_setting_of_transformers_is_drawn_or_refused_or_changes_no_token()
     # test_generation.py has these.
     elsewhere = {"max_length", "max_new_tokens", "stop_strings", "do_sample", "num_return_sequences"}
     settings = dict.fromkeys(transformers.GenerationConfig().to_dict(), "set")
-    assert generation_config.in_effect(settings).keys() <= {
+    assert decoding.in_effect(settings).keys() <= {
         *GREEDY_SETTINGS,
         *SAMPLING_SETTINGS,
         *REFUSED,

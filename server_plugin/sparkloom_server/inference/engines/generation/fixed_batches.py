@@ -26,8 +26,7 @@ from sparkloom_server.models.batching import (
     padded_inputs,
     upload,
 )
-from sparkloom_server.models.decoding import SHAPING, DecodingSettings
-from sparkloom_server.models.generation_config import SHORTCUTS
+from sparkloom_server.models.decoding import SHAPING, SHORTCUTS, DecodingSettings
 
 # A batch would share the time, and transformers finds a watermark's tokens row by row anyway.
 _ONE_AT_A_TIME = {"max_time", "watermarking_config"}
