@@ -21,11 +21,7 @@ from sparkloom_server.inference.engines.generation.for_generate import (
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence
 from sparkloom_server.inference.engines.own_attention import looks_ahead
 from sparkloom_server.inference.engines.padding import length_key, start_afresh
-from sparkloom_server.models.batching import (
-    device_of,
-    padded_inputs,
-    upload,
-)
+from sparkloom_server.models.batching import device_of, padded_inputs, upload
 from sparkloom_server.models.decoding import SHAPING, SHORTCUTS, DecodingSettings
 
 # A batch would share the time, and transformers finds a watermark's tokens row by row anyway.

@@ -19,15 +19,7 @@ from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCac
 from sparkloom_server.inference.engines.own_attention import looks_ahead
 from sparkloom_server.inference.engines.padding import length_key, passes, start_afresh
 from sparkloom_server.inference.engines.token_logits import TokenLogits
-from sparkloom_server.models.batching import (
-    Batch,
-    device_of,
-    id_lists,
-    pad,
-    padded_inputs,
-    to_device,
-    upload,
-)
+from sparkloom_server.models.batching import Batch, device_of, id_lists, pad, padded_inputs, to_device, upload
 
 # From the rows of some of a batch's prompts, and the start of an answer to each.
 _AfterPrompts = Callable[[list[int], list[Tokens]], torch.Tensor]
