@@ -20,6 +20,7 @@ from sparkloom_server.evaluation.classification import add_class_report
 from sparkloom_server.evaluation.tallies import NOT_FINITE, Tally, add_tallies, caveats_of, tally_examples
 from sparkloom_server.evaluation.texts import text_metrics, text_tally
 from sparkloom_server.executor.failures import NotFinite
+from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.models.backend import Backend
@@ -50,7 +51,7 @@ class TallyRows(msgspec.Struct, frozen=True, tag=True):
         counts, rows = Counter[str](counted), named_as_in(self.schema, without_missing(batch))
         counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
         if len(rows):
-            loaded, backend = self.model.open_backend()
+            loaded, backend = open_backend(self.model)
             task = trainable(loaded.with_max_length(self.max_length))
             run = partial(self._tally_rows, task, backend)
             found = (each for some in in_portions(rows) for each in around_bad_rows(run, some))

@@ -1,8 +1,8 @@
-"""A stored model, as the functions that Spark runs refer to it, and the backend and engine that it gets."""
+"""A stored model, as the functions that Spark runs refer to it, and the engine that it gets here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,6 @@ from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.finite import CheckedEngine
 from sparkloom_server.inference.loans import Loan
 from sparkloom_server.models.arithmetic import narrowest_type
-from sparkloom_server.models.backend import Backend
 from sparkloom_server.models.batching import device_of
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.precision import Loading, Precision
@@ -55,9 +54,6 @@ class ModelOnExecutor:
         self.environment.check()
         return open_task(self.model_spec, self.environment.store)
 
-    def open_backend(self) -> tuple[InferenceTask[Any], Backend]:
-        return BACKENDS[self.model_spec.backend](self)
-
     def load(self) -> tuple[InferenceTask[Any], Engine]:
         device, precision = claim_device(), Precision.named(self.precision)
         self.environment.check()
@@ -84,10 +80,6 @@ def open_local(model: ModelOnExecutor) -> tuple[InferenceTask[Any], LocalBackend
     is_large = sum(file.size for file in model.model_spec.files.values()) > _LARGEST_IN_FP32
     wider = replace(model, precision=Precision.BF16 if is_large else Precision.FP32)
     return task, LocalBackend(task, CheckedEngine(engine, lambda: wider.load()[1]))
-
-
-# Who answers a model's requests. Each is called for every batch, so it must itself keep what is slow to make.
-BACKENDS: dict[str, Callable[[ModelOnExecutor], tuple[InferenceTask[Any], Backend]]] = {"local": open_local}
 
 
 def loaded_ids() -> tuple[str, ...]:

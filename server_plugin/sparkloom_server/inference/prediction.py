@@ -19,6 +19,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.failures import NotFinite
+from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
@@ -79,7 +80,7 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
         # A user's module may draw a new sample for each of several equal feature rows.
         may_draw = self.model.model_spec.has_user_code and set(rows.schema.types) != {pa.string()}
         recent = None if may_draw else self._recent
-        answers = predict_rows(*self.model.open_backend(), self.method, self.options, _arrays(rows), recent)
+        answers = predict_rows(*open_backend(self.model), self.method, self.options, _arrays(rows), recent)
         return table_bytes(pa.table({"prediction": self._shaped(*answers)}))
 
     @cached_property

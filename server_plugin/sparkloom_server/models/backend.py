@@ -1,4 +1,4 @@
-"""What a task may ask of a model above tokens, wherever it runs. inference/loaded.py lists who answers.
+"""What a task may ask of a model above tokens, wherever it runs. inference/backends.py lists who answers.
 
 Each call takes a batch that is not empty. A backend has those of the methods that its model can serve.
 """

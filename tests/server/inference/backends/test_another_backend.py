@@ -9,7 +9,7 @@ import pytest
 
 import sparkloom as sl
 from sparkloom_protos.v1.tasks_pb2 import Task
-from sparkloom_server.inference.loaded import BACKENDS
+from sparkloom_server.inference.backends import BACKENDS
 from sparkloom_server.models.backend import Image, Text
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import ModelSpec
