@@ -163,7 +163,7 @@ class InferenceTask(ABC, Generic[Spec]):
 class TrainableTask(InferenceTask[Spec]):
     """Also turns rows into examples and batches, on which a model is trained and evaluated."""
 
-    # A module in training/objectives. The default uses the task's own methods `loss` and `weight`.
+    # A name in training/objectives.py. The default uses the task's own methods `loss` and `weight`.
     objective: str = "task_loss"
     scorer: Metrics = Metrics()
     tags_tokens: ClassVar[bool] = False

@@ -18,7 +18,7 @@ from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.adaptation import AdaptedModel, converter
-from sparkloom_server.training.objectives.base import objective_for
+from sparkloom_server.training.objectives import objective_for
 from sparkloom_server.training.profile import can_checkpoint, profile_weights
 from sparkloom_server.training.sharding import Root, shard_model
 from sparkloom_server.training.state.base import ModelState

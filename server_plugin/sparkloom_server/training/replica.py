@@ -19,7 +19,7 @@ from sparkloom_server.training.dropout import FastDropout, takes_fast_dropout
 from sparkloom_server.training.gradients import Gradients, ShardGradients
 from sparkloom_server.training.micro_batches import by_length, micro_batches, rows_are_independent
 from sparkloom_server.training.model import TrainingModel
-from sparkloom_server.training.objectives.in_batch_negatives import BORROWED, ENOUGH_EXAMPLES
+from sparkloom_server.training.objectives import BORROWED, ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import make_optimizer
 from sparkloom_server.training.run import Run, Work
 from sparkloom_server.training.state.base import Slice

@@ -13,7 +13,7 @@ from sparkloom_server.tasks.custom.unpickling import UserFunction
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.registry import task_class
 from sparkloom_server.tasks.text.local_backend import LocalBackend
-from sparkloom_server.training.objectives.base import objective_for
+from sparkloom_server.training.objectives import objective_for
 
 # As on a worker, a model keeps its engine, and with it what the engine has found out.
 engine_of = lru_cache(maxsize=1)(TorchEngine)

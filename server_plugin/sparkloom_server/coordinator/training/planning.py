@@ -16,7 +16,7 @@ from sparkloom_server.coordinator.training import defaults, strategy_choice
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.tasks.registry import kind_of, task_class
-from sparkloom_server.training.objectives.in_batch_negatives import ENOUGH_EXAMPLES
+from sparkloom_server.training.objectives import ENOUGH_EXAMPLES
 from sparkloom_server.training.optimizers import check_optimizer, optimizer_defaults
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.rounds import check_metric

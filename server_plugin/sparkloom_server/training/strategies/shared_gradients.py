@@ -17,7 +17,7 @@ from sparkloom_server.store.tables import TableReader
 from sparkloom_server.torch_versions import without_buffer_syncs
 from sparkloom_server.training.gathering import all_gather
 from sparkloom_server.training.gradients import Gradients, ShardGradients
-from sparkloom_server.training.objectives.in_batch_negatives import SWAP
+from sparkloom_server.training.objectives import SWAP
 from sparkloom_server.training.strategies.gradient_buckets import BucketSums
 
 # Every replica scores all pairs against one another, which takes memory with the square of their number.
