@@ -49,6 +49,3 @@ class AllReduce(Strategy[training_pb2.AllReduce]):
 
     def averages(self, part: Slice) -> bool:
         return part.is_buffer
-
-
-STRATEGY = AllReduce
