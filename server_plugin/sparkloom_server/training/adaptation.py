@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -87,15 +88,13 @@ def _freeze(model: torch.nn.Module, pattern: str) -> None:
         parameters[name].requires_grad_(False)
 
 
-class Converter(Protocol):
-    def __call__(self, part: torch.nn.Module, *, widen: bool) -> None:
-        """Puts a part of the model on the device. Its trained weights become fp32 only if `widen`."""
-
-
-def converter(precision: Precision, model: Any, device: torch.device) -> Converter:
+def converter(
+    precision: Precision, model: Any, device: torch.device, *, widen: bool
+) -> Callable[[torch.nn.Module], None]:
+    """What puts a part of the model on the device. Its trained weights become fp32 only if `widen`."""
     spared = _kept_in_16_bits(model) if precision.bits else set()
 
-    def convert(part: torch.nn.Module, *, widen: bool) -> None:
+    def convert(part: torch.nn.Module) -> None:
         if precision.bits:
             quantize_layers(part, precision.bits, spared, device)
         for module in part.modules():

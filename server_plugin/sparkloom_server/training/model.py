@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,14 +16,14 @@ from sparkloom_server.executor.allocator import release_freed_memory
 from sparkloom_server.inference.engines.own_attention import is_checkpointing
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
+from sparkloom_server.models.batch_norm import has_batch_norm
+from sparkloom_server.models.paging import page_out
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.adaptation import AdaptedModel, converter
 from sparkloom_server.training.objectives import objective_for
 from sparkloom_server.training.profile import can_checkpoint, profile_weights
-from sparkloom_server.training.sharding import Root, shard_model
-from sparkloom_server.training.state.base import ModelState
-from sparkloom_server.training.state.flat import FlatState
+from sparkloom_server.training.state.base import FlatState, ModelState
 from sparkloom_server.training.state.sharded import ShardedState
 
 T = TypeVar("T")
@@ -34,6 +35,17 @@ class _ValidatingInFp32(TorchEngine):
     def _computing(self) -> Any:
         trains = self.module.training or torch.is_grad_enabled()
         return super()._computing() if trains else fp32_arithmetic()
+
+
+class _Root(torch.nn.Module):
+    """Once sharded, it gathers the weights outside the blocks for all of `work`, which may call the head."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
 
 
 class TrainingModel(AdaptedModel):
@@ -49,14 +61,13 @@ class TrainingModel(AdaptedModel):
         super().__init__(task, options.seed, device, dtype, paged=shards is not None)
         self.use_checkpointing(options)
         self.state: ModelState
-        self._root = Root(self.module)
-        convert = converter(precision, self.module, device)
+        self._root = _Root(self.module)
         if shards is None:
             self.weights = profile_weights(self.module)
-            convert(self.module, widen=False)
+            converter(precision, self.module, device, widen=False)(self.module)
             self.state = FlatState(self.module.to(device))
         else:
-            shard_model(self._root, shards, device, convert, mixed=precision.mixed)
+            _shard(self._root, shards, device, precision)
             self.state = ShardedState(self.module, shards)
         release_freed_memory()
         # A GPU would take many times as long in fp32. Shards and quantized layers give only 16-bit weights.
@@ -85,3 +96,36 @@ class TrainingModel(AdaptedModel):
         for tensor in () if self.has_adapter else (*self.module.parameters(), *self.module.buffers()):
             tensor.data = tensor.data.clone()
         super().save(target, base_model)
+
+
+def _shard(root: _Root, group: dist.ProcessGroup, device: torch.device, precision: Precision) -> None:
+    """With FSDP2, block by block, from weights still in their files, so that none but this shard's stay."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    for name, weight in root.module.named_parameters():
+        if not weight.ndim:
+            raise PlanError(f"{name} is a single number, which cannot be split. Leave shards out.")
+    mesh = DeviceMesh.from_group(group, device.type)
+    # Gathered in fp32, each block would leave a bf16 copy behind for the backward pass. BatchNorm's
+    # weights must have the type of its statistics.
+    narrows = precision.mixed and not has_batch_norm(root)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if narrows else MixedPrecisionPolicy()
+    uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
+    blocks = [each for each in _blocks(root) if all(uses[id(weight)] == 1 for weight in each.parameters())]
+    convert = converter(precision, root.module, device, widen=True)
+    for part in (*blocks, root):
+        convert(part)
+        whole = [weight.data for weight in part.parameters()]
+        fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        for tensor in whole:
+            page_out(tensor)
+    for module in root.modules():
+        vars(module)["is_in_shards"] = True
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    for child in module.children():
+        yield from [child] if isinstance(child, GradientCheckpointingLayer) else _blocks(child)
