@@ -31,6 +31,7 @@ class Gradients(torch.nn.Module):
         self.model = model
         # Time spent waiting for other replicas, which is not compute.
         self.waited_seconds = 0.0
+        self.sent_bytes = 0
 
     def forward(self, batch: Batch) -> torch.Tensor:
         device = self.model.device
@@ -48,10 +49,6 @@ class Gradients(torch.nn.Module):
             (loss / weight).backward()
             total += loss.detach()
         return total.item(), True
-
-    def take_sent_bytes(self) -> int:
-        """Those of the gradients sent to other replicas since the last call."""
-        return 0
 
     def clip(self, limit: float) -> float:
         """Returns their norm before clipping."""

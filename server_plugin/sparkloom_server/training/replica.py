@@ -77,7 +77,7 @@ class Replica:
     def train(self, start: int, end: int, report: Callable[[int, float | None], None]) -> Work:
         """Takes the steps from `start` up to `end`, or until the loss is no longer finite."""
         work, began = Work(), time.perf_counter()
-        self.gradients.waited_seconds = 0.0
+        self.gradients.waited_seconds, self.gradients.sent_bytes = 0.0, 0
         self.model.module.train()
         for step in range(start, end):
             if not self._step(step, work):
@@ -88,7 +88,7 @@ class Replica:
         self._optimizer.zero_grad()
         self.model.state.collect_moved()
         work.compute_seconds = time.perf_counter() - began - self.gradients.waited_seconds
-        work.bytes_exchanged = self.gradients.take_sent_bytes()
+        work.bytes_exchanged = self.gradients.sent_bytes
         return work
 
     def packed_change(self, part: Slice, before: torch.Tensor) -> Packed:

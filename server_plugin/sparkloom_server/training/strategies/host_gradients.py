@@ -26,7 +26,7 @@ class HostGradients(AcrossReplicas):
 
     def __init__(self, own: Gradients, host: HostGroup, shares_negatives: bool) -> None:
         super().__init__(own, None, shares_negatives)
-        self._own, self._host, layer = own, host, _largest_table(own.module)
+        self._host, layer = host, _largest_table(own.module)
         self._table_layer, table = layer, layer.weight if layer else torch.zeros(0, 1)
         # The table comes last.
         self._trained = [*(each for each in own.model.state.parameters if each is not table), table]

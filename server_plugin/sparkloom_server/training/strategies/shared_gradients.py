@@ -1,24 +1,24 @@
 """The step of the AllReduce strategy."""
 
-from __future__ import annotations
-
+# Without `from __future__ import annotations`, since DistributedDataParallel checks those of a hook.
 import time
 from abc import abstractmethod
 from contextlib import nullcontext
 from itertools import compress
+from types import EllipsisType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from sparkloom_server.models.batching import Batch
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.torch_versions import without_buffer_syncs
 from sparkloom_server.training.gathering import all_gather
-from sparkloom_server.training.gradients import Gradients, ShardGradients
+from sparkloom_server.training.gradients import Gradients
 from sparkloom_server.training.objectives import SWAP
-from sparkloom_server.training.strategies.gradient_buckets import BucketSums
 
 # Every replica scores all pairs against one another, which takes memory with the square of their number.
 _MOST_SHARED_EXAMPLES = 2048
@@ -31,14 +31,10 @@ class AcrossReplicas(Gradients):
 
     def __init__(self, own: Gradients, group: dist.ProcessGroup | None, shares_negatives: bool) -> None:
         super().__init__(own.model)
+        self._own = own
         self._group = group
         self._shares_negatives = shares_negatives
         self._loss_everywhere = 0.0
-        self.sent_bytes = 0
-
-    def take_sent_bytes(self) -> int:
-        sent, self.sent_bytes = self.sent_bytes, 0
-        return sent
 
     def backward(self, batches: list[Batch], weight: float) -> tuple[float, bool]:
         weight_everywhere = self._sum(weight)
@@ -78,7 +74,7 @@ class SharedGradients(AcrossReplicas):
             gradient_as_bucket_view=True,
             **without_buffer_syncs(DistributedDataParallel),
         )
-        self._sums = BucketSums(self.module)
+        self._sums = _BucketSums(self.module)
         self._parallel.register_comm_hook(None, self._sums.hook)
         self._any_example = examples.slice(0, 2)
         self._gradient_ready_at = 0.0
@@ -92,10 +88,6 @@ class SharedGradients(AcrossReplicas):
         for hook in self._hooks:
             hook.remove()
 
-    def take_sent_bytes(self) -> int:
-        sent, self._sums.sent_bytes = self._sums.sent_bytes, 0
-        return sent
-
     def _sum_gradients(self, batches: list[Batch], weight: float) -> float:
         # Summed where it is, so that a GPU is not waited for after each batch.
         losses = torch.zeros((), dtype=torch.float64, device=self.model.device)
@@ -107,6 +99,8 @@ class SharedGradients(AcrossReplicas):
         if not batches:
             self._join_with_nothing()
         total = losses.item()
+        self.sent_bytes += self._sums.sent_bytes
+        self._sums.sent_bytes = 0
         self.waited_seconds += time.perf_counter() - self._gradient_ready_at
         return total
 
@@ -120,12 +114,49 @@ class SharedGradients(AcrossReplicas):
         self._gradient_ready_at = time.perf_counter()
 
 
+class _BucketSums:
+    """Leaves out the rows of the embedding table that no batch used, which are much of a small model."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tables = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+        self._table = max(tables, key=torch.numel, default=None)
+        self.sent_bytes = 0
+
+    def hook(self, _state: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        buffer, gradients = bucket.buffer(), bucket.gradients()
+        if buffer.is_sparse:
+            return self._sum(buffer)
+        rows = [self._rows_to_send(*pair) for pair in zip(bucket.parameters(), gradients, strict=True)]
+        if all(each is ... for each in rows):
+            return self._sum(buffer)
+        parts = [gradient[each] for gradient, each in zip(gradients, rows, strict=True)]
+
+        def put_back(summed: Future[torch.Tensor]) -> torch.Tensor:
+            sums = summed.value().split([part.numel() for part in parts])
+            for gradient, each, part, total in zip(gradients, rows, parts, sums, strict=True):
+                gradient[each] = total.view(part.shape)
+            return buffer
+
+        return self._sum(torch.cat([part.flatten() for part in parts])).then(put_back)
+
+    def _rows_to_send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | EllipsisType:
+        if parameter is not self._table:
+            return ...
+        used = ((gradient.amax(1) != 0) | (gradient.amin(1) != 0)).to(torch.uint8)
+        # Waiting here costs no overlap, since a table's gradient is the last to be ready.
+        dist.all_reduce(used, dist.ReduceOp.MAX)
+        self.sent_bytes += used.nbytes
+        rows = used.nonzero()[:, 0]
+        # A table that is tied to the output has a gradient in every row.
+        return rows if 2 * len(rows) < len(used) else ...
+
+    def _sum(self, tensor: torch.Tensor) -> Future[torch.Tensor]:
+        self.sent_bytes += (tensor.coalesce().values() if tensor.is_sparse else tensor).nbytes
+        return dist.all_reduce(tensor, async_op=True).get_future().then(lambda summed: summed.value()[0])
+
+
 class SharedShardGradients(AcrossReplicas):
     """After the backward passes, each shard sums its rows' gradients with the same shard of the others."""
-
-    def __init__(self, own: ShardGradients, group: dist.ProcessGroup | None, shares_negatives: bool) -> None:
-        super().__init__(own, group, shares_negatives)
-        self._own = own
 
     def _sum_gradients(self, batches: list[Batch], weight: float) -> float:
         total = self._own.backward(batches, weight)[0] if batches else 0.0
