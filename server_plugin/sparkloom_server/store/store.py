@@ -122,21 +122,13 @@ class Store:
         return next((data for data in map(self._read, places) if data is not None), None)
 
     def _read(self, path: str) -> bytes | None:
-        with (
-            self._explained("read", path),
-            suppress(FileNotFoundError),
-            self._filesystem.open_input_file(self._full(path)) as source,
-        ):
+        with suppress(FileNotFoundError), self._opened(path) as source:
             return source.read()
         return None
 
     def read_into(self, path: str, target: memoryview) -> None:
         """Leaves `target` as it is if there is no such file."""
-        with (
-            self._explained("read", path),
-            suppress(FileNotFoundError),
-            self._filesystem.open_input_file(self._full(path)) as source,
-        ):
+        with suppress(FileNotFoundError), self._opened(path) as source:
             source.readinto(target)
 
     def write_json(self, path: str, value: Any, *, durable: bool = False) -> None:
@@ -196,11 +188,7 @@ class Store:
                 yield chunk
 
     def read_chunk(self, file: StoredFile, offset: int) -> bytes:
-        with (
-            self._explained("read", file.path),
-            suppress(FileNotFoundError),
-            self._filesystem.open_input_file(self._full(file.path)) as source,
-        ):
+        with suppress(FileNotFoundError), self._opened(file.path) as source:
             if source.size() == file.size:
                 return source.read_at(CHUNK_BYTES, min(offset, file.size))
         raise _corrupt(file)
@@ -314,6 +302,11 @@ class Store:
                 with suppress(StoreError):
                     self.delete(path)
             raise
+
+    @contextmanager
+    def _opened(self, path: str) -> Iterator[pa.NativeFile]:
+        with self._explained("read", path), self._filesystem.open_input_file(self._full(path)) as source:
+            yield source
 
     @contextmanager
     def _explained(self, verb: str, path: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from torch.utils.serialization import config as serialization
 
 from sparkloom_protos.rules import CHUNK_BYTES
 from sparkloom_server.executor.environment import scratch_folder
-from sparkloom_server.store.store import Store, StoredFile
+from sparkloom_server.store.store import Store
 from sparkloom_server.training.model import TrainingModel
 from sparkloom_server.training.replica import Replica
 from sparkloom_server.training.run import Checkpoint
@@ -30,14 +30,6 @@ _LARGE_BYTES = 512 << 20
 def is_large(values: int) -> bool:
     """Whether a checkpoint of that many trained values is, with Adam's two moments for each."""
     return 12 * values > _LARGE_BYTES
-
-
-def put_tensors(store: Store, folder: str, tensors: dict[str, torch.Tensor]) -> StoredFile:
-    return store.put(folder, safetensors.torch.save(tensors), ".safetensors")
-
-
-def get_tensors(store: Store, file: StoredFile) -> dict[str, torch.Tensor]:
-    return safetensors.torch.load(store.get(file))
 
 
 class SpilledState:
@@ -79,9 +71,9 @@ class CheckpointShare:
         self._folder = f"{job_folder}/{CHECKPOINTS}/{step}"
 
     def put_slice(self, number: int, weights: torch.Tensor, outer: OuterState) -> None:
-        self.files.weights[number] = put_tensors(self._store, self._folder, {"weights": weights})
-        if outer:
-            self.files.outer[number] = put_tensors(self._store, self._folder, outer)
+        for files, tensors in ((self.files.weights, {"weights": weights}), (self.files.outer, outer)):
+            if tensors:
+                files[number] = self._store.put(self._folder, safetensors.torch.save(tensors), ".safetensors")
 
     def put_replica(self, index: int, state: ReplicaState) -> None:
         if isinstance(state, SpilledState):
@@ -92,11 +84,11 @@ class CheckpointShare:
 
 
 def get_weights(store: Store, checkpoint: Checkpoint, number: int) -> torch.Tensor:
-    return get_tensors(store, checkpoint.weights[number])["weights"]
+    return safetensors.torch.load(store.get(checkpoint.weights[number]))["weights"]
 
 
 def get_outer(store: Store, checkpoint: Checkpoint, number: int, device: torch.device) -> OuterState:
-    state = get_tensors(store, checkpoint.outer[number]) if number in checkpoint.outer else {}
+    state = safetensors.torch.load(store.get(checkpoint.outer[number])) if number in checkpoint.outer else {}
     return {name: tensor.to(device) for name, tensor in state.items()}
 
 

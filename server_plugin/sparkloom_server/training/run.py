@@ -33,7 +33,7 @@ class Run:
     # If so, `examples` holds only the first blocks, as does a `validation` that was held out.
     unencoded: Unencoded | None = None
 
-    def open_examples(self, store: Store, replica: int = 0) -> TableReader:
+    def open_examples(self, store: Store, replica: int) -> TableReader:
         if self.unencoded is None:
             return TableReader(store, self.examples)
         readers = self.settings.workers if self.interleaved else 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -22,12 +22,13 @@ log = logging.getLogger(__name__)
 _SAMPLED_ROWS, _SAMPLED_TEXTS = 128, 16
 
 
+@torch.no_grad()
 def tally_share(store: Store, run: Run, model: TrainingModel, part: int, parts: int) -> Tally:
     model.module.eval()
     tallies = (
         tally_examples(model.task, model.engine, table) for table in validation_share(store, run, part, parts)
     )
-    return _evaluate(model, lambda: add_tallies(model.task, tallies))
+    return model.run(lambda: add_tallies(model.task, tallies))
 
 
 def validation_share(store: Store, run: Run, part: int, parts: int) -> Iterator[pa.Table]:
@@ -40,6 +41,7 @@ def validation_share(store: Store, run: Run, part: int, parts: int) -> Iterator[
             yield reader.block(number)[first:last]
 
 
+@torch.no_grad()
 def tally_sample(store: Store, rows: StoredTable, model: TrainingModel, part: int, parts: int) -> Tally:
     """Of a share of a few training rows, for a job without validation data. Empty if that fails."""
     task = getattr(model.task, "unhooked", model.task)
@@ -51,13 +53,8 @@ def tally_sample(store: Store, rows: StoredTable, model: TrainingModel, part: in
         if not len(picked):
             return {}
         examples = task.encode_for_evaluation(block.take(picked)).examples
-        return _evaluate(model, lambda: tally_examples(task, model.engine, examples))
+        return model.run(lambda: tally_examples(task, model.engine, examples))
     except Exception:
         # The user asked for no evaluation, so its failure must not cost them the model.
         log.exception("Evaluating a sample of the training rows")
         return {}
-
-
-@torch.no_grad()
-def _evaluate(model: TrainingModel, tally: Callable[[], Tally]) -> Tally:
-    return model.run(tally)

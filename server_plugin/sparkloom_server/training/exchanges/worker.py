@@ -106,18 +106,9 @@ class Worker(ABC):
                     )
                 )[0]
                 finished = end == schedule.total_steps or early_stopping.out_of_patience
-                if (
-                    finished
-                    or leaving
-                    or due
-                    or schedule.must_save(start, end)
-                    or early_stopping.step_to_keep == end
-                ):
-                    self._save(
-                        end,
-                        resumable=not finished,
-                        may_publish=finished or early_stopping.step_to_keep == end,
-                    )
+                may_publish = finished or early_stopping.step_to_keep == end
+                if may_publish or leaving or due or schedule.must_save(start, end):
+                    self._save(end, resumable=not finished, may_publish=may_publish)
                     saved_at = time.monotonic()
                     if self._is_large:
                         checkpoint_seconds = max(checkpoint_seconds, _TRAINING_PER_SAVE * (saved_at - now))
