@@ -73,8 +73,7 @@ def gateway(arguments: argparse.Namespace) -> int:
     prepare_process(properties)
     _share_one_heap()
     from sparkloom_server.gateway.credentials import Credentials
-    from sparkloom_server.gateway.listeners import tls_credentials
-    from sparkloom_server.gateway.running import run
+    from sparkloom_server.gateway.running import run, tls_credentials
     from sparkloom_server.gateway.upstream import Upstream
 
     tls = tls_credentials(arguments.tls_cert, arguments.tls_key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -17,6 +17,7 @@ from grpc_status import rpc_status
 from pyspark.sql.connect import proto
 
 from sparkloom_protos.errors import NotAllowedError, PlanError, SparkloomError, to_wire
+from sparkloom_server.config import Config
 from sparkloom_server.coordinator.failures import unexpected
 from sparkloom_server.coordinator.spark.wire import last, merged, opened
 from sparkloom_server.coordinator.tenancy.identity import Answer, Caller
@@ -44,7 +45,7 @@ class Proxy:
     sessions: CallerSessions
     workload: Workload
     footers: Footers
-    is_confined: Callable[[Caller], bool]
+    config: Config
     functions: Functions
     # Otherwise it serves the coordinator, whose plans hold our own UDFs and are not checked.
     for_clients: bool = True
@@ -84,7 +85,7 @@ class Proxy:
         if self.for_clients and has_plan and (changed := self.functions.prepare(caller, method.name, first)):
             first, request = changed, opened(method.input_type, changed)
         # The coordinator reads a caller's DataFrames too.
-        reads_for_tenant = caller.user != OWN_USER and self.is_confined(caller)
+        reads_for_tenant = caller.user != OWN_USER and caller.is_confined(self.config)
         rewriter = Rewriter(
             lambda name, payload: self.answer(name, caller, payload),
             partial(self.footers.with_schema, caller) if reads_for_tenant else None,
@@ -118,7 +119,7 @@ class Proxy:
         self, method: MethodDescriptor, caller_for: CallerFor, call_id: str, data: bytes
     ) -> tuple[Caller, Any]:
         caller, request = _bind(method, caller_for, data)
-        if self.for_clients and self.is_confined(caller):
+        if self.for_clients and caller.is_confined(self.config):
             check_request(self.answer, caller, method.name, data, call_id)
         return caller, request
 
