@@ -183,6 +183,8 @@ def test_buffers_are_left_alone_under_either_name_of_the_argument():
 # Private attributes of other libraries. Any that is not listed is taken for torch's.
 NOT_TORCHS = {
     *("_exit", "_current_frames", "_replace", "_asdict", "_fields"),
+    # Our own, set on a copy of a task
+    "_other_lengths",
     # pyspark
     *("_explain_string", "_plan", "_to_table", "_create_batch", "_on_exit"),
     # transformers and sentence-transformers
