@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sparkloom.cli.operator import ON_THE_SERVER
 
 import sparkloom as sl
 from sparkloom import cli
-from sparkloom.cli.operator import ON_THE_SERVER
 from sparkloom_server import __main__ as server_cli
 from tests.topics import topic_rows
 

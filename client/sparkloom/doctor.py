@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import os
 import platform
-from dataclasses import dataclass
 
 from sparkloom.connection import connect
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import VERSION, too_new_for
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import NotAllowedError, SetupError, SparkloomError
-from sparkloom_protos.v1.service_pb2 import ServerInfo
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
-    # Empty if it is ok.
-    fix: str = ""
+from sparkloom_protos.v1.service_pb2 import Check, ServerInfo
 
 
 def diagnose(remote: str | None) -> list[Check]:
     """Checks a server, by default $SPARK_REMOTE or else a local one. Stops if it cannot connect."""
     client = f"Sparkloom {__version__}, pyspark {VERSION}, Python {platform.python_version()}"
-    checks = [Check("client", True, client)]
+    checks = [Check(name="client", ok=True, detail=client)]
     try:
         with connect(remote or os.environ.get("SPARK_REMOTE") or "local") as loom:
             checks += _about(loom._link, loom._link.query(server={}).server)
-            found = loom._link.command(check_cluster={}).checks.checks
+            checks += loom._link.command(check_cluster={}).checks.checks
     except SparkloomError as error:
-        return [*checks, _failure(error)]
-    return checks + [Check(each.name, each.ok, each.detail, each.fix) for each in found]
+        checks.append(_failure(error))
+    return checks
 
 
 def _about(link: Link, server: ServerInfo) -> list[Check]:
@@ -41,17 +31,17 @@ def _about(link: Link, server: ServerInfo) -> list[Check]:
     same = release == __version__
     too_new, _, remedy = too_new_for(server.spark_version).partition(". ")
     return [
-        Check("server", True, f"{link.address}, Spark {server.spark_version}"),
-        Check("java", True, server.java_version),
-        Check("plugin", True, f"protocol {server.server.protocol_version}"),
+        Check(name="server", ok=True, detail=f"{link.address}, Spark {server.spark_version}"),
+        Check(name="java", ok=True, detail=server.java_version),
+        Check(name="plugin", ok=True, detail=f"protocol {server.server.protocol_version}"),
         Check(
-            "versions",
-            same,
-            f"Sparkloom {__version__} here, and {release} on the server",
-            "" if same else f"Install sparkloom=={release} here, or newer options may be refused.",
+            name="versions",
+            ok=same,
+            detail=f"Sparkloom {__version__} here, and {release} on the server",
+            fix="" if same else f"Install sparkloom=={release} here, or newer options may be refused.",
         ),
-        *([Check("pyspark", False, f"{too_new}.", remedy)] if too_new else []),
-        Check("identity", True, _identity(server)),
+        *([Check(name="pyspark", ok=False, detail=f"{too_new}.", fix=remedy)] if too_new else []),
+        Check(name="identity", ok=True, detail=_identity(server)),
     ]
 
 
@@ -72,4 +62,4 @@ def _failure(error: SparkloomError) -> Check:
     if isinstance(error, SetupError):
         topics = {"Java": "java", "plugin": "plugin", "protocol": "versions", "store": "store"}
         name = next((topic for word, topic in topics.items() if word in cause), name)
-    return Check(name, False, f"{cause.rstrip('.')}.", remedy or "See the server's log.")
+    return Check(name=name, ok=False, detail=f"{cause.rstrip('.')}.", fix=remedy or "See the server's log.")

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
-# How Python words each remedy. The command line has its own words for them, in sparkloom.cli.hints.
+# How Python words each remedy. The command line has its own words for them, in sparkloom.cli.console.
 PYTHON_HINTS = {
     "list_jobs": "loom.jobs() lists yours.",
     "list_all_jobs": "Pick one from loom.jobs(all_tenants=True).",

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 
-from sparkloom.cli import console, inference, jobs, models, operator, production, train
-from sparkloom.cli.parser import Parser
+from sparkloom.cli import console, inference, jobs, models, production, train
+from sparkloom.cli.parser import Arguments, Parser
+from sparkloom.doctor import diagnose
+from sparkloom.options.messages import as_dict
 from sparkloom.transport.local_server import server_command
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import SparkloomError
@@ -18,6 +21,12 @@ sparkloom train news.csv --model google/bert_uncased_L-2_H-128_A-2 --task text-c
     --text body --label topic --name topics
 sparkloom predict topics new.csv --output scored.csv
 sparkloom train --help"""
+# The commands that belong to the server's package.
+_ON_THE_SERVER = {
+    "serve": "Run a Spark Connect server with Sparkloom.",
+    "gateway": "Run Sparkloom in front of a Spark Connect server that has no plugin.",
+    "tokens": "Create, list and revoke users' tokens for a server.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,14 +57,32 @@ def build_parser() -> Parser:
         examples=_EXAMPLES,
     )
     parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
-    for module in (train, inference, jobs, models, production, operator):
+    for module in (train, inference, jobs, models, production):
         module.add_commands(parser)
+    parser.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")
+    for name, description in _ON_THE_SERVER.items():
+        parser.heading(name, description, "...")
     return parser
 
 
 def _run(arguments: list[str]) -> None:
-    if arguments and arguments[0] in operator.ON_THE_SERVER:
+    if arguments and arguments[0] in _ON_THE_SERVER:
         command = server_command(*arguments)
         os.execv(command[0], command)
     parsed = build_parser().parse_args(arguments or ["--help"])
-    parsed.run(parsed)
+    with ExitStack() as resources:
+        parsed.resources = resources
+        parsed.run(parsed)
+
+
+def doctor(arguments: Arguments) -> None:
+    """Check the client, the server and the executors, and say how to fix what is wrong."""
+    checks = diagnose(getattr(arguments, "remote", None))
+    lines = []
+    for check in checks:
+        lines.append(f"{'ok  ' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
+        if check.fix and not check.ok:
+            lines.append(f"      {check.fix}")
+    console.show(arguments, list(map(as_dict, checks)), "\n".join(lines))
+    if not all(check.ok for check in checks):
+        raise SystemExit(1)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sparkloom.cli import hints
 from sparkloom.cli.files import FileWarning
 from sparkloom.cli.files.writers import to_json
+from sparkloom.cli.flags import flag_of
 from sparkloom.cli.parser import Arguments
 from sparkloom.connection import connect
 from sparkloom.display.shortfalls import PredictionWarning
@@ -35,10 +35,29 @@ EXIT_CODES: dict[type[Exception], int] = {
     errors.JobCancelledError: 8,
     errors.WaitTimeoutError: 124,
 }
+# What to do about an error, in the command line's words. Has the keys of PYTHON_HINTS.
+HINTS = {
+    "list_jobs": "`sparkloom jobs` lists yours.",
+    "list_all_jobs": "`sparkloom jobs --all-tenants` lists them.",
+    "attach_job": "Follow it with `sparkloom jobs watch {}`, or stop it with `jobs cancel`.",
+    "resume_job": "`sparkloom jobs resume {}` continues it from its last checkpoint.",
+    "list_models": "`sparkloom models` lists yours.",
+    "upload_model": "To use a folder on your machine, send it with `sparkloom models upload`.",
+    "check_hub_id": (
+        "Check the id. A private model needs --token-from-env, and a folder needs `sparkloom models upload`."
+    ),
+    "name_task": "Pass --task, such as --task causal-lm.",
+    "predict": "Use `sparkloom predict`.",
+}
+# The options whose flags have other names.
+_FLAG_NAMES = {"token": "token_from_env"}
 
 
-def open_loom(arguments: Arguments) -> Loom:
-    return connect(getattr(arguments, "remote", None))
+def loom_of(arguments: Arguments) -> Loom:
+    """Connects at the first call, so that a mistake can show before a server starts. `main` closes it."""
+    if "loom" not in arguments:
+        arguments.loom = arguments.resources.enter_context(connect(getattr(arguments, "remote", None)))
+    return arguments.loom
 
 
 def is_watched(arguments: Arguments) -> bool:
@@ -51,12 +70,28 @@ def say(text: str) -> None:
 
 def report(error: Exception) -> int:
     if isinstance(error, errors.SparkloomError):
-        say(hints.worded(error))
+        say(worded(error))
     elif isinstance(error, OSError) and error.strerror:
         say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
     else:
         say(str(error))
     return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+
+
+def worded(error: errors.SparkloomError) -> str:
+    """A remedy that only a newer server knows keeps that server's words."""
+    if error.option:
+        return f"{error.problem} Pass {_flag(error.option, error.value)}."
+    if error.remedy in HINTS:
+        return f"{error.problem} {HINTS[error.remedy].format(error.value)}"
+    return str(error)
+
+
+def _flag(option: str, value: str | float | None) -> str:
+    name = _FLAG_NAMES.get(option, option)
+    if value is None or isinstance(value, bool):
+        return flag_of(f"no_{name}" if value is False else name)
+    return f"{flag_of(name)} {value}"
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -122,18 +123,17 @@ def evaluate(arguments: Arguments) -> None:
     """Print a model's metrics on a labelled file, with a report for each class."""
     task = model_flags.task_from(arguments, without=(others := _take_task_options(arguments)))
     require_file(arguments.file)
-    with console.open_loom(arguments) as loom:
-        model = model_flags.open_model(loom, arguments, task)
-        spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
-        added = flags.given(
-            arguments, [role for role in others if role in ROLES and role not in roles_of(spec).values()]
-        )
-        if added:
-            spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
-        examples = reading.read_examples(arguments.file, arguments, spec, model.labels, named)
-        result = model.evaluate(
-            examples, **flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)), **added
-        )
+    model = model_flags.open_model(console.loom_of(arguments), arguments, task)
+    spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
+    added = flags.given(
+        arguments, [role for role in others if role in ROLES and role not in roles_of(spec).values()]
+    )
+    if added:
+        spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
+    examples = reading.read_examples(arguments.file, arguments, spec, model.labels, named)
+    result = model.evaluate(
+        examples, **flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)), **added
+    )
     pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
     values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
     console.show(arguments, {**values, "warnings": result.warnings}, result.report())
@@ -153,8 +153,7 @@ def _take_task_options(arguments: Arguments) -> list[str]:
 
 
 def _reading_also(task: Any, columns: dict[str, Any]) -> Any:
-    changed = type(task)()
-    changed.CopyFrom(task)
+    changed = copy.deepcopy(task)
     spec = spec_of(changed)
     for role, column in columns.items():
         if not hasattr(spec, role):
@@ -205,20 +204,19 @@ def _score(arguments: Arguments, method: str) -> None:
     if output != "-":
         stated = output_format(output, stated)
     require_file(getattr(arguments, "file", "-"))
-    with console.open_loom(arguments) as loom:
-        model = model_flags.open_model(loom, arguments, task)
-        inputs = inputs_of(model, arguments, columns)
-        with _open_input(arguments, available(model, arguments, inputs, ())) as file:
-            inputs = available(model, arguments, inputs, file.schema.names)
-            writing = WriteOptions(
-                format=stated or _usual_format(file),
-                delimiter=file.delimiter if file.format == "csv" and file.delimiter else ",",
-                byte_order_mark=file.from_windows and output != "-",
-                guard_formulas="verbatim" not in arguments,
-            )
-            call = model._call(method, options | options_for(model, arguments))
-            score = partial(model._predictions, call, shortfalls := Shortfalls())
-            write_table(output, _scored(file, model, inputs, score, arguments), writing)
+    model = model_flags.open_model(console.loom_of(arguments), arguments, task)
+    inputs = inputs_of(model, arguments, columns)
+    with _open_input(arguments, available(model, arguments, inputs, ())) as file:
+        inputs = available(model, arguments, inputs, file.schema.names)
+        writing = WriteOptions(
+            format=stated or _usual_format(file),
+            delimiter=file.delimiter if file.format == "csv" and file.delimiter else ",",
+            byte_order_mark=file.from_windows and output != "-",
+            guard_formulas="verbatim" not in arguments,
+        )
+        call = model._call(method, options | options_for(model, arguments))
+        score = partial(model._predictions, call, shortfalls := Shortfalls())
+        write_table(output, _scored(file, model, inputs, score, arguments), writing)
     shortfalls.warn()
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict
+from typing import Any
 
 from sparkloom.cli import console
-from sparkloom.cli.hints import HINTS
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
@@ -61,7 +61,7 @@ def follow(job: Job[object], arguments: Arguments) -> None:
     try:
         job._wait(getattr(arguments, "timeout", None), console.is_watched(arguments))
     except KeyboardInterrupt:
-        console.say(f"{STILL_RUNS} {HINTS['attach_job'].format(job.id)}")
+        console.say(f"{STILL_RUNS} {console.HINTS['attach_job'].format(job.id)}")
         raise
     details = summaries.job_details(job._info)
     counts = {name: count for name, count in details["counts"].items() if count}
@@ -71,24 +71,25 @@ def follow(job: Job[object], arguments: Arguments) -> None:
     console.show(arguments, details, text_fields(summary | validated))
 
 
+def _job(arguments: Arguments) -> Job[Any]:
+    return console.loom_of(arguments).job(arguments.id)
+
+
 def list_jobs(arguments: Arguments) -> None:
     """List your jobs, newest first, or act on one."""
-    with console.open_loom(arguments) as loom:
-        rows = [summaries.job_row(job._info) for job in loom.jobs(all_tenants="all_tenants" in arguments)]
-    console.show_listing(arguments, rows)
+    jobs = console.loom_of(arguments).jobs(all_tenants="all_tenants" in arguments)
+    console.show_listing(arguments, [summaries.job_row(job._info) for job in jobs])
 
 
 def watch(arguments: Arguments) -> None:
     """Follow a job to its end. Ctrl-C stops watching, not the job."""
-    with console.open_loom(arguments) as loom:
-        follow(loom.job(arguments.id), arguments)
+    follow(_job(arguments), arguments)
 
 
 def show(arguments: Arguments) -> None:
     """Print a job's state, settings, notes and history."""
-    with console.open_loom(arguments) as loom:
-        job = loom.job(arguments.id)
-        info, history = job._info, job.history()
+    job = _job(arguments)
+    info, history = job._info, job.history()
     details = {**summaries.job_details(info), "settings": summaries.settings_of(info.settings)}
     parts = (
         text_fields(details),
@@ -101,39 +102,34 @@ def show(arguments: Arguments) -> None:
 
 def logs(arguments: Arguments) -> None:
     """Print what a job's workers printed, with their warnings and tracebacks."""
-    with console.open_loom(arguments) as loom:
-        for line in loom.job(arguments.id)._log_lines("follow" in arguments):
-            values = {"at": summaries.moment(line.at), "source": line.source, "text": line.text}
-            console.show(arguments, values, summaries.log_line(line), indent=None)
+    for line in _job(arguments)._log_lines("follow" in arguments):
+        values = {"at": summaries.moment(line.at), "source": line.source, "text": line.text}
+        console.show(arguments, values, summaries.log_line(line), indent=None)
 
 
 def examples(arguments: Arguments) -> None:
     """Print a job's first few examples, with the trained tokens marked."""
-    with console.open_loom(arguments) as loom:
-        found = loom.job(arguments.id).examples(timeout=getattr(arguments, "timeout", None))
+    found = _job(arguments).examples(timeout=getattr(arguments, "timeout", None))
     console.show(arguments, list(map(asdict, found)), repr(found))
 
 
 def cancel(arguments: Arguments) -> None:
     """Stop a job, and keep its last checkpoint."""
-    with console.open_loom(arguments) as loom:
-        job = loom.job(arguments.id)
-        job.cancel()
-        console.show(arguments, summaries.job_details(job._refresh()), "")
+    job = _job(arguments)
+    job.cancel()
+    console.show(arguments, summaries.job_details(job._refresh()), "")
 
 
 def resume(arguments: Arguments) -> None:
     """Continue a failed or cancelled job from its last checkpoint."""
     refuse_detaching_from_local(arguments)
-    with console.open_loom(arguments) as loom:
-        job = loom.job(arguments.id).resume()
-        job._refresh()
-        follow(job, arguments)
+    job = _job(arguments).resume()
+    job._refresh()
+    follow(job, arguments)
 
 
 def delete(arguments: Arguments) -> None:
     """Remove an ended job's record, history and checkpoints. Its model stays."""
-    with console.open_loom(arguments) as loom:
-        job = loom.job(arguments.id)
-        job.delete()
+    job = _job(arguments)
+    job.delete()
     console.show(arguments, {"deleted": job.id}, "")

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from sparkloom.cli import flags
+from sparkloom.cli import console, flags
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
 from sparkloom.model import Model
@@ -73,6 +73,10 @@ def model_name(text: str) -> str:
 
 def stored(loom: Loom, name: str) -> Model:
     return loom.model(model_name(name).removesuffix(":latest"))
+
+
+def stored_model(arguments: Arguments) -> Model:
+    return stored(console.loom_of(arguments), arguments.model)
 
 
 def is_stored(name: str) -> bool:

@@ -60,43 +60,38 @@ def add_commands(root: Parser) -> None:
 
 def list_models(arguments: Arguments) -> None:
     """List every version of your stored models, or act on one."""
-    with console.open_loom(arguments) as loom:
-        models = loom.models(all_tenants="all_tenants" in arguments)
+    models = console.loom_of(arguments).models(all_tenants="all_tenants" in arguments)
     rows = [summaries.model_row(model._info) for model in models]
     console.show_listing(arguments, rows)
 
 
 def show(arguments: Arguments) -> None:
     """Print a model's task, columns, labels and metrics."""
-    with console.open_loom(arguments) as loom:
-        details = summaries.model_details(model_flags.stored(loom, arguments.model)._info)
+    details = summaries.model_details(model_flags.stored_model(arguments)._info)
     console.show(arguments, details, text_fields(details))
 
 
 def download(arguments: Arguments) -> None:
     """Write a model, with its card, to a folder that from_pretrained opens."""
-    with console.open_loom(arguments) as loom:
-        folder = model_flags.stored(loom, arguments.model).download(
-            arguments.folder, progress=console.is_watched(arguments), **flags.given(arguments, _DOWNLOADING)
-        )
+    folder = model_flags.stored_model(arguments).download(
+        arguments.folder, progress=console.is_watched(arguments), **flags.given(arguments, _DOWNLOADING)
+    )
     console.show(arguments, {"folder": str(folder)}, str(folder))
 
 
 def to_mlflow(arguments: Arguments) -> None:
     """Register a model in MLflow."""
-    with console.open_loom(arguments) as loom:
-        options = flags.given(arguments, ("name", "experiment", "tracking_uri"))
-        uri = model_flags.stored(loom, arguments.model).to_mlflow(**options)
+    options = flags.given(arguments, ("name", "experiment", "tracking_uri"))
+    uri = model_flags.stored_model(arguments).to_mlflow(**options)
     console.show(arguments, {"uri": uri}, uri)
 
 
 def upload(arguments: Arguments) -> None:
     """Store a model's folder from this machine."""
     task = model_flags.task_from(arguments)
-    with console.open_loom(arguments) as loom:
-        model = loom.upload(
-            arguments.folder, name=arguments.name, task=task, progress=console.is_watched(arguments)
-        )
+    model = console.loom_of(arguments).upload(
+        arguments.folder, name=arguments.name, task=task, progress=console.is_watched(arguments)
+    )
     console.show(arguments, summaries.model_details(model._info), summaries.model_title(model._info))
 
 
@@ -111,9 +106,8 @@ def unshare(arguments: Arguments) -> None:
 
 
 def _change_sharing(arguments: Arguments, change: Callable[[Model, str], None]) -> None:
-    with console.open_loom(arguments) as loom:
-        model = model_flags.stored(loom, arguments.model)
-        change(model, arguments.tenant)
+    model = model_flags.stored_model(arguments)
+    change(model, arguments.tenant)
     readers = ", ".join(model.shared_with) or "nobody"
     text = f"{summaries.full_name(model._info)} is shared with {readers}."
     console.show(arguments, summaries.model_details(model._info), text)
@@ -121,11 +115,10 @@ def _change_sharing(arguments: Arguments, change: Callable[[Model, str], None]) 
 
 def delete(arguments: Arguments) -> None:
     """Remove one version of a model."""
-    with console.open_loom(arguments) as loom:
-        model = model_flags.stored(loom, arguments.model)
-        title = summaries.model_title(model._info)
-        # Without a version, running the command twice would delete two versions.
-        if not arguments.model.endswith(f":{model.version}"):
-            raise PlanError(f"Name the version to delete. The latest is {title}.")
-        model.delete()
+    model = model_flags.stored_model(arguments)
+    title = summaries.model_title(model._info)
+    # Without a version, running the command twice would delete two versions.
+    if not arguments.model.endswith(f":{model.version}"):
+        raise PlanError(f"Name the version to delete. The latest is {title}.")
+    model.delete()
     console.show(arguments, {"deleted": title}, "")

@@ -84,27 +84,17 @@ def score(arguments: Arguments) -> None:
     require_file(file := getattr(arguments, "file", "-"))
     if file != "-":
         refuse_overwriting(file, arguments.to, overwrite=getattr(arguments, "overwrite", False))
-    with console.open_loom(arguments) as loom:
-        model = model_flags.open_model(loom, arguments, task)
-        inputs = inference.inputs_of(model, arguments, columns)
-        if "table" in arguments:
-            data = loom.spark.table(arguments.table)
-            present = loom._link.in_session(lambda _: data.columns, data.sparkSession)
-            names = [column for _, column in inference.available(model, arguments, inputs, present)]
-        else:
-            data, names = _read(model, arguments, inputs)
-        given = flags.given(arguments, _OF_THE_JOB)
-        jobs.follow(
-            loom.score(
-                model,
-                data,
-                input_columns=names,
-                **given,
-                **options,
-                **inference.options_for(model, arguments),
-            ),
-            arguments,
-        )
+    loom = console.loom_of(arguments)
+    model = model_flags.open_model(loom, arguments, task)
+    inputs = inference.inputs_of(model, arguments, columns)
+    if "table" in arguments:
+        data = loom.spark.table(arguments.table)
+        present = loom._link.in_session(lambda _: data.columns, data.sparkSession)
+        names = [column for _, column in inference.available(model, arguments, inputs, present)]
+    else:
+        data, names = _read(model, arguments, inputs)
+    options |= flags.given(arguments, _OF_THE_JOB) | inference.options_for(model, arguments)
+    jobs.follow(loom.score(model, data, input_columns=names, **options), arguments)
 
 
 def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> tuple[pa.Table, list[str]]:
@@ -123,8 +113,7 @@ def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> 
 
 def list_functions(arguments: Arguments) -> None:
     """List your lasting SQL functions, or make or drop one."""
-    with console.open_loom(arguments) as loom:
-        rows = loom.functions()
+    rows = console.loom_of(arguments).functions()
     console.show(arguments, rows, text_table(rows))
 
 
@@ -132,26 +121,25 @@ def create_function(arguments: Arguments) -> None:
     """Make a model a SQL function in all your sessions."""
     options = flags.given(arguments, ("replace", "prompt"))
     task, others, _ = inference.checked_options(arguments, "functions create")
-    with console.open_loom(arguments) as loom:
-        # A name, so that the function follows an alias, and "ada/topics" may be a stored model.
-        model: str | Model = model_flags.model_name(arguments.model).removesuffix(":latest")
-        if task or model_flags.hub_options(arguments):
-            model = model_flags.open_model(loom, arguments, task)
-        loom.create_function(arguments.name, model, **options, **others)
+    loom = console.loom_of(arguments)
+    # A name, so that the function follows an alias, and "ada/topics" may be a stored model.
+    model: str | Model = model_flags.model_name(arguments.model).removesuffix(":latest")
+    if task or model_flags.hub_options(arguments):
+        model = model_flags.open_model(loom, arguments, task)
+    loom.create_function(arguments.name, model, **options, **others)
     console.show(arguments, {"created": arguments.name}, "")
 
 
 def drop_function(arguments: Arguments) -> None:
     """Remove a lasting SQL function."""
-    with console.open_loom(arguments) as loom:
-        loom.drop_function(arguments.name)
+    console.loom_of(arguments).drop_function(arguments.name)
     console.show(arguments, {"dropped": arguments.name}, "")
 
 
 def list_aliases(arguments: Arguments) -> None:
     """List your models' aliases, or change one."""
-    with console.open_loom(arguments) as loom:
-        rows = [each for each in loom.aliases(all_tenants="all_tenants" in arguments) if each["version"]]
+    aliases = console.loom_of(arguments).aliases(all_tenants="all_tenants" in arguments)
+    rows = [each for each in aliases if each["version"]]
     shown = [
         {"name": each["name"], "version": each["version"], "since": last["at"], "person": last["person"]}
         for each in rows
@@ -162,23 +150,21 @@ def list_aliases(arguments: Arguments) -> None:
 
 def set_alias(arguments: Arguments) -> None:
     """Point an alias at one version of a model."""
-    with console.open_loom(arguments) as loom:
-        model = model_flags.stored(loom, arguments.model)
-        model.set_alias(arguments.alias, force="force" in arguments)
+    model = model_flags.stored_model(arguments)
+    model.set_alias(arguments.alias, force="force" in arguments)
     _show_target(arguments, f"{model.name}@{arguments.alias.lower()}", model)
 
 
 def rollback(arguments: Arguments) -> None:
     """Point an alias at the version that it had before."""
-    with console.open_loom(arguments) as loom:
-        _show_target(arguments, arguments.name, loom.rollback(arguments.name, force="force" in arguments))
+    model = console.loom_of(arguments).rollback(arguments.name, force="force" in arguments)
+    _show_target(arguments, arguments.name, model)
 
 
 def history(arguments: Arguments) -> None:
     """Print every change of an alias."""
     name, _, alias = arguments.name.rpartition("@")
-    with console.open_loom(arguments) as loom:
-        aliases = loom.aliases(all_tenants="/" in name)
+    aliases = console.loom_of(arguments).aliases(all_tenants="/" in name)
     found = [each["history"] for each in aliases if each["name"] == f"{name}@{alias.lower()}"]
     if not found:
         raise NotFoundError(f"There is no alias {arguments.name}. `sparkloom aliases` lists yours.")
@@ -187,15 +173,13 @@ def history(arguments: Arguments) -> None:
 
 def drop_alias(arguments: Arguments) -> None:
     """Remove an alias. Its history stays."""
-    with console.open_loom(arguments) as loom:
-        loom.drop_alias(arguments.name)
+    console.loom_of(arguments).drop_alias(arguments.name)
     console.show(arguments, {"dropped": arguments.name}, "")
 
 
 def usage(arguments: Arguments) -> None:
     """Print the slot-seconds, rows and stored bytes of your jobs."""
-    with console.open_loom(arguments) as loom:
-        tenants = loom.usage(all_tenants="all_tenants" in arguments)
+    tenants = console.loom_of(arguments).usage(all_tenants="all_tenants" in arguments)
     rows: list[dict[str, Any]] = []
     for each in tenants:
         total = {

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import dataclasses
-import sys
 from collections import defaultdict
-from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
@@ -110,36 +109,30 @@ def train(arguments: Arguments) -> None:
         raise PlanError("train needs a FILE, or - for standard input. See `sparkloom train --help`.")
     jobs.refuse_detaching_from_local(arguments)
     options |= model_flags.hub_options(arguments)
-    with ExitStack() as stack:
-        # A fault in the file shows before a server is started, unless only the server knows the task.
-        loom, model, known = None, getattr(arguments, "model", None), []
-        if "from_model" in arguments:
-            loom = stack.enter_context(console.open_loom(arguments))
-            model = model_flags.stored(loom, arguments.from_model)
-            known = model.labels
-        task = plans.train_message(model, options).task
-        if "teacher" in arguments:
-            loom = loom or stack.enter_context(console.open_loom(arguments))
-            teacher = model_flags.open_model(loom, Arguments(model=arguments.teacher))
-            options |= {"teacher": teacher, **flags.given(arguments, ["teacher_options"])}
-            asked = inference_options(options.get("teacher_options", {}), owner="--teacher-options")
-            data = reading.read_inputs(arguments.file, arguments, task, template_columns(asked))
-        else:
-            data = reading.read_examples(arguments.file, arguments, task, known)
-        if "validation" in arguments and "validation" not in options:
-            options["validation"] = reading.read_examples(
-                arguments.validation,
-                arguments,
-                *((task, teacher.labels) if "teacher" in options else _as_in(data, task)),
-            )
-        loom = loom or stack.enter_context(console.open_loom(arguments))
-        if getattr(arguments, "dry_run", False):
-            plan = loom.train(model, data, dry_run=True, **options)
-            return console.show(arguments, {**dataclasses.asdict(plan), "fits": plan.fits}, str(plan))
-        job = loom.train(model, data, **options)
-        if console.is_watched(arguments):
-            print(f"sparkloom: job {job.id}", file=sys.stderr)
-        jobs.follow(job, arguments)
+    # A fault in the file shows before a server is started, unless only the server knows the task.
+    model, known = getattr(arguments, "model", None), []
+    if "from_model" in arguments:
+        model = model_flags.stored(console.loom_of(arguments), arguments.from_model)
+        known = model.labels
+    task = plans.train_message(model, options).task
+    if "teacher" in arguments:
+        teacher = model_flags.open_model(console.loom_of(arguments), Arguments(model=arguments.teacher))
+        options |= {"teacher": teacher, **flags.given(arguments, ["teacher_options"])}
+        asked = inference_options(options.get("teacher_options", {}), owner="--teacher-options")
+        data = reading.read_inputs(arguments.file, arguments, task, template_columns(asked))
+    else:
+        data = reading.read_examples(arguments.file, arguments, task, known)
+    if "validation" in arguments and "validation" not in options:
+        task, known = (task, teacher.labels) if "teacher" in options else _as_in(data, task)
+        options["validation"] = reading.read_examples(arguments.validation, arguments, task, known)
+    loom = console.loom_of(arguments)
+    if "dry_run" in arguments:
+        plan = loom.train(model, data, dry_run=True, **options)
+        return console.show(arguments, {**dataclasses.asdict(plan), "fits": plan.fits}, str(plan))
+    job = loom.train(model, data, **options)
+    if console.is_watched(arguments):
+        console.say(f"job {job.id}")
+    jobs.follow(job, arguments)
 
 
 def _options(arguments: Arguments) -> dict[str, Any]:
@@ -181,8 +174,7 @@ def _options(arguments: Arguments) -> dict[str, Any]:
 def _as_in(data: pa.Table, task: tasks_pb2.Task) -> tuple[tasks_pb2.Task, list[Any]]:
     """The task and the labels with which another file's labels take the type of those in `data`."""
     columns = [data[name] for name, role in roles_of(task).items() if role in ("label", "labels")]
-    settled = tasks_pb2.Task()
-    settled.CopyFrom(task)
+    settled = copy.deepcopy(task)
     if class_of(task)._regresses and not spec_of(task).problem_type:
         kind = columns[0].type
         spec_of(settled).problem_type = (

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sparkloom as sl
-from sparkloom.cli.hints import HINTS, worded
+from sparkloom.cli.console import HINTS, worded
 from sparkloom_protos.errors import PYTHON_HINTS, from_wire, to_wire
 
 ROOT = Path(__file__).parents[3]
