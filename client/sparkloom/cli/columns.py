@@ -47,13 +47,13 @@ class Converter:
     # A model's classes, or those of the training data, whose type the labels must take.
     known_labels: Sequence[Any] = ()
 
-    def table(self, rows: Rows, roles: Mapping[str, str], sources: Mapping[str, str] = {}) -> pa.Table:
-        """A column for each key of `roles`, from the file's of that name, or of the name in `sources`."""
+    def table(self, rows: Rows, roles: Mapping[str, str], sources: Mapping[str, str]) -> pa.Table:
+        """A column for each key of `roles`, from the file's column that `sources` names."""
         arrays = {}
         for name, role in roles.items():
-            column = self.file.cells(rows.table, sources.get(name, name))
+            column = self.file.cells(rows.table, sources[name])
             if role == CELL:
-                arrays[name] = self._cells(name, column, self.file.holds_json(sources.get(name, name)))
+                arrays[name] = self._cells(name, column, self.file.holds_json(sources[name]))
                 continue
             ready = pa.types.is_string(column.type) and self._reader(role) == self._text
             values = column if ready else self._reader(role)(column.to_pylist(), rows.place)

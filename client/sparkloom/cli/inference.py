@@ -294,8 +294,4 @@ def _batches(file: TableFile, size: int) -> Iterator[Rows]:
         yield Rows(file.schema.empty_table(), str)
     for rows in file.batches():
         for start in range(0, len(rows.table), size):
-            yield Rows(rows.table.slice(start, size), partial(_place_from, rows, start))
-
-
-def _place_from(rows: Rows, start: int, index: int) -> str:
-    return rows.place(start + index)
+            yield rows.slice(start, start + size)

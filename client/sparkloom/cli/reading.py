@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -55,16 +55,16 @@ def add_reading_flags(parser: Parser) -> None:
     add("--label-separator", metavar="TEXT", help="What separates several labels in one cell.")
 
 
-@contextmanager
-def open_file(location: str, arguments: Arguments, wanted: Iterable[str]) -> Iterator[TableFile]:
+def open_file(
+    location: str, arguments: Arguments, wanted: Iterable[str]
+) -> AbstractContextManager[TableFile]:
     options = ReadOptions(
         **flags.given(arguments, ("format", "encoding", "delimiter", "quoted", "header", "sheet")),
         names=tuple(getattr(arguments, "columns", ())),
         wanted=tuple(wanted),
         progress=console.is_watched(arguments),
     )
-    with open_table(location, options) as file:
-        yield file
+    return open_table(location, options)
 
 
 def converter_for(
@@ -97,27 +97,12 @@ def read_examples(
     arguments: Arguments,
     task: tasks_pb2.Task,
     known_labels: Sequence[Any] = (),
-    renamed: dict[str, str] | None = None,
+    renamed: Mapping[str, str] = {},
+    roles: Mapping[str, str] | None = None,
 ) -> pa.Table:
-    """The columns that training reads, under the task's names. `renamed` maps them to the file's."""
-    return _read(location, arguments, task, roles_of(task), known_labels, renamed)
-
-
-def read_inputs(location: str, arguments: Arguments, task: tasks_pb2.Task, more: Iterable[str]) -> pa.Table:
-    """As `read_examples` without the labels, and with `more` columns to fill a template."""
-    roles = {name: role for name, role in roles_of(task).items() if role in INPUT_ROLES}
-    return _read(location, arguments, task, {name.replace("`", ""): CELL for name in more} | roles, (), None)
-
-
-def _read(
-    location: str,
-    arguments: Arguments,
-    task: tasks_pb2.Task,
-    roles: dict[str, str],
-    known_labels: Sequence[Any],
-    renamed: dict[str, str] | None,
-) -> pa.Table:
-    wanted = {name: (renamed or {}).get(name, name) for name in roles}
+    """The columns that training reads, or else those of `roles`. `renamed` maps their names to the file's."""
+    roles = roles_of(task) if roles is None else roles
+    wanted = {name: renamed.get(name, name) for name in roles}
     with open_file(location, arguments, wanted.values()) as file:
         optional = class_of(task)._optional_columns
         roles = {name: role for name, role in roles.items() if wanted[name] not in optional or file.has(name)}
@@ -126,3 +111,10 @@ def _read(
             raise DataError(f"{file.name} has no rows.")
         converter = converter_for(file, location, arguments, task, known_labels)
         return converter.table(file.read(list(sources.values())), roles, sources)
+
+
+def read_inputs(location: str, arguments: Arguments, task: tasks_pb2.Task, more: Iterable[str]) -> pa.Table:
+    """As `read_examples` without the labels, and with `more` columns to fill a template."""
+    inputs = {name: role for name, role in roles_of(task).items() if role in INPUT_ROLES}
+    cells = {name.replace("`", ""): CELL for name in more}
+    return read_examples(location, arguments, task, roles=cells | inputs)

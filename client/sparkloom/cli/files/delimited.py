@@ -6,7 +6,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -84,13 +84,6 @@ def _size_of(record: Record) -> int:
     return sum(map(len, record[1])) + BYTES_PER_VALUE * len(record[1])
 
 
-@dataclass
-class Extent:
-    num_rows: int = 0
-    #: The first row and the last.
-    ends: list[Record] = field(default_factory=list)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     source: Source
@@ -121,18 +114,19 @@ class Layout:
                 )
             yield line, cells[:width]
 
-    def measure(self) -> Extent:
-        extent = Extent()
+    def measure(self) -> tuple[int, list[Record]]:
+        """The number of rows, and the first row and the last."""
+        num_rows, ends = 0, list[Record]()
         for record in self.rows(checking=True):
-            extent.num_rows += 1
-            extent.ends[1:] = [record]
-        return extent
+            num_rows += 1
+            ends[1:] = [record]
+        return num_rows, ends
 
 
 def read_delimited(source: Source, default_delimiter: str = ",") -> TableFile:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
-    layout, extent = _choose_quoting(_find_layout(source, default_delimiter))
-    headers.warn_of_units_and_totals(extent.ends, f"{source.name}, line")
+    layout, num_rows, ends = _choose_quoting(_find_layout(source, default_delimiter))
+    headers.warn_of_units_and_totals(ends, f"{source.name}, line")
     schema = pa.schema([(name, pa.string()) for name in layout.names])
 
     def batches() -> Iterator[Rows]:
@@ -145,7 +139,7 @@ def read_delimited(source: Source, default_delimiter: str = ",") -> TableFile:
         name=source.name,
         format="tsv" if default_delimiter == "\t" else "csv",
         schema=schema,
-        num_rows=extent.num_rows,
+        num_rows=num_rows,
         batches=batches,
         delimiter=layout.dialect.delimiter,
         from_windows=source.encoding != "utf-8",
@@ -192,12 +186,10 @@ def _fit(rows: list[list[str]], source: Source) -> tuple[int, int, float]:
     return 0, 0, share if share > 0.5 and (width > 1 or options.names) else 0
 
 
-def _choose_quoting(layout: Layout) -> tuple[Layout, Extent]:
-    """The first way of quoting that explains the whole file."""
-    quoted = [
-        layout,
-        replace(layout, dialect=replace(layout.dialect, backslash_escapes=True)),
-    ]  # As Spark does.
+def _choose_quoting(layout: Layout) -> tuple[Layout, int, list[Record]]:
+    """The first way of quoting that explains the whole file, with what `measure` gives for it."""
+    as_spark_writes = replace(layout, dialect=replace(layout.dialect, backslash_escapes=True))
+    quoted = [layout, as_spark_writes]
     unquoted = [replace(layout, dialect=replace(layout.dialect, quoted=False))]
     source, stray = layout.source, None
     if source.options.quoted is not None:
@@ -210,7 +202,7 @@ def _choose_quoting(layout: Layout) -> tuple[Layout, Extent]:
     failures: list[BadLine] = []
     for choice in choices:
         try:
-            extent = choice.measure()
+            num_rows, ends = choice.measure()
         except BadLine as failure:
             failures.append(failure)
             continue
@@ -219,7 +211,7 @@ def _choose_quoting(layout: Layout) -> tuple[Layout, Extent]:
                 f"{source.name}, line {stray}: a quote is left open, so all quotes are read as text. "
                 "If they enclose values that span lines, pass --quoted."
             )
-        return choice, extent
+        return choice, num_rows, ends
     raise max(failures, key=lambda failure: failure.line)
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sparkloom.cli.files import limits, squad
+from sparkloom.cli.files import limits
 from sparkloom.cli.files.records import Record, table_of_records
 from sparkloom.cli.files.source import BLOCK_BYTES, Source
 from sparkloom.cli.files.table import TableFile
@@ -28,8 +28,8 @@ def read_json(source: Source) -> TableFile:
             source.name, characters, values, "Save it as JSON Lines, with a row on each line."
         )
     items = _items(_parse("".join(source.pieces(characters)), source, 1))
-    if squad.is_squad(items):
-        items = squad.questions_in(items, source.name)
+    if _is_squad(items):
+        items = _squad_questions(items, source.name)
 
     def records() -> Iterator[Record]:
         return ((n, _record(item, f"{source.name}, record {n}")) for n, item in enumerate(items, 1))
@@ -102,6 +102,36 @@ def _items(document: Any) -> list[Any]:
     if _all_are(list, values) and len(set(map(len, values))) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     return [document]
+
+
+def _is_squad(items: list[Any]) -> bool:
+    """In SQuAD's layout, articles hold paragraphs, and those hold questions."""
+    first = items[0].get("paragraphs") if items and isinstance(items[0], dict) else None
+    return isinstance(first, list) and any(isinstance(each, dict) and "qas" in each for each in first)
+
+
+def _squad_questions(articles: list[Any], name: str) -> list[dict[str, Any]]:
+    """A row for each. One that has no answer gets empty arrays."""
+    rows = []
+    for number, article in enumerate(articles, 1):
+        try:
+            for paragraph in article["paragraphs"]:
+                for asked in paragraph["qas"]:
+                    answers = [] if asked.get("is_impossible") else asked.get("answers") or []
+                    rows.append(
+                        {
+                            "id": asked.get("id"),
+                            "title": article.get("title"),
+                            "question": asked["question"],
+                            "context": paragraph["context"],
+                            "answer": [each["text"] for each in answers],
+                            "answer_start": [each.get("answer_start") for each in answers],
+                        }
+                    )
+        except (KeyError, TypeError, AttributeError) as error:
+            fault = f"{error} is missing" if isinstance(error, KeyError) else "a part has the wrong type"
+            raise DataError(f"{name}, article {number}: this is not SQuAD's format, as {fault}.") from None
+    return rows
 
 
 def _all_are(kind: type, values: list[Any]) -> bool:

@@ -66,15 +66,14 @@ def _check_group(where: str, group: pq.RowGroupMetaData) -> None:
         limits.check_expansion(where, *sizes, free=256 << 20, times=15, advice="Write smaller row groups.")
 
 
-def _check_rows(rows: Rows, start: int = 0, stop: int | None = None) -> None:
-    stop = len(rows.table) if stop is None else stop
+def _check_rows(rows: Rows) -> None:
     # A slice of a dictionary column counts the whole dictionary.
-    size = rows.table[start:stop].nbytes - rows.table[:0].nbytes
-    if stop - start == 1:
-        limits.check_row(rows.place(start), size)
+    count, size = len(rows.table), rows.table.nbytes - rows.table[:0].nbytes
+    if count == 1:
+        limits.check_row(rows.place(0), size)
     elif size > limits.ROW_CHARACTERS:
-        _check_rows(rows, start, (start + stop) // 2)
-        _check_rows(rows, (start + stop) // 2, stop)
+        _check_rows(rows.slice(0, count // 2))
+        _check_rows(rows.slice(count // 2, count))
 
 
 def _tables(stream: IO[bytes], file: pq.ParquetFile) -> Iterator[pa.Table]:

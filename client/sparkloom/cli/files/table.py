@@ -61,6 +61,9 @@ class Rows:
     def numbered(table: pa.Table, origin: str, numbers: Sequence[int]) -> Rows:
         return Rows(table, lambda index: f"{origin} {numbers[index]}")
 
+    def slice(self, start: int, stop: int) -> Rows:
+        return Rows(self.table[start:stop], lambda index: self.place(start + index))
+
 
 @dataclass(frozen=True, kw_only=True)
 class TableFile:
@@ -152,9 +155,9 @@ def as_text(value: Any) -> str | None:
     return str(value)
 
 
-def shorten(value: Any, limit: int = 40) -> str:
+def shorten(value: Any) -> str:
     text = str(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    return text if len(text) <= 40 else text[:37] + "..."
 
 
 def unique_name(name: str, taken: Container[str]) -> str:
