@@ -1,7 +1,7 @@
 """Fine-tune and run Hugging Face models on a Spark cluster, from a client with no torch and no JVM."""
 
 from sparkloom.connection import connect
-from sparkloom.data.images import image_folder
+from sparkloom.data.media import image_folder
 from sparkloom.data.prompts import prompt
 from sparkloom.data.tables import HubDataset
 from sparkloom.display.shortfalls import PredictionWarning

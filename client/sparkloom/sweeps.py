@@ -18,7 +18,6 @@ from sparkloom.options.messages import refuse_unknown
 from sparkloom.transport.link import Link
 from sparkloom_protos import rules
 from sparkloom_protos.errors import PlanError, SparkloomError, TrainingError, suggest
-from sparkloom_protos.metrics import greater_is_better
 
 MAX_TRIALS = 1000
 Search = Mapping[str, Sequence[Any] | Callable[[random.Random], Any]]
@@ -102,7 +101,7 @@ def start_sweep(
     every = [{**options, **choice, "name": f"{name}-trial-{n}"} for n, choice in enumerate(choices, 1)]
     # All are checked before any runs.
     messages = [plans.train_message(model, each) for each in every]
-    greater = options.get("greater_is_better", greater_is_better(metric))
+    greater = options.get("greater_is_better", rules.greater_is_better(metric))
     sweep = Sweep([], choices, metric, greater)
     # The server shuffles as it copies, so trials that keep the table's order need a copy of their own.
     copied_by: dict[bool, str] = {}

@@ -126,10 +126,17 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "ExportModel.precision": ("fp32", "bf16", "fp16"),
     "ModelCall.method": ("predict", "generate", "forward"),
 }
+_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
+_ERROR_RATES = ("wer", "cer")
 
 
 def shuffles(options: TrainingOptions) -> bool:
     return options.shuffle or not options.HasField("shuffle")
+
+
+def greater_is_better(metric: str) -> bool:
+    """Judged by the name's ending, so that it serves the user's own metrics too."""
+    return not metric.endswith(_LOWER_IS_BETTER) and metric.rpartition("_")[2] not in _ERROR_RATES
 
 
 def walk(message: Message) -> Iterator[Message]:

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from typing_extensions import Self
 
 from sparkloom.data.chats import as_written
-from sparkloom.data.images import image_bytes, image_folder
 from sparkloom.data.keys import MAX_KEYS, ColumnNames, has_more_keys
+from sparkloom.data.media import image_bytes, image_folder
 from sparkloom.data.unicode import well_formed, well_formed_array
 from sparkloom.options.base import Options
 from sparkloom.transport import spark

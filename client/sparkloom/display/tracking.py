@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import json
+import logging
 import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sparkloom.display import mlflow_model, summaries
+from sparkloom.display import summaries
 from sparkloom.display.text import flattened
 from sparkloom_protos.errors import NotFoundError, PlanError, SetupError
+from sparkloom_protos.rules import MLFLOW_KIT
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
 from sparkloom_protos.v1.models_pb2 import ModelInfo
 
@@ -108,7 +114,7 @@ def register_with_mlflow(
     tags = {"sparkloom.model": summaries.full_name(model), "sparkloom.model_id": model.id}
     with tempfile.TemporaryDirectory() as scratch:
         _optional("mlflow.pyfunc", "mlflow")
-        mlflow_model.save(download(Path(scratch, "files")), folder := Path(scratch, "model"))
+        _save_mlflow_model(download(Path(scratch, "files")), folder := Path(scratch, "model"))
         run = client.create_run(experiment_id, tags=tags, run_name=summaries.model_title(model)).info
         client.log_artifacts(run.run_id, str(folder), "model")
     client.set_terminated(run.run_id)
@@ -119,6 +125,48 @@ def register_with_mlflow(
             raise PlanError(f"MLflow refuses the model: {error}") from None
     version = client.create_model_version(name, f"{run.artifact_uri}/model", run.run_id, tags)
     return f"models:/{name}/{version.version}"
+
+
+def _save_mlflow_model(files: Path, target: Path) -> None:
+    """From what the server sent. Its code is only copied, so this needs no torch."""
+    from mlflow import __version__, models, pyfunc
+
+    with zipfile.ZipFile(archive := files / MLFLOW_KIT) as opened:
+        opened.extractall(unpacked := target.with_name("kit"))
+    archive.unlink()
+    kit = json.loads((unpacked / "kit.json").read_text())
+    signature = models.ModelSignature.from_dict(kit["signature"])
+    # MLflow then leaves inputs to the model. Its own check takes named columns or plain lists, never both.
+    signature._is_signature_from_type_hint = True
+    # The full mlflow would bring a tracking server, and its limits on the versions of pandas and pyarrow.
+    requirements = [f"mlflow-skinny=={__version__}", *kit["requirements"]]
+    with _without_advice():
+        pyfunc.save_model(
+            str(target),
+            loader_module=kit["loader_module"],
+            data_path=str(files),
+            code_paths=list(map(str, (unpacked / "code").iterdir())),
+            signature=signature,
+            pip_requirements=requirements,
+        )
+    # MLflow notes this process's Python, but the packages and any pickled functions are for the server's.
+    for name in ("MLmodel", "python_env.yaml", "conda.yaml"):
+        text = (target / name).read_text(encoding="utf-8")
+        changed = re.sub(r"(?m)^( *python(_version)?: |- python=).*", rf"\g<1>{kit['python']}", text)
+        (target / name).write_text(changed, encoding="utf-8")
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """MLflow would ask for an input example, and list each requirement that a thin client lacks."""
+    logger = logging.getLogger("mlflow.utils.requirements_utils")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*input example")
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _mlflow_experiment(name: str, tracking_uri: str | None) -> tuple[Any, str]:

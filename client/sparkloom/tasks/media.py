@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sparkloom.data.images import image_bytes
-from sparkloom.data.media import file_bytes
+from sparkloom.data.media import file_bytes, image_bytes
 from sparkloom.tasks.base import Task, input_column, training_column
 from sparkloom_protos.v1 import audio_tasks_pb2, vision_tasks_pb2
 

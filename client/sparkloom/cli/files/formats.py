@@ -17,8 +17,7 @@ from sparkloom.cli.files.parquet import read_parquet
 from sparkloom.cli.files.source import Source, open_source
 from sparkloom.cli.files.table import ReadOptions, TableFile
 from sparkloom.cli.files.workbook import read_workbook
-from sparkloom.data.images import SUFFIXES as IMAGE_SUFFIXES
-from sparkloom.data.media import AUDIO_SUFFIXES
+from sparkloom.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from sparkloom_protos.errors import DataError
 
 READ_FORMATS: dict[str, Callable[[Source], TableFile]] = {

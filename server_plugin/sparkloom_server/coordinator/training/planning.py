@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.metrics import greater_is_better
+from sparkloom_protos.rules import greater_is_better
 from sparkloom_protos.v1.training_pb2 import Train, TrainingOptions
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.training import defaults, strategy_choice

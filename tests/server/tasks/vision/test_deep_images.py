@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sparkloom.data.images import image_bytes
+from sparkloom.data.media import image_bytes
 from sparkloom_server.tasks.vision.image_decoding import OVERSIZED, UnusableImage, open_image
 from tests.server.tasks.vision.pictures import file_of, opened
 
