@@ -5,6 +5,7 @@ from typing import Any
 
 from sparkloom.display import notebook
 from sparkloom.display.text import text_fields, text_grid, text_table
+from sparkloom.options.messages import as_dict
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import inference_pb2
 
@@ -32,11 +33,7 @@ class Evaluation(dict[str, float]):
         self.counts: dict[str, int] = dict(sorted(message.counts.items()))
         self.warnings: list[str] = list(message.warnings)
         self.classes: list[dict[str, Any]] = [
-            {
-                "label": json.loads(each.label),
-                **{name: getattr(each, name) for name in ("precision", "recall", "f1", "support")},
-            }
-            for each in message.classes
+            as_dict(each) | {"label": json.loads(each.label)} for each in message.classes
         ]
         labels = self._labels
         self.confusion: dict[tuple[Any, Any], int] = {

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from sparkloom.display import notebook
 from sparkloom.display.text import printable
+from sparkloom.options.messages import as_dict
 from sparkloom_protos.v1 import jobs_pb2
 
 _NONE = "There are no examples to show. Only tasks that read text have them, while the job's data is kept."
@@ -29,7 +30,7 @@ class Span:
     text: str
     tokens: int
     trained: bool
-    label: str | None
+    label: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,13 +75,7 @@ class Examples(list[Example]):
 
 
 def examples_from(found: jobs_pb2.ExampleList) -> Examples:
-    return Examples(Example(tuple(map(_span, example.spans))) for example in found.examples)
-
-
-def _span(span: jobs_pb2.Span) -> Span:
-    return Span(
-        span.role, span.text, span.tokens, span.trained, span.label if span.HasField("label") else None
-    )
+    return Examples(Example(tuple(Span(**as_dict(span)) for span in each.spans)) for each in found.examples)
 
 
 def _title(number: int, example: Example) -> str:

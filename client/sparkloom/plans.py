@@ -92,7 +92,7 @@ def model_source(
     elif isinstance(model, str):
         values["folder_uri"] = model
     elif isinstance(model, Model):
-        values["stored"] = models_pb2.ModelRef(id=model.id, owner=model.owner)
+        values["stored"] = model._reference
     else:
         raise PlanError(
             f"A model is a hub id, a handle from loom.model, or a URI, not {type(model).__name__}."

@@ -181,14 +181,14 @@ class Predictor:
         values = {"model": self._reference, "columns": columns, "generate": answering, **running}
         request = build(inference_pb2.Evaluate, values, owner="evaluate")
 
-        def run(session: SparkSession) -> bytes:
+        def run(session: SparkSession) -> Reply:
             request.data.CopyFrom(tables.table_message(session, data, self._evaluated_columns(columns)))
             if request.data.HasField("hub_dataset"):
-                return self._link.command(None, session, evaluate_dataset=request).SerializeToString()
+                return self._link.command(None, session, evaluate_dataset=request)
             frame = spark.query_frame(session, Query(client=PEER, evaluate=request))
-            return spark.collect(frame)[0][0].as_py()
+            return Reply.FromString(spark.collect(frame)[0][0].as_py())
 
-        result = Evaluation(Reply.FromString(self._link.in_session(run, tables.session_of(data))).evaluation)
+        result = Evaluation(self._link.in_session(run, tables.session_of(data)).evaluation)
         for text in result.warnings:
             warnings.warn(text, EvaluationWarning, stacklevel=2)
         return result
@@ -205,8 +205,8 @@ class Predictor:
 
     def _for_every_slot(self, frame: DataFrame) -> DataFrame:
         if scan := small_scan(frame):
-            asked = {"model": self._reference, "size_bytes": scan.size, "partitions": scan.partitions}
-            if partitions := self._link.query(spread=asked).partitions:
+            scan.model.CopyFrom(self._reference)
+            if partitions := self._link.query(spread=scan).partitions:
                 return spread(frame, partitions)
         return frame
 
@@ -260,11 +260,7 @@ class Predictor:
     ) -> pa.ChunkedArray:
         """A query for each piece, since the driver holds all the rows of a query, several times over."""
         call.reported = True
-        column = self._column(call, arguments.column_names)
-
-        def run(piece: pa.Table, session: SparkSession) -> pa.Table:
-            return spark.select_once(session, piece, column)
-
+        run = partial(spark.select_once, column=self._column(call, arguments.column_names))
         # Listed first, so that a row that is too large is refused before any is scored.
-        parts = [self._link.in_session(partial(run, piece)) for piece in list(pieces(arguments))]
+        parts = [self._link.in_session(partial(run, table=piece)) for piece in list(pieces(arguments))]
         return shortfalls.take(pa.concat_tables(parts)[0])

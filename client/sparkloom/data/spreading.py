@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 from pyspark.errors import PySparkException
 
 from sparkloom.transport.spark import DataFrame, operator_frame, optimized_plan
+from sparkloom_protos.v1.inference_pb2 import SmallInput
 
 # Spreading reads the input twice, so it must be a plain scan.
 _PLAIN = {
@@ -29,13 +29,7 @@ _MOST_BYTES = 256 << 20
 _KEEPS_FILES = "sparkloom.keepsInputFiles"
 
 
-@dataclass(frozen=True)
-class Scan:
-    size: int
-    partitions: int
-
-
-def small_scan(frame: DataFrame) -> Scan | None:
+def small_scan(frame: DataFrame) -> SmallInput | None:
     """From Spark's plan, without running a task. None unless it may have few partitions."""
     nodes = [] if frame.isStreaming else [_NODE.match(line) for line in optimized_plan(frame)]
     found = [each.groups() for each in nodes if each and each[1] in _PLAIN]
@@ -47,13 +41,13 @@ def small_scan(frame: DataFrame) -> Scan | None:
     if (size := int(float(number) * 1024 ** _UNITS.index(unit))) > _MOST_BYTES:
         return None
     if counts := [int(rest.split(",")[0]) for each, rest, *_ in found if each == "Repartition"]:
-        return Scan(size, counts[0])
+        return SmallInput(size_bytes=size, partitions=counts[0])
     if limits:
-        return Scan(size, 1)
+        return SmallInput(size_bytes=size, partitions=1)
     if name != "Relation":
         return None
     files = len(frame.inputFiles())
-    return Scan(size, files) if files < 2 or _keeps_files(frame) else None
+    return SmallInput(size_bytes=size, partitions=files) if files < 2 or _keeps_files(frame) else None
 
 
 def _keeps_files(frame: DataFrame) -> bool:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 import pyarrow as pa
-from google.protobuf import any_pb2
 from google.protobuf.message import Message
 
 import sparkloom_protos
@@ -151,7 +150,9 @@ class _Extension(LogicalPlan):
         self._envelope = envelope
 
     def plan(self, session: Any) -> proto.Relation:
-        return proto.Relation(extension=_packed(self._envelope))
+        relation = proto.Relation()
+        relation.extension.Pack(self._envelope)
+        return relation
 
 
 class _Operator(LogicalPlan):
@@ -197,7 +198,9 @@ class _ModelCall(Expression):
     def to_plan(self, session: Any) -> proto.Expression:
         envelope = Call(client=PEER, call=self._call)
         envelope.call.arguments.extend(each.to_plan(session).SerializeToString() for each in self._arguments)
-        return proto.Expression(extension=_packed(envelope))
+        expression = proto.Expression()
+        expression.extension.Pack(envelope)
+        return expression
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(map(repr, self._arguments))})"
@@ -279,9 +282,3 @@ def parse_ddl(session: SparkSession, text: str) -> Any:
     except ParseException as error:
         reason = str(error).strip().partition(" SQLSTATE")[0]
         raise PlanError(f'schema is not DDL such as "city string, people int": {reason}') from None
-
-
-def _packed(envelope: Message) -> any_pb2.Any:
-    packed = any_pb2.Any()
-    packed.Pack(envelope)
-    return packed

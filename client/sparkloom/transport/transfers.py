@@ -72,12 +72,7 @@ def _send(
 
 
 def download(
-    link: Link,
-    request: models_pb2.ExportModel,
-    folder: str | os.PathLike[str],
-    *,
-    progress: bool,
-    card: str = "",
+    link: Link, request: models_pb2.ExportModel, folder: str | os.PathLike[str], *, progress: bool, card: str
 ) -> Path:
     """The folder appears whole or not at all. An interrupted download goes on where it stopped."""
     target = local_path(folder).resolve()
