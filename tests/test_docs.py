@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from sparkloom.cli.operator import ON_THE_SERVER
 
 import sparkloom as sl
 from sparkloom import cli
@@ -134,7 +133,7 @@ def commands_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
 def test_commands_parse(page):
     for arguments in commands_of(page):
-        parser = server_cli.build_parser() if arguments[0] in ON_THE_SERVER else cli.build_parser()
+        parser = server_cli.build_parser() if arguments[0] in cli._ON_THE_SERVER else cli.build_parser()
         try:
             parser.parse_args(arguments)
         except SystemExit as stop:
