@@ -8,7 +8,7 @@ from pyspark.sql import functions
 
 import sparkloom as sl
 from sparkloom.transport import pieces, spark
-from sparkloom.transport.paths import local_path
+from sparkloom.transport.transfers import local_path
 from tests.comparing import near
 from tests.server.tasks.jobs import train
 from tests.topics import tiny_encoder, topic_rows

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom.data.unicode import well_formed
-from sparkloom.transport.paths import local_path
+from sparkloom.transport.transfers import local_path
 from sparkloom_protos.errors import DataError, PlanError
 
 IMAGE_SUFFIXES = frozenset(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from sparkloom.display.progress import progress_bar
 from sparkloom.transport.link import Link
-from sparkloom.transport.paths import local_path
 from sparkloom_protos.errors import CorruptFileError, DataError, PlanError, UnreachableError
 from sparkloom_protos.model_files import select_model_files
 from sparkloom_protos.rules import CHUNK_BYTES, TASK_FILE
@@ -24,6 +26,18 @@ from sparkloom_protos.v1 import models_pb2
 # Marks a folder as an earlier download, which a new download may replace.
 _CHECKSUMS = ".sparkloom-download.json"
 _CARD = "README.md"
+# One slash is enough, since `Path` joins several. One letter is a Windows drive.
+_URI = re.compile(r"[A-Za-z][\w+.-]+:/")
+
+
+def local_path(location: str | os.PathLike[str]) -> Path:
+    text = os.fspath(location)
+    if not _URI.match(text):
+        return Path(text).expanduser()
+    uri = urlsplit(text, allow_fragments=False)
+    if uri.scheme != "file" or uri.netloc not in ("", "localhost"):
+        raise PlanError(f"{text!r} is not on this machine. Name a folder by its path, or as file:///path.")
+    return Path(url2pathname(uri.path + (f"?{uri.query}" if uri.query else "")))
 
 
 def upload(

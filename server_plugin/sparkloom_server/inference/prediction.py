@@ -24,8 +24,7 @@ from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.models.backend import Backend
-from sparkloom_server.store.arrow_streams import table_bytes
-from sparkloom_server.store.text import with_valid_text
+from sparkloom_server.store.arrow_streams import table_bytes, with_valid_text
 from sparkloom_server.tasks.base import InferenceTask, Predictor
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 

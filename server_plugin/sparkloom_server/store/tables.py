@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparkloom_server.store import codec
-from sparkloom_server.store.arrow_streams import read_table, table_bytes
+from sparkloom_server.store.arrow_streams import read_table, table_bytes, with_valid_text
 from sparkloom_server.store.store import Store, StoredFile
-from sparkloom_server.store.text import with_valid_text
 
 
 @dataclass(frozen=True)

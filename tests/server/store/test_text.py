@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from sparkloom_server.store.text import with_valid_text
+from sparkloom_server.store.arrow_streams import with_valid_text
 
 # A Latin-1 byte, and a lone surrogate as the JVM may write it.
 RAW = [b"skipped", b"caf\xe9", None, b"a\xed\xa0\x80", "né".encode()]

@@ -3,15 +3,51 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
+from functools import cache
 
-from sparkloom_server.coordinator.confinement import lists, plan_classes, tables
+from sparkloom_server.coordinator.confinement import lists, tables
 from sparkloom_server.coordinator.confinement.rules import Confinement
 
 
 def answer(confinement: Confinement, payload: bytes) -> bytes:
     question, *arguments = json.loads(payload)
     return json.dumps(_QUESTIONS[question](confinement, *arguments)).encode()
+
+
+def _plan(confinement: Confinement, jvm_class: str, must_be_listed: bool) -> None:
+    """A node that is no command, and that an operator's extension makes in the analysis, need not be."""
+    name = listed_name(jvm_class)
+    group = groups().get(name, "refused" if must_be_listed else "reading")
+    if group == "refused":
+        raise confinement.refusal(_as_sql(name))
+    if group == "changing":
+        confinement.change(_as_sql(name))
+
+
+def _in_added_catalog(confinement: Confinement, jvm_class: str) -> None:
+    """Nothing is temporary there, and the shim does not guard it."""
+    if groups().get(name := listed_name(jvm_class)) == "temporary_or_lasting":
+        confinement.change(_as_sql(name))
+
+
+def listed_name(jvm_class: str) -> str:
+    is_sparks = re.match(r"org\.apache\.spark\.sql\.(catalyst|execution|hive|metricview)\.", jvm_class)
+    return jvm_class.rpartition(".")[2].removesuffix("$") if is_sparks else jvm_class
+
+
+@cache
+def groups() -> dict[str, str]:
+    """By the name of each class of Spark's logical plans that is listed. Each SQL command has its own."""
+    plans = lists.load("plans")
+    every = {**plans["allowed"], "refused": plans["refused"]}
+    return {name: group for group, names in every.items() for name in names.split()}
+
+
+def _as_sql(name: str) -> str:
+    """AddJarsCommand is ADD JARS."""
+    return name if "." in name else re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.removesuffix("Command")).upper()
 
 
 def _refuse(confinement: Confinement, what: str) -> None:
@@ -73,8 +109,8 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
     "is_plain_function": _is_plain_function,
     "function": Confinement.function,
     "data_type": Confinement.data_type,
-    "plan": plan_classes.check,
-    "in_added_catalog": plan_classes.check_in_added_catalog,
+    "plan": _plan,
+    "in_added_catalog": _in_added_catalog,
     "definition": tables.check_definition,
     "stored_sql": tables.check_stored_sql,
     "database_folder": tables.database_folder,

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import translate
+from functools import cache
 
 from sparkloom_protos.errors import NotAllowedError
 from sparkloom_server.config import PREFIX
-from sparkloom_server.coordinator.confinement import data_types, lists, settings
+from sparkloom_server.coordinator.confinement import data_types, lists
 from sparkloom_server.coordinator.confinement.installed import Installed
 from sparkloom_server.coordinator.confinement.paths import Paths
 from sparkloom_server.coordinator.tenancy.identity import Caller
@@ -107,18 +110,18 @@ class Confinement:
 
     def get_setting(self, key: str) -> None:
         """As SET does, which also reads Hadoop's settings."""
-        if not settings.may_get(key):
+        if not _may_get(key):
             raise self.refusal(f"Reading the setting {key}")
 
     def look_up_settings(self, keys: Sequence[str]) -> None:
         """Libraries such as MLflow look for settings of their own. One that is not set hides nothing."""
-        if unlisted := [key for key in keys if not settings.may_get(key)]:
-            for key in list(filter(settings.is_hidden, unlisted)) or self.installed.set_among(unlisted):
+        if unlisted := [key for key in keys if not _may_get(key)]:
+            for key in list(filter(_is_hidden, unlisted)) or self.installed.set_among(unlisted):
                 self.get_setting(key)
 
     def set_setting(self, key: str, value: str | None = None) -> None:
         """With None, it is unset."""
-        if not settings.may_set(key, value):
+        if not _may_set(key, value):
             raise self.refusal(f"Changing the setting {key}")
 
     def _options_of_call(self, name: str, arguments: Sequence[Argument]) -> None:
@@ -137,3 +140,30 @@ def _strings_in(array: str) -> list[str]:
     except (ValueError, RecursionError):
         return [""]
     return list(map(str, values)) if isinstance(values, list) else [""]
+
+
+def _may_get(key: str) -> bool:
+    return _may_set(key, None) or (_listed("readable", key) and not _is_hidden(key))
+
+
+def _is_hidden(key: str) -> bool:
+    return _listed("hidden", key)
+
+
+def _may_set(key: str, value: str | None) -> bool:
+    """Spark copies a session's settings into Hadoop's, where any key may name a class, a file or a host."""
+    # Spark would put another setting's value, or a variable of its environment, in place of ${...}.
+    if value is not None and "${" in value:
+        return False
+    if _listed("codecs", key):
+        return value is None or value.lower() in lists.names("sources", "codecs")
+    return _listed("changeable", key)
+
+
+def _listed(group: str, key: str) -> bool:
+    return bool(_pattern(group).match(key))
+
+
+@cache
+def _pattern(group: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, lists.load("settings")[group].split())))

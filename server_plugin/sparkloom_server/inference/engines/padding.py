@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from sparkloom_server.models import rope
+from sparkloom_server.models import positions
 from sparkloom_server.models.batching import Batch
 
 TOKEN_INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
@@ -41,18 +41,18 @@ def needs_passes(model: Any, inputs: Batch) -> bool:
     # Shards train on different rows, and must all make the same number of passes.
     if model.training and getattr(model, "is_in_shards", False):
         return False
-    steady = rope.steady_length(getattr(model, "config", None))
+    steady = positions.steady_length(getattr(model, "config", None))
     return inputs["input_ids"].shape[-1] > steady
 
 
 def length_key(model: Any, length: int) -> int:
     """Rows whose lengths have the same key may share a pass."""
-    return length if reads_padding(model) else rope.frequency_key(model.config, length)
+    return length if reads_padding(model) else positions.frequency_key(model.config, length)
 
 
 def start_afresh(model: Any, width: int = 0) -> None:
     """Undoes what earlier passes have changed in the model, before one over `width` tokens."""
-    rope.forget_frequencies(model)
+    positions.forget_frequencies(model)
     if _model_type(model) in _BLOCK_SPARSE and not model.training:
         # After one short text, BigBird would keep full attention for good.
         config = model.config

@@ -37,7 +37,7 @@ from sparkloom_server.models.backend import Completion
 from sparkloom_server.models.batching import IGNORED, Batch, device_of
 from sparkloom_server.models.decoding import Prompts
 from sparkloom_server.models.engine import TokenScore
-from sparkloom_server.models.rope import forget_frequencies
+from sparkloom_server.models.positions import forget_frequencies
 
 
 def are_tokens(inputs: Batch) -> bool:

@@ -18,9 +18,9 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.models.batching import Batch, pad, padding_mask, similar_lengths, to_device
 from sparkloom_server.models.engine import Engine
+from sparkloom_server.models.positions import counts_from_pad, most_positions
 from sparkloom_server.tasks.base import Graph, InferenceTask, Predictor, Spec, TrainableTask
 from sparkloom_server.tasks.text.forward import forward_predictor
-from sparkloom_server.tasks.text.positions import counts_from_pad, most_positions
 from sparkloom_server.tasks.text.shortening import shortened, shortened_pairs, whole_ids
 
 # For models, such as T5, that state no limit.

@@ -5,7 +5,7 @@ from functools import cache
 from zipfile import ZipFile
 
 from sparkloom_server.coordinator.confinement import lists
-from sparkloom_server.coordinator.confinement.plan_classes import groups, listed_name
+from sparkloom_server.coordinator.confinement.questions import groups, listed_name
 from sparkloom_server.launch.shim import spark_home
 
 _LOGICAL = "org.apache.spark.sql.catalyst.plans.logical"

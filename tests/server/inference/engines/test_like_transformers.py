@@ -19,7 +19,7 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.models import decoding
-from sparkloom_server.tasks.text.positions import most_positions
+from sparkloom_server.models.positions import most_positions
 from tests.server.inference.engines import drawn_models
 from tests.server.inference.engines.drawn_models import (
     BORDER,

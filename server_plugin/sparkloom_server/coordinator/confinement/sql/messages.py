@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -12,23 +13,50 @@ from sparkloom_server.coordinator.confinement.nodes import Node
 from sparkloom_server.coordinator.confinement.sql import caching, databases, names
 from sparkloom_server.coordinator.confinement.sql.catalog import SESSION_CATALOG
 from sparkloom_server.coordinator.confinement.sql.functions import check_function
-from sparkloom_server.coordinator.confinement.sql.parameters import check_parameters
 from sparkloom_server.coordinator.confinement.sql.statements import check_expression, check_statement
 from sparkloom_server.coordinator.confinement.sql.tables import Tables
 from sparkloom_server.coordinator.confinement.sql.tokens import (
     Name,
     UncheckableError,
+    crowded_markers,
     name_in,
     refuse_variables,
 )
 
 Check = Callable[[Tables, Node], None]
 _V1, _V2 = proto.WriteOperation, proto.WriteOperationV2
+_COLLECTIONS = ("array", "map", "map_from_arrays")
+# Their fields have names, which are pasted in too.
+_WITH_NAMES = ("Struct", "UDT", "Unparsed")
+# The parser counts characters, and Java counts each of these twice.
+_WIDE = re.compile("[\U00010000-\U0010ffff]")
+
+
+def _check_parameters(text: str, node: Node) -> bool:
+    """Whether it has any. From 4.1, Spark pastes their values into the text, where they must stay values."""
+    named = {**node.args, **node.named_arguments}
+    waiting = [*named.values(), *node.pos_args, *node.pos_arguments]
+    if not waiting:
+        return False
+    while waiting:
+        value = waiting.pop()
+        is_computed = value.descriptor.name == "Expression" and not (
+            "literal" in value.present or value.unresolved_function.function_name in _COLLECTIONS
+        )
+        if is_computed or value.descriptor.name in _WITH_NAMES:
+            raise UncheckableError("A parameter that is no plain value, array or map")
+        waiting += value.children()
+    if _WIDE.search(text):
+        raise UncheckableError("SQL with both parameters and a character such as an emoji", "Pass it as one.")
+    # With -1 for its value, `-?` starts a comment.
+    if crowded_markers(text, set(map(str.lower, named))):
+        raise UncheckableError("A parameter that touches a sign, a word or a quote", "Put spaces around it.")
+    return True
 
 
 def _sql(tables: Tables, node: Node) -> None:
     if text := node.query or node.sql:
-        check_statement(text, tables, has_parameters=check_parameters(text, node))
+        check_statement(text, tables, has_parameters=_check_parameters(text, node))
 
 
 def _expression(tables: Tables, node: Node) -> None:

@@ -25,7 +25,7 @@ from sparkloom_server.inference.engines.token_logits import TokenLogits
 from sparkloom_server.models.backend import Completion
 from sparkloom_server.models.batching import device_of, digest
 from sparkloom_server.models.decoding import DecodingSettings, Prompts, for_causal_model
-from sparkloom_server.models.rope import forget_frequencies, steady_length
+from sparkloom_server.models.positions import forget_frequencies, steady_length
 
 # Sequences written at once, unless their keys and values would pass the second limit.
 _SEQUENCES = {"cpu": 64, "cuda": 256}

@@ -1,4 +1,4 @@
-"""Rotary positions that are scaled: how far they reach, and where they depend on a text's length.
+"""A model's positions: how far they reach, which its config may not say, and where they depend on length.
 
 transformers picks LongRoPE's and dynamic RoPE's frequencies by the longest row of a batch, and dynamic RoPE
 keeps them for later calls.
@@ -10,6 +10,12 @@ import math
 from typing import Any
 
 import torch
+
+# The families that number positions from after the pad token's id, as fairseq does.
+_AFTER_PAD = (
+    *("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "luke", "ibert", "xmod", "esm"),
+    *("lilt", "markuplm", "layoutlmv3", "prophetnet"),
+)
 
 
 def scaled_positions(config: Any, stated: int) -> int:
@@ -72,3 +78,27 @@ def _scalings(config: Any) -> list[dict[str, Any]]:
     parameters = getattr(config, "__dict__", {}).get("rope_parameters") or {}
     sets = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
     return [rope for rope in sets if (rope.get("rope_type") or "default") != "default"]
+
+
+def counts_from_pad(config: Any) -> bool:
+    return config.model_type.endswith(_AFTER_PAD) or "roberta" in config.model_type
+
+
+def most_positions(config: Any, pad_token_id: int | None, side: str = "encoder") -> int | None:
+    """None if the model states no limit. `side` is "decoder" for what an encoder-decoder writes.
+
+    `pad_token_id` is the one that the config will be given, if any.
+    """
+    config = getattr(config, side) if side in config.sub_configs else config
+    config = config.get_text_config()
+    names = ("max_position_embeddings", f"max_{side}_position_embeddings", "max_seq_len")
+    positions = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    if positions <= 0:
+        return None
+    if not counts_from_pad(config):
+        return scaled_positions(config, positions)
+    # MPNet's is 1, whatever its config says.
+    pads = (1,) if config.model_type == "mpnet" else (pad_token_id, config.pad_token_id, 1)
+    # ProphetNet's decoder also looks up the position after each token's.
+    ahead = config.model_type == "prophetnet" and side == "decoder"
+    return positions - next(pad for pad in pads if pad is not None) - 1 - ahead
