@@ -170,7 +170,7 @@ class Predictor:
         known = PredictOptions.__annotations__.keys() - roles
         given = {name: columns.pop(name) for name in known & columns.keys()}
         running = {name: given.pop(name, None) for name in ("batch_size", "precision")}
-        running["max_length"] = None if generate else given.pop("max_length", None)
+        running["max_length"] = given.get("max_input_length") if generate else given.pop("max_length", None)
         if given and not generate:
             raise PlanError(f"evaluate has no option {min(given)!r}, unless generate=True.")
         for role, column in columns.items():

@@ -83,10 +83,7 @@ class TallyRows(msgspec.Struct, frozen=True, tag=True):
             parts = [(tally, {}), *faults]
         if self.generate is None:
             return parts
-        limit: Any = {task.length_option: self.max_length} if task.length_option and self.max_length else {}
-        options = InferenceOptions(**limit)
-        options.MergeFrom(self.generate)
-        return parts + self._tally_texts(task, backend, rows, options)
+        return parts + self._tally_texts(task, backend, rows, self.generate)
 
     def _tally_texts(
         self, task: TrainableTask[Any], backend: Backend, rows: pa.Table, options: InferenceOptions

@@ -61,7 +61,8 @@ def test_seq2seq_has_an_option_of_its_own(loom):
     options = {"choices": ["cat", "dog"], "all_scores": True}
     assert short.generate([LONG], max_input_length=64, **options) == near(whole.generate([LONG], **options))
     assert short.generate([LONG], **options) != near(whole.generate([LONG], **options))
-    rows = [{"text": LONG, "label": "cat"}]
-    loss = near(whole.evaluate(rows)["loss"])
-    assert short.evaluate(rows, max_input_length=64)["loss"] == loss
-    assert short.evaluate(rows)["loss"] != loss
+    rows = [{"text": LONG, "label": whole.generate([LONG], max_new_tokens=8)[0]["text"]}]
+    writing = {"generate": True, "max_new_tokens": 8}
+    expected = near(dict(whole.evaluate(rows, **writing)))
+    assert short.evaluate(rows, max_input_length=64, **writing) == expected
+    assert short.evaluate(rows, **writing) != expected
