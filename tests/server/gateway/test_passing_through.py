@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from pyspark.errors import AnalysisException, PythonException
 from pyspark.sql.connect import functions, proto
+from pyspark.sql.types import IntegerType
 
 import sparkloom as sl
 from sparkloom.doctor import diagnose
@@ -29,7 +30,7 @@ def test_sql_views_and_a_result_of_many_batches(ada):
 def test_an_artifact_of_several_chunks_reaches_a_udf(ada, tmp_path):
     (tmp_path / "shipped.py").write_text(f"TEXT = {'x' * 300_000!r}\n")
     ada.spark.addArtifacts(str(tmp_path / "shipped.py"), pyfile=True)
-    length = functions.udf(lambda _: len(__import__("shipped").TEXT), "int", useArrow=False)
+    length = functions.udf(lambda _: len(__import__("shipped").TEXT), IntegerType(), useArrow=False)
     assert ada.spark.range(1).select(length("id")).first()[0] == 300_000
 
 
@@ -39,7 +40,9 @@ def test_errors_keep_their_class_and_details(ada):
     assert missing.value.getCondition() == "TABLE_OR_VIEW_NOT_FOUND"
     assert missing.value.getMessageParameters()["relationName"] == "`nowhere`"
     with pytest.raises(PythonException, match="ZeroDivisionError"):
-        ada.spark.range(1).select(functions.udf(lambda n: 1 // n, "int", useArrow=False)("id")).collect()
+        ada.spark.range(1).select(
+            functions.udf(lambda n: 1 // n, IntegerType(), useArrow=False)("id")
+        ).collect()
 
 
 def test_a_query_is_reattached_and_another_interrupted(ada, tmp_path):

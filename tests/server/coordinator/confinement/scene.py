@@ -276,7 +276,8 @@ def _execute(spark, *plans):
 
 def _rows_of(spark, statement):
     """In one call. `spark.sql(...).collect()` makes several, which over all routes add up to minutes."""
-    responses = _execute(spark, proto.Plan(root={"sql": {"query": statement}}))
+    answers = _execute(spark, proto.Plan(root={"sql": {"query": statement}}))
+    responses = map(proto.ExecutePlanResponse.FromString, answers)
     batches = [each.arrow_batch.data for each in responses if each.HasField("arrow_batch")]
     assert batches, statement
     return [row for data in batches for row in pa.ipc.open_stream(data).read_all().to_pylist()]

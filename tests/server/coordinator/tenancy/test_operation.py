@@ -41,7 +41,8 @@ def test_no_secret_is_in_logs_records_or_the_spark_ui(office, recent_job):
     command = Command(
         client=spark.PEER, id="1" * 32, import_model={"source": {"hub": hub}, "task": {"embedding": {}}}
     )
-    ada.spark.client.execute_command(spark.proto.Command(extension=spark._packed(command)))
+    (stock := spark.proto.Command()).extension.Pack(command)
+    ada.spark.client.execute_command(stock)
     assert ada._link.query(outcome={"id": command.id}).model.base_model.startswith("corp/gated@")
 
     pages = [office.ui(f"/{tab}/") for tab in ("jobs", "stages", "environment", "SQL", "connect")]

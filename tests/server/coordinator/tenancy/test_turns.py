@@ -39,12 +39,13 @@ def test_a_tenant_cannot_choose_anothers_pool(office):
 
 def test_quotas_hold_and_the_queue_outlives_a_restart(office, idle_after):
     few = office["few"]
+    before = len(few.jobs())
     with pytest.raises(sl.NotAllowedError, match="workers is 2, and your quota is 1"):
         train(few, workers=2)
     running, second, third = (endless(few, save_steps=10**6) for _ in range(3))
     with pytest.raises(sl.NotAllowedError, match="maxQueuedJobs"):
         train(few)
-    assert len(few.jobs()) == 3
+    assert len(few.jobs()) == before + 3
     assert second.info()["activity"] == "number 1 in the queue, at the quota of 1 running job(s)"
     # Resuming goes to the back of the line.
     second.cancel()
