@@ -52,7 +52,7 @@ test-install: install
 	bash scripts/check_installs.sh "$(DATA)" "$(OTHER_PYTHON)"
 
 test-upgrade: install
-	$(BIN)/python -m pytest -q tests/upgrade/from_release.py
+	$(BIN)/python -m pytest -q tests/upgrade/from_release.py tests/upgrade/released_docs.py
 
 test-spark: install
 	bash scripts/check_spark_versions.sh
