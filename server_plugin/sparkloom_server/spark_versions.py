@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class _AsPandasUdf:
         from pyspark.sql.pandas.serializers import ArrowStreamPandasUDFSerializer as Serializer
 
         # The serializer pulls results from this generator, so it is among the callers.
-        callers = [frame.f_locals for frame, _ in traceback.walk_stack(None)]
+        callers = [frame.f_locals for frame, _ in traceback.walk_stack(inspect.currentframe())]
         serializer = next(each["self"] for each in callers if isinstance(each.get("self"), Serializer))
         if any(each.get("iterator") is batches for each in callers):
             serializer.arrow_to_pandas = lambda column: column.combine_chunks()
