@@ -67,8 +67,9 @@ FUNCTIONS = {
     "applyInPandas": lambda s: s.rows.groupBy("p").applyInPandas(of_one(s.code), VALUE),
     "applyInArrow": lambda s: s.rows.groupBy("p").applyInArrow(of_one(s.code), VALUE),
     "cogroup": lambda s: s.rows.groupBy("p").cogroup(s.rows.groupBy("p")).applyInArrow(of_two(s.code), VALUE),
+    # pyspark would parse a type's text in the thread's active session.
     "applyInPandasWithState": lambda s: s.stream.groupBy("value").applyInPandasWithState(
-        of_three(s.code), VALUE, VALUE, "append", "NoTimeout"
+        of_three(s.code), StructType().add("value", "string"), VALUE, "append", "NoTimeout"
     ),
     "4.1: transformWithState": lambda s: stateful(s, transform_with_state_info={"time_mode": "None"}),
     "a Python source": lambda s: proto.Command(register_data_source=source_message(s)),
