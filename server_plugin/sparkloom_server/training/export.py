@@ -108,7 +108,7 @@ class _Export:
             if self._type_in_training != dtype and learning.lost_by(stored):
                 # Loaded in 16 bits, a model also rounds constants that no file holds, as Gemma does a scale.
                 learning = learning.starting_from(self._as_trained(self._untrained(dtype)))
-            learning.require_kept_by(stored)
+            learning.require_kept_by(stored, lambda: self._as_stored(self.folder, dtype))
         if self.is_adapter:
             config = json.loads((file := self.folder / "config.json").read_bytes())
             file.write_text(json.dumps({**config, "dtype": str(dtype).removeprefix("torch.")}, indent=2))

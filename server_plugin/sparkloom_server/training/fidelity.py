@@ -62,6 +62,10 @@ class Behaviour:
         generation = getattr(module, "generation_config", None)
         self.generation = generation.to_diff_dict() if generation and task.generates_text else {}
 
+    def matches(self, other: Behaviour) -> bool:
+        same_shape = other.outputs.shape == self.outputs.shape
+        return same_shape and bool((other.outputs - self.outputs).norm() <= self.noise)
+
 
 class Learning:
     """What a job changed in a model's behaviour."""
@@ -80,10 +84,9 @@ class Learning:
             return "its outputs are not finite"
         if other.outputs.shape != trained.outputs.shape:
             return "its outputs differ in shape"
-        error = other.outputs - trained.outputs
-        if error.norm() <= trained.noise:
+        if trained.matches(other):
             return ""
-        untrained = self._untrained
+        error, untrained = other.outputs - trained.outputs, self._untrained
         # A module may choose what to compute by its own outputs.
         start = untrained.outputs if untrained.outputs.shape == error.shape else torch.zeros_like(error)
         change = trained.outputs - start
@@ -111,9 +114,12 @@ class Learning:
             trained.outputs = untrained.outputs + trained.outputs - self._untrained.outputs
         return Learning(trained, lambda: untrained)
 
-    def require_kept_by(self, stored: Behaviour) -> None:
+    def require_kept_by(self, stored: Behaviour, load_again: Callable[[], Behaviour]) -> None:
         if not (cause := self.lost_by(stored)):
-            return
+            # What a module draws at random may come close in one load, and be far off in the next.
+            if self._trained.matches(stored) or stored.matches(load_again()):
+                return
+            cause = "its outputs differ from one load to the next"
         if cause.startswith("its outputs differ"):
             cause = self._unsaved_buffer(stored) or (
                 f"{cause}. A module must keep all that it learns or draws at random in parameters or "

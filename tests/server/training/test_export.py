@@ -149,6 +149,27 @@ def test_a_module_that_saves_only_part_of_itself_is_not_published(tmp_path, in_b
         Job(tmp_path, None, NUMBERS, task=custom(make)).export()
 
 
+@pytest.mark.parametrize(
+    ("in_buffer", "cause"), [(True, "shift has other values"), (False, "its outputs differ from one load")]
+)
+def test_a_module_whose_draw_comes_close_by_chance_is_not_published(tmp_path, in_buffer, cause):
+    def make():
+        layer = torch.nn.Linear(2, 1)
+        # Each load is as near to the last as a lucky draw would be.
+        with (tmp_path / "loads").open("a") as loads:
+            loads.write(".")
+            shift = torch.tensor([0.002 * loads.tell()])
+        if in_buffer:
+            layer.register_buffer("shift", shift, persistent=False)
+        else:
+            layer.shift = shift
+        layer.register_forward_hook(lambda layer, _, output: output + layer.shift)
+        return layer
+
+    with pytest.raises(sl.TrainingError, match=f"not published: {cause}"):
+        Job(tmp_path, None, NUMBERS, task=custom(make)).export()
+
+
 def test_weights_that_a_module_moves_are_still_those_that_are_stored(tmp_path):
     """As flatten_parameters does to an LSTM's on CUDA."""
 
