@@ -37,6 +37,21 @@ def test_reranking_reads_yes_and_no(cli):
     )
 
 
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+def test_a_prompt_is_put_before_the_text(cli, task):
+    Path("plain.csv").write_text("text,text_pair,label\ncat,the cat,1\ncat,rome,0\n")
+    Path("prefixed.csv").write_text("text,text_pair,label\nin cat,the cat,1\nin cat,rome,0\n")
+    train(cli, f"plain.csv --task {task} --name cli-prompted-{task}", tiny_encoder())
+
+    def predictions(file, *flags):
+        rows = cli(f"predict cli-prompted-{task} {file} --json", *flags).json_lines()
+        return [row["prediction"] for row in rows]
+
+    assert (
+        predictions("plain.csv", "--prompt", "in ") == predictions("prefixed.csv") != predictions("plain.csv")
+    )
+
+
 def test_squads_format(cli):
     questions = [
         {"id": "1", "question": "in", "answers": [{"text": "rome", "answer_start": 13}]},
