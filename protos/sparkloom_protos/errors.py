@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 from urllib.parse import quote, unquote
 
 # How Python words each remedy. The command line has its own words for them, in sparkloom.cli.console.
@@ -100,6 +101,16 @@ class BudgetError(TrainingError):
 
 class UserCodeError(TrainingError):
     """The user's own function raised; the message holds its traceback."""
+
+
+class NotBetterError(SparkloomError, RuntimeError):
+    """`set_alias(if_better_on=)` found no evidence that the model is better, and left the alias as it was.
+
+    Attributes:
+        comparison: The `Comparison` of the alias's version with the model.
+    """
+
+    comparison: Any = None
 
 
 class WaitTimeoutError(SparkloomError, TimeoutError):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 
-from sparkloom.cli import console, inference, jobs, models, production, search, search_metrics, train
+from sparkloom.cli import aliases, console, inference, jobs, models, production, search, search_metrics, train
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.doctor import diagnose
 from sparkloom.options.messages import as_dict
@@ -57,7 +57,7 @@ def build_parser() -> Parser:
         examples=_EXAMPLES,
     )
     parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
-    for module in (train, inference, search, search_metrics, jobs, models, production):
+    for module in (train, inference, search, search_metrics, jobs, models, aliases, production):
         module.add_commands(parser)
     parser.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")
     for name, description in _ON_THE_SERVER.items():

@@ -1,4 +1,4 @@
-"""`sparkloom score`, `functions`, `aliases`, `endpoints` and `usage`."""
+"""`sparkloom score`, `functions`, `endpoints` and `usage`."""
 
 from __future__ import annotations
 
@@ -10,16 +10,14 @@ from sparkloom.cli import console, flags, inference, jobs, model_flags, reading
 from sparkloom.cli.columns import INPUT_ROLES
 from sparkloom.cli.files.source import require_file
 from sparkloom.cli.parser import Arguments, Parser
-from sparkloom.display import summaries
 from sparkloom.display.text import text_table
 from sparkloom.inference_options import PredictOptions
 from sparkloom.loom import Loom
 from sparkloom.model import Model
 from sparkloom.scoring import refuse_overwriting
-from sparkloom_protos.errors import NotFoundError, PlanError
+from sparkloom_protos.errors import PlanError
 
 _OF_THE_JOB = ("to", "key", "overwrite", "workers", "token_budget")
-_FORCE_HELP = "Moves it even if that breaks a function, a program or a tenant that uses it."
 _EXAMPLES = {
     "score": """\
 sparkloom score router@production --table tickets --key id --to s3a://corp/scored
@@ -30,10 +28,6 @@ sparkloom functions drop route""",
     "endpoints": """\
 sparkloom endpoints
 sparkloom generate endpoint:big tickets.csv --template "Summarize: {body}\"""",
-    "aliases": """\
-sparkloom aliases set router:2 production
-sparkloom aliases rollback router@production
-sparkloom aliases history router@production""",
 }
 
 
@@ -59,19 +53,6 @@ def add_commands(root: Parser) -> None:
     model_flags.add_endpoint_flags(command)
     inference.add_inference_flags(command)
     command.keep_help_short(inference.USUAL)
-
-    parser = root.command("aliases", list_aliases, "[COMMAND]", examples=_EXAMPLES["aliases"])
-    for command in (parser, parser.command("list", list_aliases)):
-        command.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's aliases.")
-    command = parser.command("set", set_alias, "NAME:VERSION ALIAS")
-    command.add_argument("model", metavar="NAME:VERSION")
-    command.add_argument("alias", metavar="ALIAS", help="Such as production.")
-    command.add_argument("--force", action="store_true", help=_FORCE_HELP)
-    for name, run in (("rollback", rollback), ("history", history), ("drop", drop_alias)):
-        command = parser.command(name, run, "NAME@ALIAS")
-        command.add_argument("name", metavar="NAME@ALIAS", type=model_flags.model_name)
-        if run is rollback:
-            command.add_argument("--force", action="store_true", help=_FORCE_HELP)
 
     root.command("endpoints", endpoints, examples=_EXAMPLES["endpoints"])
     parser = root.command("usage", usage)
@@ -141,47 +122,6 @@ def drop_function(arguments: Arguments) -> None:
     console.show(arguments, {"dropped": arguments.name}, "")
 
 
-def list_aliases(arguments: Arguments) -> None:
-    """List your models' aliases, or change one."""
-    aliases = console.loom_of(arguments).aliases(all_tenants="all_tenants" in arguments)
-    rows = [each for each in aliases if each["version"]]
-    shown = [
-        {"name": each["name"], "version": each["version"], "since": last["at"], "person": last["person"]}
-        for each in rows
-        for last in each["history"][-1:]
-    ]
-    console.show(arguments, rows, text_table(shown))
-
-
-def set_alias(arguments: Arguments) -> None:
-    """Point an alias at one version of a model."""
-    model = model_flags.stored_model(arguments)
-    model.set_alias(arguments.alias, force="force" in arguments)
-    _show_target(arguments, f"{model.name}@{arguments.alias.lower()}", model)
-
-
-def rollback(arguments: Arguments) -> None:
-    """Point an alias at the version that it had before."""
-    model = console.loom_of(arguments).rollback(arguments.name, force="force" in arguments)
-    _show_target(arguments, arguments.name, model)
-
-
-def history(arguments: Arguments) -> None:
-    """Print every change of an alias."""
-    name, _, alias = arguments.name.rpartition("@")
-    aliases = console.loom_of(arguments).aliases(all_tenants="/" in name)
-    found = [each["history"] for each in aliases if each["name"] == f"{name}@{alias.lower()}"]
-    if not found:
-        raise NotFoundError(f"There is no alias {arguments.name}. `sparkloom aliases` lists yours.")
-    console.show(arguments, found[0], text_table(found[0]))
-
-
-def drop_alias(arguments: Arguments) -> None:
-    """Remove an alias. Its history stays."""
-    console.loom_of(arguments).drop_alias(arguments.name)
-    console.show(arguments, {"dropped": arguments.name}, "")
-
-
 def endpoints(arguments: Arguments) -> None:
     """List the served models that you may call, as endpoint:NAME."""
     rows = console.loom_of(arguments).endpoints()
@@ -203,8 +143,3 @@ def usage(arguments: Arguments) -> None:
         ]
     tokens = [{"tenant": each["tenant"], **row} for each in tenants for row in each["endpoints"]]
     console.show(arguments, tenants, "\n\n".join(map(text_table, [rows, tokens] if tokens else [rows])))
-
-
-def _show_target(arguments: Arguments, name: str, model: Model) -> None:
-    text = f"{name} is {summaries.model_title(model._info)}."
-    console.show(arguments, summaries.model_details(model._info), text)
