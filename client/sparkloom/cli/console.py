@@ -21,6 +21,7 @@ from sparkloom.evaluation import EvaluationWarning
 from sparkloom.job import TrainingWarning
 from sparkloom.loom import Loom
 from sparkloom.scoring import ScoringWarning
+from sparkloom.transport import spark
 from sparkloom_protos import errors
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
@@ -97,6 +98,7 @@ def _flag(option: str, value: str | float | None) -> str:
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Shows each of our warnings on one line, and hides those of libraries."""
+    spark.stop_logging_errors()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for ours in (EvaluationWarning, FileWarning, PredictionWarning, ScoringWarning, TrainingWarning):

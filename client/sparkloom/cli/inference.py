@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from sparkloom.cli import console, flags, model_flags, reading, writing
+from sparkloom.cli import console, flags, model_flags, predicting, reading, sources, writing
+from sparkloom.cli.cluster import ClusterSource
 from sparkloom.cli.columns import INPUT_ROLES, ROLES
-from sparkloom.cli.files import Rows, TableFile
-from sparkloom.cli.files.source import require_file
-from sparkloom.cli.files.table import fold, unique_name
+from sparkloom.cli.files import TableFile
+from sparkloom.cli.files.table import fold
 from sparkloom.cli.parser import Arguments, Parser
-from sparkloom.display.progress import progress_bar
 from sparkloom.display.shortfalls import Shortfalls
 from sparkloom.inference_options import GenerateOptions, PredictOptions, RunOptions
 from sparkloom.model import Model
 from sparkloom.options.inference import inference_options, template_columns
 from sparkloom.tasks import TASKS, Task, roles_of, spec_of
+from sparkloom.transport.spark import DataFrame
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.templates import CELL
 
@@ -36,6 +36,7 @@ _PREDICTING_TASKS = flags.FlagGroup("task", {name: task for name, task in TASKS.
 _EXAMPLES = {
     "predict": """\
 sparkloom predict topics news.csv --output scored.xlsx
+sparkloom predict topics --query "SELECT id, body FROM news LIMIT 100" --output sample.csv
 sparkloom predict topics:2 --input "Stocks fell" --all-scores --json
 cat lines.txt | sparkloom predict sentence-transformers/all-MiniLM-L6-v2 - --task embedding --json""",
     "generate": """\
@@ -45,6 +46,7 @@ sparkloom generate helper tickets.csv --template "Which team handles this? {body
 sparkloom generate helper bookings.txt --chat --schema "city string, people int" --json""",
     "evaluate": """\
 sparkloom evaluate topics held_out.csv
+sparkloom evaluate topics@production --table news.held_out
 sparkloom evaluate topics other.xlsx --text headline --label section --json""",
 }
 
@@ -52,7 +54,7 @@ sparkloom evaluate topics other.xlsx --text headline --label section --json""",
 def add_commands(root: Parser) -> None:
     for run in (predict, generate):
         parser = root.command(run.__name__, run, "MODEL FILE", examples=_EXAMPLES[run.__name__])
-        add_model_flags(parser, INPUT_ROLES, needs_file=False)
+        add_model_flags(parser, INPUT_ROLES)
         add = parser.add_argument
         add("--input", action="append", metavar="TEXT", help="One input, in place of FILE. May be repeated.")
         output = writing.add_output_flags(parser)
@@ -60,7 +62,7 @@ def add_commands(root: Parser) -> None:
         add_inference_flags(parser)
         parser.keep_help_short(f"{USUAL} output output_format output_column")
     parser = root.command("evaluate", evaluate, "MODEL FILE", examples=_EXAMPLES["evaluate"])
-    add_model_flags(parser, ROLES, needs_file=True)
+    add_model_flags(parser, ROLES)
     flags.add_options(parser, RunOptions, _EVALUATING)
     group = parser.add_argument_group("generated texts", GenerateOptions.__doc__)
     group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
@@ -76,48 +78,59 @@ def add_inference_flags(parser: Parser) -> None:
     _PREDICTING_TASKS.add_to(parser.add_argument_group("the task"), without=(*INPUT_ROLES, *OPTIONS))
 
 
-def add_model_flags(parser: Parser, roles: tuple[str, ...], *, needs_file: bool) -> None:
+def add_model_flags(parser: Parser, roles: tuple[str, ...]) -> None:
     parser.add_argument("model", metavar="MODEL", help=model_flags.MODEL_HELP)
-    parser.add_argument("file", metavar="FILE", nargs=None if needs_file else "?", help=reading.FILE_HELP)
+    sources.add_source(parser)
+    add_column_flags(parser, roles)
+    model_flags.add_hub_flags(parser, task=True)
+    model_flags.add_endpoint_flags(parser)
+    reading.add_reading_flags(parser)
+
+
+def add_column_flags(parser: Parser, roles: tuple[str, ...]) -> None:
     group = parser.add_argument_group("columns, if not those that the model was trained on")
     for role in roles:
         several = (
             {"type": flags.listed(str), "metavar": "A,B"} if role == "features" else {"metavar": "COLUMN"}
         )
         group.add_argument(flags.flag_of(role), **several)
-    model_flags.add_hub_flags(parser, task=True)
-    model_flags.add_endpoint_flags(parser)
-    reading.add_reading_flags(parser)
 
 
 def predict(arguments: Arguments) -> None:
-    """Write a file's rows, each with the model's prediction."""
+    """Write the rows of a file or a table, each with the model's prediction."""
     _score(arguments, "predict")
 
 
 def generate(arguments: Arguments) -> None:
-    """Write a file's rows, each with the text that the model writes for it."""
+    """Write the rows of a file or a table, each with the text that the model writes for it."""
     _score(arguments, "generate")
 
 
 def evaluate(arguments: Arguments) -> None:
-    """Print a model's metrics on a labelled file, with a report for each class."""
+    """Print a model's metrics on labelled rows, with a report for each class."""
     task = model_flags.task_from(arguments, without=(others := _take_task_options(arguments)))
-    require_file(arguments.file)
+    source = sources.source_of(arguments)
     model = model_flags.open_model(console.loom_of(arguments), arguments, task)
-    spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
-    added = flags.given(
-        arguments, [role for role in others if role in ROLES and role not in roles_of(spec).values()]
-    )
-    if added:
-        spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
-    examples = reading.read_examples(arguments.file, arguments, spec, model.labels, named)
+    examples, added = labelled(source, model, arguments, others)
     result = model.evaluate(
         examples, **flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)), **added
     )
     pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
     values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
     console.show(arguments, {**values, "warnings": result.warnings}, result.report())
+
+
+def labelled(
+    source: sources.Source, model: Model, arguments: Arguments, roles: Iterable[str] = ROLES
+) -> tuple[pa.Table | DataFrame, dict[str, Any]]:
+    """The rows to evaluate a model on, and by role the columns that flags add to those that it knows."""
+    spec, named = model._info.task, _named_columns(arguments, roles_of(model._info.task))
+    added = flags.given(
+        arguments, [role for role in roles if role in ROLES and role not in roles_of(spec).values()]
+    )
+    if added:
+        spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
+    return source.examples(spec, model.labels, named), added
 
 
 def _take_task_options(arguments: Arguments) -> list[str]:
@@ -178,19 +191,34 @@ def inputs_of(model: Model, arguments: Arguments, template_columns: list[str]) -
 
 
 def _score(arguments: Arguments, method: str) -> None:
-    if ("file" in arguments) == ("input" in arguments):
-        raise PlanError(f"{method} needs a FILE (- for standard input) or --input TEXT, and not both.")
+    if bool(sources.given(arguments)) == ("input" in arguments):
+        raise PlanError(
+            f"{method} needs a FILE (- for standard input), --table, --query or --input TEXT, and only one."
+        )
     task, options, columns = checked_options(arguments, method)
     write = writing.writer(arguments)
-    require_file(getattr(arguments, "file", "-"))
+    source = None if "input" in arguments else sources.source_of(arguments)
     model = model_flags.open_model(console.loom_of(arguments), arguments, task)
     inputs = inputs_of(model, arguments, columns)
-    with _open_input(arguments, available(model, arguments, inputs, ())) as file:
-        inputs = available(model, arguments, inputs, file.schema.names)
-        call = model._call(method, options | options_for(model, arguments))
-        score = partial(model._predictions, call, shortfalls := Shortfalls())
-        write(file, _scored(file, model, inputs, score, arguments))
+    call, shortfalls = model._call(method, options | options_for(model, arguments)), Shortfalls()
+    if isinstance(source, ClusterSource):
+        write(
+            None, predicting.on_cluster(source, model, input_columns(source, model, inputs), call, shortfalls)
+        )
+    else:
+        with _open_input(arguments, available(model, arguments, inputs, ())) as file:
+            inputs = available(model, arguments, inputs, file.schema.names)
+            score = partial(model._predictions, call, shortfalls)
+            write(file, predicting.in_batches(file, model, inputs, score, arguments))
     shortfalls.warn()
+
+
+def input_columns(source: ClusterSource, model: Model, inputs: list[tuple[str, str]]) -> list[str]:
+    """The table's own names for the model's inputs."""
+    found = available(model, source.arguments, inputs, source.schema.names)
+    if model._task_class._takes_texts_too and found[0][0] == "image":
+        source.refuse_paths(found[0][1], "name the column with --text")
+    return [source.column(name) for _, name in found]
 
 
 def options_for(model: Model, arguments: Arguments) -> dict[str, Any]:
@@ -224,40 +252,7 @@ def _open_input(arguments: Arguments, inputs: list[tuple[str, str]]) -> Abstract
     if "file" in arguments:
         return reading.open_file(arguments.file, arguments, [column for _, column in inputs])
     if len(inputs) > 1:
-        raise PlanError(f"This model reads {len(inputs)} columns, so it needs a FILE rather than --input.")
+        raise PlanError(
+            f"This model reads {len(inputs)} columns, so it needs a FILE or a table rather than --input."
+        )
     return nullcontext(reading.typed_inputs(arguments, inputs[0][1]))
-
-
-def _scored(
-    file: TableFile, model: Model, inputs: list[tuple[str, str]], score: Any, arguments: Arguments
-) -> Iterator[pa.Table]:
-    """The file's rows with their predictions, a batch at a time, so that memory does not grow with it."""
-    name = getattr(arguments, "output_column", None) or unique_name("prediction", file.schema.names)
-    if name in file.schema.names:
-        raise PlanError(f"{file.name} has a column {name!r} already. Pass another --output-column.")
-    read_inputs = input_reader(file, model, inputs, arguments)
-    with progress_bar(
-        file.name, shown=console.is_watched(arguments), total=file.num_rows, unit="row", delay=1, leave=False
-    ) as bar:
-        for rows in _batches(file, model._task_class._rows_per_call):
-            yield rows.table.append_column(name, score(read_inputs(rows)))
-            bar.update(len(rows.table))
-
-
-def input_reader(
-    file: TableFile, model: Model, inputs: list[tuple[str, str]], arguments: Arguments
-) -> Callable[[Rows], pa.Table]:
-    sources = {
-        f"input_{n}": reading.source_column(file, column, role) for n, (role, column) in enumerate(inputs)
-    }
-    roles = {key: role for key, (role, _) in zip(sources, inputs, strict=True)}
-    converter = reading.converter_for(file, getattr(arguments, "file", "-"), arguments, model._info.task)
-    return lambda rows: converter.table(rows, roles, sources)
-
-
-def _batches(file: TableFile, size: int) -> Iterator[Rows]:
-    if not file.num_rows:
-        yield Rows(file.schema.empty_table(), str)
-    for rows in file.batches():
-        for start in range(0, len(rows.table), size):
-            yield rows.slice(start, start + size)

@@ -96,6 +96,13 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{unknown[0]!r} was not expected. Put quotes around a value with spaces.")
         return parsed, unknown
 
+    def _match_arguments_partial(self, actions: Any, arg_strings_pattern: str) -> list[int]:
+        """An optional operand may come after flags. Before Python 3.12.7, the first flag ends the search."""
+        counts = super()._match_arguments_partial(actions, arg_strings_pattern)
+        while counts and not counts[-1] and arg_strings_pattern[sum(counts) :].startswith("O"):
+            counts.pop()
+        return counts
+
     def error(self, message: str) -> NoReturn:
         if wrong := re.fullmatch(r"(.*)invalid choice: '(.*)' \(choose from (.*)\)", message):
             choices = [choice.strip("'") for choice in wrong[3].split(", ")]

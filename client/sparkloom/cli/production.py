@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkloom.cli import console, flags, inference, jobs, model_flags, reading
+from sparkloom.cli import console, flags, inference, jobs, model_flags, predicting, reading, sources
+from sparkloom.cli.cluster import ClusterSource
 from sparkloom.cli.columns import INPUT_ROLES
-from sparkloom.cli.files.source import require_file
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display.text import text_table
 from sparkloom.inference_options import PredictOptions
@@ -33,13 +33,12 @@ sparkloom generate endpoint:big tickets.csv --template "Summarize: {body}\"""",
 
 def add_commands(root: Parser) -> None:
     parser = root.command("score", score, "MODEL FILE --key COLUMN --to URI", examples=_EXAMPLES["score"])
-    inference.add_model_flags(parser, INPUT_ROLES, needs_file=False)
+    inference.add_model_flags(parser, INPUT_ROLES)
     inference.add_inference_flags(parser)
     group = parser.add_argument_group("the job")
-    group.add_argument("--table", metavar="NAME", help="A table on the cluster, in place of FILE.")
     flags.add_options(group, Loom.score, _OF_THE_JOB)
     jobs.add_waiting_flags(parser, detach=True)
-    parser.keep_help_short(f"{inference.USUAL} table {' '.join(_OF_THE_JOB)}")
+    parser.keep_help_short(f"{inference.USUAL} {' '.join(_OF_THE_JOB)}")
 
     parser = root.command("functions", list_functions, "[COMMAND]", examples=_EXAMPLES["functions"])
     parser.command("list", list_functions)
@@ -61,25 +60,22 @@ def add_commands(root: Parser) -> None:
 
 def score(arguments: Arguments) -> None:
     """Score a table or a file in a job on the server, which writes Parquet."""
-    if ("file" in arguments) == ("table" in arguments):
-        raise PlanError("score needs a FILE or --table NAME, and not both.")
     if "to" not in arguments or "key" not in arguments:
         raise PlanError("score needs --to with a folder on the cluster, and --key with a column.")
     jobs.refuse_detaching_from_local(arguments)
     task, options, columns = inference.checked_options(arguments, "score")
-    require_file(file := getattr(arguments, "file", "-"))
-    if file != "-":
+    source = sources.source_of(arguments)
+    if (file := getattr(arguments, "file", "-")) != "-":
         refuse_overwriting(file, arguments.to, overwrite=getattr(arguments, "overwrite", False))
     loom = console.loom_of(arguments)
     model = model_flags.open_model(loom, arguments, task)
     inputs = inference.inputs_of(model, arguments, columns)
-    if "table" in arguments:
-        data = loom.spark.table(arguments.table)
-        present = loom._link.in_session(lambda _: data.columns, data.sparkSession)
-        names = [column for _, column in inference.available(model, arguments, inputs, present)]
+    options |= flags.given(arguments, _OF_THE_JOB) | inference.options_for(model, arguments)
+    if isinstance(source, ClusterSource):
+        data, names = source.frame, inference.input_columns(source, model, inputs)
+        options["key"] = list(map(source.column, arguments.key))
     else:
         data, names = _read(model, arguments, inputs)
-    options |= flags.given(arguments, _OF_THE_JOB) | inference.options_for(model, arguments)
     jobs.follow(loom.score(model, data, input_columns=names, **options), arguments)
 
 
@@ -90,7 +86,7 @@ def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> 
         inputs = inference.available(model, arguments, inputs, file.schema.names)
         keys = [file.column(name) for name in arguments.key]
         rows = file.read([*keys, *(reading.source_column(file, name, role) for role, name in inputs)])
-        table = inference.input_reader(file, model, inputs, arguments)(rows)
+        table = predicting.input_reader(file, model, inputs, arguments)(rows)
         names = table.column_names
         for name, key in zip(arguments.key, keys, strict=True):
             table = table.append_column(name, file.cells(rows.table, key))

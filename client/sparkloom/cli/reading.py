@@ -11,14 +11,13 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom.cli import console, flags
-from sparkloom.cli.columns import INPUT_ROLES, Converter
+from sparkloom.cli.columns import Converter
 from sparkloom.cli.files import READ_FORMATS, ReadOptions, TableFile, open_table
 from sparkloom.cli.files.records import table_of_records
-from sparkloom.cli.files.source import require_file
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.data.unicode import well_formed
 from sparkloom.tasks import class_of, roles_of
-from sparkloom_protos.errors import DataError, PlanError
+from sparkloom_protos.errors import DataError
 from sparkloom_protos.templates import CELL
 from sparkloom_protos.v1 import tasks_pb2
 
@@ -74,11 +73,10 @@ def for_file(arguments: Arguments, side: str) -> Arguments:
     return Arguments(**vars(arguments) | own)
 
 
-def require_files(*locations: str) -> None:
-    if locations.count("-") > 1:
-        raise PlanError("Only one of the files can be -, which is standard input.")
-    for location in locations:
-        require_file(location)
+def file_flags(arguments: Arguments, side: str = "") -> list[str]:
+    """Those of the flags for reading that were given, or those that were given for one `side` alone."""
+    names = [f"{side}_{name}" for name in _FLAGS] if side else [*_FLAGS, "label_separator"]
+    return [name for name in names if name in arguments]
 
 
 def typed_inputs(arguments: Arguments, column: str) -> TableFile:
@@ -144,10 +142,3 @@ def read_examples(
             raise DataError(f"{file.name} has no rows.")
         converter = converter_for(file, location, arguments, task, known_labels)
         return converter.table(file.read(list(sources.values())), roles, sources)
-
-
-def read_inputs(location: str, arguments: Arguments, task: tasks_pb2.Task, more: Iterable[str]) -> pa.Table:
-    """As `read_examples` without the labels, and with `more` columns to fill a template."""
-    inputs = {name: role for name, role in roles_of(task).items() if role in INPUT_ROLES}
-    cells = {name.replace("`", ""): CELL for name in more}
-    return read_examples(location, arguments, task, roles=cells | inputs)

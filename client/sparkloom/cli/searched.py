@@ -33,6 +33,10 @@ class SearchedFile:
     arguments: Arguments
     model: Model
 
+    @property
+    def name(self) -> str:
+        return self.file.name
+
     @cached_property
     def rows(self) -> Rows:
         rows = self.file.read()
@@ -96,12 +100,7 @@ class SearchedFile:
         table, taken = self.rows.table, set(map(str.casefold, added))
         if without in table.column_names and (taken or table.num_columns > 1):
             table = table.drop_columns(without)
-        names = table.column_names
-        for number, name in enumerate(names):
-            if name.casefold() in taken:
-                names[number] = unique_name(f"input_{name}", names)
-                warn(f"The column {name!r} of {self.file.name} is written as {names[number]!r}.")
-        return table.rename_columns(names)
+        return table.rename_columns(apart_from(taken, table.column_names, self.name))
 
     def _vectors(self, cells: pa.ChunkedArray) -> pa.Array:
         def vector(index: int, text: str) -> np.ndarray:
@@ -116,20 +115,30 @@ class SearchedFile:
         return pa.array(found, pa.list_(pa.float32()))
 
 
+def apart_from(added: Iterable[str], names: Sequence[str], owner: str) -> list[str]:
+    """The names, with another for each that an added column has."""
+    taken, names = set(map(str.casefold, added)), list(names)
+    for number, name in enumerate(names):
+        if name.casefold() in taken:
+            names[number] = unique_name(f"input_{name}", names)
+            warn(f"The column {name!r} of {owner} is written as {names[number]!r}.")
+    return names
+
+
 def beside_their_rows(
-    found: pa.Table, rows: pa.Table, names: Sequence[str], matches: pa.Table | None = None
+    found: pa.Table, rows: pa.Table | None, matches: pa.Table | None = None
 ) -> Iterator[pa.Table]:
-    """For each of `found`, the row that its `row` numbers, the one that `match` does, and its own `names`."""
+    """`found`, with the `rows` that its column `row` numbers, and the `matches` that `match` does."""
     width = sum(each.nbytes // max(len(each), 1) for each in (rows, matches) if each is not None)
     size = max(1, min(BATCH_ROWS, BATCH_BYTES // max(width, 1)))
     for start in range(0, max(len(found), 1), size):
         part = found[start : start + size]
-        own = rows.take(part["row"])
-        fields, columns = list(own.schema), own.columns
         if matches is not None:
             chosen = [column.combine_chunks() for column in matches.take(part["match"]).columns]
             missing = part["match"].is_null().combine_chunks()
-            columns.append(pa.StructArray.from_arrays(chosen, fields=list(matches.schema), mask=missing))
-            fields.append(pa.field("match", columns[-1].type))
-        fields += [pa.field(name, part[name].type) for name in names]
-        yield pa.table([*columns, *(part[name] for name in names)], schema=pa.schema(fields))
+            match = pa.StructArray.from_arrays(chosen, fields=list(matches.schema), mask=missing)
+            part = part.set_column(part.column_names.index("match"), "match", match)
+        if rows is not None:
+            own, rest = rows.take(part["row"]), part.drop_columns("row")
+            part = pa.table([*own.columns, *rest.columns], schema=pa.schema([*own.schema, *rest.schema]))
+        yield part

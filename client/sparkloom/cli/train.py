@@ -11,7 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from sparkloom import plans
-from sparkloom.cli import console, flags, jobs, model_flags, plan_files, reading
+from sparkloom.cli import console, flags, jobs, model_flags, plan_files, reading, sources
+from sparkloom.cli.columns import INPUT_ROLES
 from sparkloom.cli.files import labels
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.loom import Loom
@@ -22,7 +23,11 @@ from sparkloom.options.optimizers import Optimizer
 from sparkloom.options.strategies import Strategy
 from sparkloom.tasks import TASKS, class_of, roles_of, spec_of
 from sparkloom.training_options import Hooks, ModelChanges, Settings, TrainOptions
+from sparkloom.transport import spark
+from sparkloom.transport.spark import DataFrame
+from sparkloom_protos.columns import quoted
 from sparkloom_protos.errors import PlanError
+from sparkloom_protos.templates import CELL
 from sparkloom_protos.v1 import tasks_pb2
 
 _OPTIMIZERS = flags.FlagGroup("optimizer", Optimizer._kinds())
@@ -42,15 +47,19 @@ _PLAIN = {
     ],
     "your own code, as module:function on the executors": list(Hooks.__annotations__),
 }
-_USUAL = "file model from_model name validation task epochs batch_size workers precision lr strategy lora"
+_USUAL = (
+    "file table query model from_model name validation task epochs batch_size workers precision lr strategy "
+    "lora"
+)
+# Enough to show a table's labels to the reader of a validation file.
+_MOST_LABELS = 100_000
 _SHORTHANDS = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 _EXAMPLES = """\
 sparkloom train news.csv --model google/bert_uncased_L-2_H-128_A-2 --task text-classification \\
     --text body --label topic --name topics --epochs 2 --lr 2e-4 --validation 0.1
 sparkloom train chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --task causal-lm \\
     --messages messages --lora --name helper --remote sc://spark.example.com:15002 --detach
-sparkloom train more.csv --from-model topics --name topics
-sparkloom train news.csv --model ... --save-plan topics.json
+sparkloom train --table news.labelled --validation-table news.held_out --from-model topics
 sparkloom train --plan topics.json --seed 1"""
 
 
@@ -70,9 +79,11 @@ def add_commands(root: Parser) -> None:
 
 def _add_plan_flags(parser: Parser) -> None:
     known = defaultdict(str, described(TrainOptions))
-    add = parser.add_argument_group("data and model").add_argument
-    add("file", nargs="?", metavar="FILE", help=reading.FILE_HELP)
+    data = parser.add_argument_group("data and model")
+    add = data.add_argument
+    sources.add_source(data)
     add("--validation", metavar="FRACTION|FILE", help=known["validation"])
+    sources.add_cluster_flags(data, "validation")
     add("--name", type=model_flags.model_name, help=known["name"])
     add("--model", metavar="ID", help="A hub id, or the URI of a folder on the cluster.")
     add("--from-model", metavar="NAME", help="A stored model to train further, as topics or topics:2.")
@@ -96,19 +107,20 @@ def _add_plan_flags(parser: Parser) -> None:
 
 
 def train(arguments: Arguments) -> None:
-    """Fine-tune a model on a file, and store the result."""
+    """Fine-tune a model on a file or a table, and store the result."""
     plan_parser = Parser(prog="sparkloom train", add_help=False)
     _add_plan_flags(plan_parser)
     if "plan" in arguments:
-        arguments = Arguments(**{**vars(plan_files.load(arguments.plan, plan_parser)), **vars(arguments)})
+        arguments = _over(plan_files.load(arguments.plan, plan_parser), arguments)
     options = _options(arguments)
     if "save_plan" in arguments:
         plan_files.save(arguments.save_plan, arguments, plan_parser)
         return
-    if "file" not in arguments:
-        raise PlanError("train needs a FILE, or - for standard input. See `sparkloom train --help`.")
     jobs.refuse_detaching_from_local(arguments)
     options |= model_flags.hub_options(arguments)
+    source = sources.required(arguments)
+    held_out = None if "validation" in options else sources.given(arguments, "validation")
+    sources.check(arguments, source, *filter(None, [held_out]))
     # A fault in the file shows before a server is started, unless only the server knows the task.
     model, known = getattr(arguments, "model", None), []
     if "from_model" in arguments:
@@ -119,12 +131,15 @@ def train(arguments: Arguments) -> None:
         teacher = model_flags.open_model(console.loom_of(arguments), Arguments(model=arguments.teacher))
         options |= {"teacher": teacher, **flags.given(arguments, ["teacher_options"])}
         asked = inference_options(options.get("teacher_options", {}), owner="--teacher-options")
-        data = reading.read_inputs(arguments.file, arguments, task, template_columns(asked))
+        cells = {name.replace("`", ""): CELL for name in template_columns(asked)}
+        inputs = {name: role for name, role in roles_of(task).items() if role in INPUT_ROLES}
+        data = source.examples(task, roles=cells | inputs)
     else:
-        data = reading.read_examples(arguments.file, arguments, task, known)
-    if "validation" in arguments and "validation" not in options:
+        data = source.examples(task, known)
+    if isinstance(held_out, sources.FileSource):
         task, known = (task, teacher.labels) if "teacher" in options else _as_in(data, task)
-        options["validation"] = reading.read_examples(arguments.validation, arguments, task, known)
+    if held_out:
+        options["validation"] = held_out.examples(task, known)
     loom = console.loom_of(arguments)
     if "dry_run" in arguments:
         plan = loom.train(model, data, dry_run=True, **options)
@@ -135,12 +150,27 @@ def train(arguments: Arguments) -> None:
     jobs.follow(job, arguments)
 
 
+def _over(plan: Arguments, arguments: Arguments) -> Arguments:
+    """Rows that the command line names replace the plan's, whether those are a file, a table or a query."""
+    for side in ("", "validation"):
+        if sources.given(arguments, side):
+            for name in sources.names_of(side):
+                vars(plan).pop(name, None)
+    both = Arguments(**vars(plan) | vars(arguments))
+    if "file" not in both and plan_files.is_number(getattr(both, "validation", "0")):
+        for name in set(reading.file_flags(plan)) - vars(arguments).keys():
+            delattr(both, name)
+    return both
+
+
 def _options(arguments: Arguments) -> dict[str, Any]:
     """The arguments of `Loom.train`, checked as far as that needs neither files nor a server."""
     if "teacher_options" in arguments and (
         "teacher" not in arguments or not isinstance(arguments.teacher_options, dict)
     ):
         raise PlanError("--teacher-options takes a JSON object, and needs --teacher.")
+    for side in ("", "validation"):
+        sources.given(arguments, side)
     if "model" in arguments and "from_model" in arguments:
         raise PlanError("Give --model or --from-model, not both.")
     if "task" not in arguments and "from_model" not in arguments:
@@ -171,16 +201,23 @@ def _options(arguments: Arguments) -> dict[str, Any]:
     return options
 
 
-def _as_in(data: pa.Table, task: tasks_pb2.Task) -> tuple[tasks_pb2.Task, list[Any]]:
+def _as_in(data: pa.Table | DataFrame, task: tasks_pb2.Task) -> tuple[tasks_pb2.Task, list[Any]]:
     """The task and the labels with which another file's labels take the type of those in `data`."""
-    columns = [data[name] for name, role in roles_of(task).items() if role in ("label", "labels")]
+    columns = [_labels(data, name) for name, role in roles_of(task).items() if role in ("label", "labels")]
     settled = copy.deepcopy(task)
     if class_of(task)._regresses and not spec_of(task).problem_type:
         kind = columns[0].type
         spec_of(settled).problem_type = (
             "regression"
-            if pa.types.is_floating(kind)
+            if pa.types.is_floating(kind) or pa.types.is_decimal(kind)
             else f"{'multi' if pa.types.is_list(kind) else 'single'}_label_classification"
         )
     found = (label for column in columns for label in labels.flat(column.to_pylist()))
     return settled, list(dict.fromkeys(label for label in found if isinstance(label, str | int)))
+
+
+def _labels(data: pa.Table | DataFrame, name: str) -> pa.ChunkedArray:
+    if isinstance(data, pa.Table):
+        return data[name]
+    with spark.our_errors():
+        return spark.collect(data.select(quoted(name)).distinct().limit(_MOST_LABELS))[0]

@@ -12,8 +12,8 @@ from sparkloom.cli.files.formats import format_of_name
 from sparkloom.cli.files.writers import output_format, require_folder
 from sparkloom.cli.parser import Arguments, Parser
 
-# Gets the file that was read, whose ways the output follows, and the rows to write.
-Writer = Callable[[TableFile, Iterable[pa.Table]], None]
+# Gets the file that was read, whose ways the output follows, and the rows to write. A table has no file.
+Writer = Callable[[TableFile | None, Iterable[pa.Table]], None]
 
 
 def add_output_flags(parser: Parser) -> Any:
@@ -45,11 +45,11 @@ def writer(arguments: Arguments) -> Writer:
         stated = output_format(output, stated)
         require_folder(output)
 
-    def write(file: TableFile, tables: Iterable[pa.Table]) -> None:
+    def write(file: TableFile | None, tables: Iterable[pa.Table]) -> None:
         options = WriteOptions(
             format=stated or _usual_format(file),
-            delimiter=file.delimiter if file.format == "csv" and file.delimiter else ",",
-            byte_order_mark=file.from_windows and output != "-",
+            delimiter=file.delimiter if file and file.format == "csv" and file.delimiter else ",",
+            byte_order_mark=bool(file and file.from_windows) and output != "-",
             guard_formulas="verbatim" not in arguments,
         )
         write_table(output, tables, options)
@@ -57,7 +57,7 @@ def writer(arguments: Arguments) -> Writer:
     return write
 
 
-def _usual_format(file: TableFile) -> str:
-    if file.format in ("json", "jsonl", "parquet", "conll"):
+def _usual_format(file: TableFile | None) -> str:
+    if not file or file.format in ("json", "jsonl", "parquet", "conll"):
         return "jsonl"
     return "tsv" if file.format == "tsv" else "csv"

@@ -34,6 +34,7 @@ with ExitStack() as _importing:
     try:
         from pyspark import __version__ as VERSION
         from pyspark.errors import ParseException, PySparkException
+        from pyspark.logger import PySparkLogger
         from pyspark.sql.connect import functions, proto
         from pyspark.sql.connect.client.retries import DefaultPolicy
         from pyspark.sql.connect.expressions import Expression
@@ -99,6 +100,12 @@ def close_session(session: SparkSession, *, release: bool) -> None:
     session.stop()
     # pyspark closes it again when it is collected. In 4.0 that stops threads which another query is using.
     session.client.close = lambda: None
+
+
+def stop_logging_errors() -> None:
+    """pyspark writes an error that points into a query to standard error, as JSON, and then raises it."""
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        PySparkLogger.getLogger(name).disabled = True
 
 
 @contextmanager
@@ -284,6 +291,14 @@ def optimized_plan(frame: DataFrame) -> list[str]:
 
 def collect(frame: DataFrame) -> pa.Table:
     return frame._to_table()[0]
+
+
+def batches(frame: DataFrame) -> Iterator[pa.Table]:
+    """The rows as they arrive, so that memory does not grow with them. There is at least one batch."""
+    client = frame.sparkSession.client
+    with our_errors():
+        parts = client.to_table_as_iterator(frame._plan.to_proto(client), frame._plan.observations)
+        yield from (part for part in parts if isinstance(part, pa.Table))
 
 
 def parse_ddl(session: SparkSession, text: str) -> Any:

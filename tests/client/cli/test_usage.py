@@ -135,7 +135,7 @@ def test_flags_become_option_objects():
         ("predict topics", 2, "needs a FILE"),
         ("predict topics a.csv -o out.doc", 2, "--output-format"),
         ("predict topics a.csv", 3, "There is no file 'a.csv'"),
-        ("evaluate topics s3://corp/a.csv", 3, "loom.spark.read"),
+        ("evaluate topics s3://corp/a.csv", 3, "--table 'parquet.`s3a:"),
         ("jobs watch 3f --timeout nan", 2, "invalid seconds"),
         ("models download topics out --format onx", 2, "Did you mean 'onnx'?"),
         ("jobs watch", 2, "required: ID"),

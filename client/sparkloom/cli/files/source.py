@@ -147,7 +147,8 @@ class Source:
 def require_file(location: str) -> None:
     if "://" in location:
         raise DataError(
-            "The command line reads files on this machine. For a URI, use loom.spark.read in Python."
+            "A FILE is on this machine. For files that the cluster reads, name their format and their URI, "
+            "as in --table 'parquet.`s3a://corp/tickets`'."
         )
     if location != "-" and not (location and Path(location).expanduser().exists()):
         raise DataError(f"There is no file {location!r} on this machine. Check the path.")

@@ -111,21 +111,10 @@ class TableFile:
             return pa.chunked_array([pa.array(map(as_text, values), pa.string())])
 
     def _path(self, name: str) -> Sequence[str]:
-        names = self.schema.names
-        matches = [name] if name in names else [own for own in names if fold(own) == fold(name)]
-        if len(matches) > 1:
-            raise DataError(f"{self.name} has both {matches[0]!r} and {matches[1]!r}. Name one exactly.")
-        if matches:
-            return matches
-        root = name.partition(".")[0]
-        if root in names and self.schema.field(root).metadata == AS_JSON:
+        root, names = name.partition(".")[0], self.schema.names
+        if not self.has(name) and root in names and self.schema.field(root).metadata == AS_JSON:
             return name.split(".")
-        try:
-            return find_field(name, self.schema)
-        except PlanError:
-            nearest = suggest(name, map(shorten, map(".".join, field_paths(self.schema))))
-            advice = f"{nearest} {self.header_advice}".rstrip()
-            raise DataError(f"{self.name} has no column {name!r}. {advice}") from None
+        return find_path(self.name, self.schema, name, self.header_advice)
 
     def read(self, columns: Sequence[str] | None = None) -> Rows:
         """All the rows at once. Only `columns` are kept in memory."""
@@ -135,7 +124,7 @@ class TableFile:
             parts.append(Rows(rows.table.select(names), rows.place))
             if (size := size + parts[-1].table.nbytes) > limits.TABLE_BYTES:
                 limit = f"{limits.TABLE_BYTES >> 30} GiB in the needed columns"
-                raise limits.TooLarge(self.name, limit, "Read it on the cluster, with loom.spark.read.")
+                raise limits.TooLarge(self.name, limit, "Read it on the cluster, with --table or --query.")
         starts = [0, *itertools.accumulate(len(part.table) for part in parts)]
 
         def place(index: int) -> str:
@@ -144,6 +133,20 @@ class TableFile:
 
         tables = [part.table for part in parts] or [self.schema.empty_table().select(names)]
         return Rows(pa.concat_tables(tables), place)
+
+
+def find_path(owner: str, schema: Any, name: str, advice: str = "") -> Sequence[str]:
+    """To a column or a nested field of an Arrow or Spark schema, however its name is spelled."""
+    matches = [name] if name in schema.names else [own for own in schema.names if fold(own) == fold(name)]
+    if len(matches) > 1:
+        raise DataError(f"{owner} has both {matches[0]!r} and {matches[1]!r}. Name one exactly.")
+    if matches:
+        return matches
+    try:
+        return find_field(name, schema)
+    except PlanError:
+        nearest = suggest(name, map(shorten, map(".".join, field_paths(schema))))
+        raise DataError(f"{owner} has no column {name!r}. {nearest} {advice}".rstrip()) from None
 
 
 def fold(name: str) -> str:
