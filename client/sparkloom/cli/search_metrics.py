@@ -15,7 +15,7 @@ from sparkloom.cli.files.writers import unguarded
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.data import tables
 from sparkloom.options.descriptions import described
-from sparkloom.search.judged import _GRADES
+from sparkloom.search.judged import guess_grades
 from sparkloom.search.metrics import search_metrics
 from sparkloom.transport import spark
 from sparkloom.transport.spark import DataFrame, SparkSession
@@ -140,27 +140,21 @@ def _grades(arguments: Arguments, judgments: _Pairs, hits: _Pairs) -> str | None
     """Their column, or None if every judged pair is relevant."""
     if "relevance" in arguments:
         return arguments.relevance or None
-    if judgments.rows.has("relevance"):
-        return "relevance"
-    if isinstance(judgments.rows, TableFile) and judgments.rows.format == "trec":
+    rows, names = judgments.rows, judgments.rows.schema.names
+    if isinstance(rows, TableFile) and rows.format == "trec" and not rows.has("relevance"):
         return None
-    names = judgments.rows.schema.names
-    searched = {fold(path[-1].removeprefix("match_")) for path in field_paths(hits.rows.schema)}
+    own = list(takewhile(_is_no_match, names))
+    is_search = rows.has("rank") and own != names
     others = [name for name in names if name not in (judgments.query, judgments.document)]
-    if judgments.rows.has("rank") and (own := list(takewhile(_is_no_match, names))) != names:
-        # They are hits too. Only a column that someone has added to them can hold grades.
-        searched = searched.intersection(map(fold, own)) | {"score", "rank"}
-        others = [name for name in filter(_is_no_match, others) if fold(name) not in searched]
-    usual = [name for name in others if fold(name) in _GRADES]
-    # Beside a rank, a score is more likely a search's than a grade.
-    if len(usual) == 1 and not (fold(usual[0]) == "score" and judgments.rows.has("rank")):
-        return usual[0]
-    if possible := usual or [name for name in others if fold(name) not in searched]:
-        raise PlanError(
-            f"{judgments.rows.name} may have its grades in {' or '.join(map(repr, possible))}. Name that "
-            "column with --relevance, or pass --no-relevance if every row is a relevant pair."
-        )
-    return None
+    return guess_grades(
+        {fold(name): name for name in others if not is_search or _is_no_match(name)},
+        searched={fold(path[-1].removeprefix("match_")) for path in field_paths(hits.rows.schema)},
+        before_match=list(map(fold, own)) if is_search else None,
+        doubt=lambda names: (
+            f"{rows.name} may have its grades in {names}. Name that column with --relevance, or pass "
+            "--no-relevance if every row is a relevant pair."
+        ),
+    )
 
 
 def _is_no_match(name: str) -> bool:

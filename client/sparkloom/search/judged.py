@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 
 from sparkloom.transport.spark import Column, DataFrame, DataType, col, functions
@@ -81,36 +82,62 @@ def grade_of(judgments: Side, hits: Side, relevance: str | bool | None) -> Colum
         return judgments.number(judgments.find("relevance", relevance))
     if relevance is not None and relevance is not False:
         raise PlanError(f"relevance must be the name of a column, or False, not {relevance!r:.80}.")
-    if relevance is False or not (others := _possible_grades(judgments, hits)):
-        return functions.lit(1.0)
-    usual = ["relevance"] if "relevance" in others else [name for name in others if name in _GRADES]
-    # Beside a rank, a score is more likely a search's than a grade.
-    if len(usual) != 1 or (usual == ["score"] and "rank" in others):
-        names = " or ".join(repr(others[name][0]) for name in usual or others)
-        raise PlanError(
+    name = None if relevance is False else _grade_column(judgments, hits)
+    return judgments.number((name,)) if name else functions.lit(1.0)
+
+
+def _grade_column(judgments: Side, hits: Side) -> str | None:
+    """Text counts too, since a CSV file's numbers may have been read as text."""
+    kinds = {
+        name: judgments.type(path).typeName()
+        for name, path in judgments.columns.items()
+        if path not in (judgments.query, judgments.document)
+    }
+    numbers = [name for name, kind in kinds.items() if kind in (*_NUMBERS, "boolean")]
+    return guess_grades(
+        {name: judgments.columns[name][0] for name in kinds if name in numbers or kinds[name] in _TEXTS},
+        searched={path[-1].casefold() for path in hits.paths},
+        before_match=list(takewhile("match".__ne__, judgments.columns)) if judgments.is_search else None,
+        numbers=numbers,
+        doubt=lambda names: (
             f"The judgments may have their grades in {names}. Name that column with relevance=, or pass "
             "relevance=False if every row is a relevant pair."
-        )
-    return judgments.number(others[usual[0]])
+        ),
+    )
 
 
-def _possible_grades(judgments: Side, hits: Side) -> dict[str, Path]:
-    """Text counts too, since a CSV file's numbers may have been read as text."""
-    searched = {path[-1].casefold() for path in hits.paths}
-    # The columns before `match` are the queries' own. Grades that were given to hits come after it.
-    of_queries = searched.intersection(takewhile(lambda name: name != "match", judgments.columns))
+def guess_grades(
+    columns: Mapping[str, str],
+    *,
+    searched: set[str],
+    before_match: Collection[str] | None,
+    numbers: Collection[str] = (),
+    doubt: Callable[[str], str],
+) -> str | None:
+    """The judgments' column of grades, or None if every judged pair is relevant. All names are folded.
 
-    def is_possible(name: str, path: Path) -> bool:
-        kind = judgments.type(path).typeName()
-        if path in (judgments.query, judgments.document) or kind not in (*_NUMBERS, *_TEXTS, "boolean"):
-            return False
-        if name == "relevance":
-            return True
-        if judgments.is_search:
-            return name not in (*of_queries, "score", "rank")
-        return name in _GRADES or kind not in _TEXTS or name not in searched
-
-    return {name: path for name, path in judgments.columns.items() if is_possible(name, path)}
+    Args:
+        columns: Those that could hold grades, each with its own spelling.
+        searched: The columns and fields of the hits.
+        before_match: If the judgments are hits too, the queries' own columns. Grades come after `match`.
+        numbers: Those known to hold numbers. A text that the hits have too is no grade.
+        doubt: Words the error if the names do not settle it.
+    """
+    if "relevance" in columns:
+        return columns["relevance"]
+    if before_match is None:
+        possible = [name for name in columns if name in (*_GRADES, *numbers) or name not in searched]
+    else:
+        possible = [
+            name for name in columns if name not in (*searched.intersection(before_match), "score", "rank")
+        ]
+    usual = [name for name in possible if name in _GRADES]
+    # Beside a rank, a score is more likely a search's than a grade.
+    if len(usual) == 1 and not (usual == ["score"] and "rank" in columns):
+        return columns[usual[0]]
+    if possible:
+        raise PlanError(doubt(" or ".join(repr(columns[name]) for name in usual or possible)))
+    return None
 
 
 def comparable_ids(hits: Side, judgments: Side) -> tuple[list[Column], list[Column]]:
