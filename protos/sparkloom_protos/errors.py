@@ -55,12 +55,20 @@ class DataError(SparkloomError, ValueError):
     """The rows or the file cannot be used as they are."""
 
 
+class ExecutorLostError(DataError):
+    """A query failed because Spark lost executors. It may succeed if it is run again."""
+
+
 class NotFoundError(SparkloomError, LookupError):
     """No such job or model."""
 
 
 class NotAllowedError(SparkloomError, PermissionError):
     """The server's operator does not allow this."""
+
+
+class BusyError(PlanError):
+    """Another job is writing to the same folder or table."""
 
 
 class UnreachableError(SparkloomError, ConnectionError):
@@ -97,6 +105,10 @@ class JobCancelledError(TrainingError):
 
 class BudgetError(TrainingError):
     """A job has stopped at its budget of tokens. It can be resumed with a larger one."""
+
+
+class TooManyFailedError(TrainingError):
+    """More of a scoring job's rows failed than `max_failed` allows."""
 
 
 class UserCodeError(TrainingError):

@@ -8,6 +8,7 @@ import grpc
 
 from sparkloom_protos.errors import (
     DataError,
+    ExecutorLostError,
     NotAllowedError,
     PlanError,
     SetupError,
@@ -27,6 +28,7 @@ _NO_ANSWER = re.compile(
     # gRPC's words for a call that was cut short, and at times for a proxy's HTML error page.
     r'|(^|details = ")(Stream removed|Received RST_STREAM)'
 )
+_EXECUTOR_LOST = re.compile(r"Job aborted due to stage failure.*(ExecutorLostFailure|FetchFailedException)")
 
 
 class SessionLostError(UnreachableError):
@@ -62,7 +64,8 @@ def translate(error: Exception) -> SparkloomError:
         return UnreachableError("The server does not answer. Check that it is running, and its address.")
     if type(error).__name__ in ("AnalysisException", "ParseException"):
         return PlanError(f"Spark refused the plan: {summary(text)}")
-    return DataError(f"Spark failed: {summary(text)}")
+    kind = ExecutorLostError if _EXECUTOR_LOST.search(text) else DataError
+    return kind(f"Spark failed: {summary(text)}")
 
 
 def summary(text: str) -> str:

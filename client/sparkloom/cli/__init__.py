@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 
-from sparkloom.cli import aliases, console, inference, jobs, models, production, search, search_metrics, train
+from sparkloom.cli import (
+    aliases,
+    console,
+    exit_codes,
+    inference,
+    jobs,
+    models,
+    production,
+    search,
+    search_metrics,
+    train,
+)
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.doctor import diagnose
 from sparkloom.options.messages import as_dict
@@ -39,13 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:
-        return console.INTERRUPTED
+        return exit_codes.INTERRUPTED
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return console.BROKEN_PIPE
+        return exit_codes.BROKEN_PIPE
     except (SparkloomError, OSError) as error:
-        return console.report(error)
+        console.report(error)
+        return exit_codes.exit_code(error)
     return 0
 
 
@@ -85,4 +97,4 @@ def doctor(arguments: Arguments) -> None:
             lines.append(f"      {check.fix}")
     console.show(arguments, list(map(as_dict, checks)), "\n".join(lines))
     if not all(check.ok for check in checks):
-        raise SystemExit(1)
+        raise SystemExit(exit_codes.FAILED)

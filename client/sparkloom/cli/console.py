@@ -24,18 +24,6 @@ from sparkloom.scoring import ScoringWarning
 from sparkloom.transport import spark
 from sparkloom_protos import errors
 
-INTERRUPTED, BROKEN_PIPE = 130, 141
-# Any other failure is 1.
-EXIT_CODES: dict[type[Exception], int] = {
-    errors.PlanError: 2,
-    errors.DataError: 3,
-    errors.NotFoundError: 4,
-    errors.NotAllowedError: 5,
-    errors.UnreachableError: 6,
-    errors.SetupError: 7,
-    errors.JobCancelledError: 8,
-    errors.WaitTimeoutError: 124,
-}
 # What to do about an error, in the command line's words. Has the keys of PYTHON_HINTS.
 HINTS = {
     "list_jobs": "`sparkloom jobs` lists yours.",
@@ -69,14 +57,13 @@ def say(text: str) -> None:
     print(f"sparkloom: {printable(text)}", file=sys.stderr)
 
 
-def report(error: Exception) -> int:
+def report(error: Exception) -> None:
     if isinstance(error, errors.SparkloomError):
         say(worded(error))
     elif isinstance(error, OSError) and error.strerror:
         say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
     else:
         say(str(error))
-    return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
 
 
 def worded(error: errors.SparkloomError) -> str:

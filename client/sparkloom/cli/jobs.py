@@ -62,7 +62,7 @@ def follow(job: Job[object], arguments: Arguments) -> None:
         return
     try:
         job._wait(getattr(arguments, "timeout", None), console.is_watched(arguments))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # The second is from SIGTERM.
         console.say(f"{STILL_RUNS} {console.HINTS['attach_job'].format(job.id)}")
         raise
     details = summaries.job_details(job._info)

@@ -18,6 +18,6 @@ def test_every_command_that_runs_a_model_takes_an_endpoint(cli, served):
 def test_a_job_is_resumed_with_a_larger_budget(cli, loom, served, tmp_path):
     Path("rows.csv").write_text("id,q\n" + "".join(f"{number},a{number}\n" for number in range(9)))
     stopped = cli(f"score endpoint:big rows.csv --prompt q --key id --to {tmp_path}/out --token-budget 4")
-    assert stopped.code and "larger token_budget" in stopped.err and len(served.calls) == 2
+    assert stopped.code == 13 and "larger token_budget" in stopped.err and len(served.calls) == 2
     cli(f"jobs resume {loom.jobs()[0].id} --token-budget 99").ok()
     assert len(served.calls) == 9 and "prompt_tokens" in cli("usage").ok().out.replace(" tokens", "_tokens")
