@@ -28,7 +28,10 @@ _NO_ANSWER = re.compile(
     # gRPC's words for a call that was cut short, and at times for a proxy's HTML error page.
     r'|(^|details = ")(Stream removed|Received RST_STREAM)'
 )
-_EXECUTOR_LOST = re.compile(r"Job aborted due to stage failure.*(ExecutorLostFailure|FetchFailedException)")
+_EXECUTOR_LOST = re.compile(
+    r"Job aborted due to stage failure.*(ExecutorLostFailure|FetchFailedException)"
+    r"|CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND|methods on a stopped SparkContext|SparkContext was shut down"
+)
 
 
 class SessionLostError(UnreachableError):

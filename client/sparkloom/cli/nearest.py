@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparkloom.cli.files.table import warn
 from sparkloom.cli.searched import SearchedFile, beside_their_rows
 from sparkloom.cli.searched_table import SearchedTable
-from sparkloom.transport import spark
+from sparkloom.transport import fetching, spark
 from sparkloom.transport.spark import Column, DataFrame, col
 from sparkloom_protos.columns import quoted
 from sparkloom_protos.errors import PlanError
@@ -44,9 +44,12 @@ def hits(
         options = options | {"text": (left.text, right.text)}
     found = sides[0].model.nearest(left.sent, right.sent, (left.on, right.on), **options)
     own = map(quoted, left.names) if left.rows is None else ["row"]
-    parts: Iterable[pa.Table] = spark.batches(
-        found.select(*own, _match(right).alias("match"), "score", "rank")
-    )
+    found = found.select(*own, _match(right).alias("match"), "score", "rank")
+    if left.rows is None or right.rows is None:
+        parts: Iterable[pa.Table] = fetching.batches(found)
+    else:
+        with spark.our_errors():  # Only numbers come back.
+            parts = [spark.collect(found)]
     if left.rows is not None:
         parts = [pa.concat_tables(parts).sort_by([("row", "ascending"), ("rank", "ascending")])]
     unmatched = matched = 0

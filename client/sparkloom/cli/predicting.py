@@ -15,7 +15,7 @@ from sparkloom.cli.parser import Arguments
 from sparkloom.display.progress import progress_bar
 from sparkloom.display.shortfalls import Shortfalls
 from sparkloom.model import Model
-from sparkloom.transport import spark
+from sparkloom.transport import fetching, spark
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import ModelCall
 
@@ -27,12 +27,8 @@ def on_cluster(
     with spark.our_errors():
         frame = model._for_every_slot(source.whole())
     scored = frame.select("*", model._column(call, list(map(source.cells, inputs))).alias(name))
-    with progress_bar(
-        source.name, shown=console.is_watched(source.arguments), unit="row", delay=1, leave=False
-    ) as bar:
-        for rows in spark.batches(scored):
-            yield rows.drop_columns(name).append_column(name, shortfalls.take(rows[name]))
-            bar.update(len(rows))
+    for rows in fetching.batches(scored):
+        yield rows.drop_columns(name).append_column(name, shortfalls.take(rows[name]))
 
 
 def in_batches(

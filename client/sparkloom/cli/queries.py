@@ -21,7 +21,7 @@ def query_frame(session: SparkSession, text: str) -> DataFrame:
     try:
         return session.sql(f"({query}\n)")
     except ParseException as error:
-        reason = plain(summary(str(error)))
+        reason = plain(summary(str(error))).replace(": missing ')'", "")
         if f"(line {query.count(chr(10)) + 2}," in str(error):
             reason = "It ends too early."
         raise PlanError(f"this is not a single query, such as SELECT, so it was not run. {reason}") from None

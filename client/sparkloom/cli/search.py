@@ -20,7 +20,7 @@ from sparkloom.options.descriptions import described
 from sparkloom.search.chunks import ChunkOptions
 from sparkloom.search.options import DuplicateOptions, NearestOptions
 from sparkloom.tasks import TASKS
-from sparkloom.transport import spark
+from sparkloom.transport import fetching, spark
 from sparkloom.transport.spark import DataFrame
 from sparkloom_protos.errors import DataError
 
@@ -83,7 +83,7 @@ def chunk(arguments: Arguments) -> None:
     if isinstance(texts, SearchedTable):
         frame, (column,) = texts.apart_from(_CHUNK_COLUMNS, column)
         pieces = texts.model.chunk(frame, column, **options)
-        return write(None, spark.batches(pieces if "keep_input" in arguments else pieces.drop(column)))
+        return write(None, fetching.batches(pieces if "keep_input" in arguments else pieces.drop(column)))
     sent = texts.numbered(text=texts.values(column, "text"))
     found = _collect(texts.model, texts.model.chunk(sent, "text", **options), "row", *_CHUNK_COLUMNS)
     found = found.sort_by([("row", "ascending"), ("chunk_start", "ascending")])
@@ -97,7 +97,7 @@ def duplicates(arguments: Arguments) -> None:
     table, column = _open_one(arguments, options)
     if isinstance(table, SearchedTable):
         frame, (column,) = table.apart_from(_GROUP_COLUMNS, column)
-        return write(None, spark.batches(table.model.duplicates(frame, column, **options)))
+        return write(None, fetching.batches(table.model.duplicates(frame, column, **options)))
     sent = table.numbered(value=table.compared(column))
     found = _collect(table.model, table.model.duplicates(sent, "value", **options), "row", "group")
     rows = table.written(added=_GROUP_COLUMNS)

@@ -256,7 +256,7 @@ def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
             raise SetupError(advice) from None
         raise
     if table.nbytes > DRIVER_BYTES:
-        with _as_active(session):
+        with as_active(session):
             frames = [frame.localCheckpoint() for frame in frames]
         # pyspark frees a checkpoint with its DataFrame, but our requests outlive that as serialized plans.
         vars(session).setdefault("_sparkloom_checkpoints", []).extend(frames)
@@ -264,7 +264,7 @@ def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
 
 
 @contextmanager
-def _as_active(session: SparkSession) -> Iterator[None]:
+def as_active(session: SparkSession) -> Iterator[None]:
     """pyspark gives a checkpoint to the thread's active session, which may be another one or none."""
     before, SparkSession._active_session.session = SparkSession.getActiveSession(), session
     try:
@@ -291,14 +291,6 @@ def optimized_plan(frame: DataFrame) -> list[str]:
 
 def collect(frame: DataFrame) -> pa.Table:
     return frame._to_table()[0]
-
-
-def batches(frame: DataFrame) -> Iterator[pa.Table]:
-    """The rows as they arrive, so that memory does not grow with them. There is at least one batch."""
-    client = frame.sparkSession.client
-    with our_errors():
-        parts = client.to_table_as_iterator(frame._plan.to_proto(client), frame._plan.observations)
-        yield from (part for part in parts if isinstance(part, pa.Table))
 
 
 def parse_ddl(session: SparkSession, text: str) -> Any:

@@ -163,7 +163,7 @@ def test_training_leaves_a_table_on_the_cluster(cli, views, monkeypatch):
         return cli(f"train --model {tiny_encoder().as_uri()} {flags} {rows}", *more).json()
 
     with monkeypatch.context() as patch:
-        for name in ("collect", "batches", "arrow_frame"):
+        for name in ("collect", "arrow_frame"):
             patch.setattr(spark, name, lambda *_: pytest.fail("rows passed through the client"))
         job = train("--table cli_rows --validation-query", "SELECT * FROM cli_rows LIMIT 5")
     assert job["counts"]["rows"] == 12 + 5 and "accuracy" in job["metrics"]
