@@ -36,6 +36,7 @@ from sparkloom.training_options import TrainOptions
 from sparkloom_protos import __version__
 from sparkloom_protos.errors import (
     BudgetError,
+    BusyError,
     CorruptFileError,
     DataError,
     EndpointError,
@@ -47,6 +48,7 @@ from sparkloom_protos.errors import (
     SetupError,
     SparkloomError,
     StoreError,
+    TooManyFailedError,
     TrainingError,
     UnreachableError,
     UserCodeError,
@@ -60,6 +62,7 @@ __all__ = [
     "AdamW",
     "AllReduce",
     "BudgetError",
+    "BusyError",
     "CausalLM",
     "ChunkOptions",
     "CorruptFileError",
@@ -108,6 +111,7 @@ __all__ = [
     "Task",
     "TextClassification",
     "TokenClassification",
+    "TooManyFailedError",
     "TrainOptions",
     "TrainingError",
     "TrainingWarning",

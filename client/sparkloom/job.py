@@ -167,13 +167,16 @@ class Job(Generic[Result]):
         """Stops the job, and keeps its last checkpoint. A job that has ended is left as it is."""
         self._link.command(cancel_job=self._reference)
 
-    def resume(self, *, token_budget: int | None = None) -> Self:
+    def resume(self, *, token_budget: int | None = None, max_failed: float | None = None) -> Self:
         """Continues a failed or cancelled job from its last checkpoint, under the same id.
 
         Args:
             token_budget: For a job that scores with an endpoint: its new budget, with what it has spent.
+            max_failed: For a scoring job: its new limit of failed rows.
         """
-        request = build(jobs_pb2.JobRef, {"token_budget": token_budget}, owner="resume")
+        request = build(
+            jobs_pb2.JobRef, {"token_budget": token_budget, "max_failed": max_failed}, owner="resume"
+        )
         request.MergeFrom(self._reference)
         self._link.command(resume_job=request)
         return self
@@ -226,7 +229,8 @@ class Job(Generic[Result]):
         if info.status == "cancelled":
             raise JobCancelledError(f"Job {self.id} was cancelled.", remedy="resume_job", value=self.id)
         if info.status == "failed":
-            raise error_of_kind(info.failure.kind, info.failure.message)
+            error, remedy = error_of_kind(info.failure.kind, info.failure.message), info.failure.remedy
+            raise type(error)(error.problem, remedy=remedy, value=self.id) if remedy else error
 
     def _follow(
         self, deadline: float, display: JobProgress, until: Callable[[jobs_pb2.JobInfo], bool] | None = None

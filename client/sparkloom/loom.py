@@ -138,10 +138,13 @@ class Loom:
         model: str | Model,
         data: Rows,
         *,
-        to: str | os.PathLike[str],
+        to: str | os.PathLike[str] | None = None,
+        to_table: str | None = None,
         key: str | Sequence[str],
         input_columns: str | Sequence[str] | None = None,
+        incremental: bool = False,
         overwrite: bool = False,
+        max_failed: float | None = None,
         workers: int | None = None,
         token_budget: int | None = None,
         **options: Unpack[PredictOptions],
@@ -153,9 +156,13 @@ class Loom:
                 stands for now.
             data: A DataFrame, or rows on the client. It is read once.
             to: A folder on the cluster, under a root that the operator allows. It gets Parquet files.
+            to_table: In place of a folder, a table of Spark's catalog. It is made if it is missing.
             key: The column, or columns, to write beside each prediction, which always has its details.
             input_columns: As in `Model.transform`.
-            overwrite: Replaces what the folder holds, unless that is the input. Otherwise it must be empty.
+            incremental: Scores only the keys that the output lacks, and adds them.
+            overwrite: Replaces what the output holds, unless that is the input.
+            max_failed: Fails the job, and writes nothing, if more of the new rows fail. Below 1 it is a
+                share of them, and otherwise a number.
             workers: The most slots to use. By default all, or as many as an endpoint needs.
             token_budget: For an endpoint: the job stops when it has spent this many tokens.
         """
@@ -163,7 +170,10 @@ class Loom:
             "to": os.fspath(to) if isinstance(to, os.PathLike) else to,
             "key": key,
             "input_columns": input_columns,
+            "to_table": to_table,
+            "incremental": incremental,
             "overwrite": overwrite,
+            "max_failed": max_failed,
             "workers": workers,
             "token_budget": token_budget,
         }

@@ -15,7 +15,7 @@ from sparkloom.job import Job
 from sparkloom.model import Model
 from sparkloom.options.messages import build
 from sparkloom.transport.link import Link
-from sparkloom.transport.spark import DataFrame, SparkSession
+from sparkloom.transport.spark import DataFrame, SparkSession, source_frame
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import jobs_pb2, production_pb2
 
@@ -31,17 +31,28 @@ class ScoringJob(Job[DataFrame]):
 
     @property
     def output(self) -> str:
-        """The folder that it writes."""
+        """The folder that it writes, or its table's full name."""
         return self._info.output
 
     def wait(self, *, timeout: float | None = None, progress: bool = True) -> DataFrame:
-        """Waits as a training job's `wait` does, and returns a DataFrame of the key and `prediction`."""
+        """Waits as a training job's `wait` does, and returns the whole output as a DataFrame."""
         return super().wait(timeout=timeout, progress=progress)
 
+    def failed_rows(self) -> DataFrame:
+        """The key and `prediction` of each row that has failed so far. `prediction.error` says why."""
+        return self._link.in_session(lambda session: source_frame(session, "failed_rows", self._reference))
+
     def _result(self) -> DataFrame:
+        if self._info.output_is_table:
+            return self._link.in_session(self._table)
         # Spark takes a path for a pattern.
         pattern = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", self.output)
         return self._link.live_session().read.parquet(pattern)
+
+    def _table(self, session: SparkSession) -> DataFrame:
+        # A session remembers a table's files, and the job wrote in another.
+        session.catalog.refreshTable(self.output)
+        return session.table(self.output)
 
 
 def attach(link: Link, info: jobs_pb2.JobInfo) -> Job[Any]:

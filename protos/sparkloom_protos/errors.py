@@ -21,6 +21,10 @@ PYTHON_HINTS = {
     "check_hub_id": "Check the id. A private model needs token=, and a folder needs loom.upload.",
     "name_task": "Pass task=, such as sl.CausalLM().",
     "predict": "Use predict().",
+    "add_or_replace": (
+        "Pass incremental=True to add the keys that it lacks, or overwrite=True to delete all that it holds."
+    ),
+    "allow_failed": "Its failed_rows() has them. To accept them, resume it with a larger max_failed.",
 }
 
 

@@ -93,6 +93,10 @@ RULES: dict[str, Rule] = {
         ("workers", "shards"), Rule(lambda value: 1 <= value <= MAX_WORKERS, f"from 1 to {MAX_WORKERS}")
     ),
     "max_concurrent": Rule(lambda value: 1 <= value <= MAX_CALLS, f"from 1 to {MAX_CALLS}"),
+    "max_failed": Rule(
+        lambda value: 0 <= value < 1 or (value >= 1 and value.is_integer()),
+        "a share of the rows, such as 0.01, or a whole number of rows",
+    ),
     "mine_negatives": Rule(lambda value: value <= 64, "from 0 to 64"),
     "seed": Rule(lambda value: value < 2**63, "below 2**63"),
     **dict.fromkeys(("validation_fraction", "mlm_probability"), FRACTION),

@@ -115,9 +115,10 @@ private class GatedCall[Request, Response](
     Try(SparkConnectService.getOrCreateIsolatedSession(user.getUserId, sessionId, None)).toOption match {
       case Some(holder) =>
         identity.enter(holder)
+        // Also in a session that the coordinator has opened in a tenant's name.
+        Confinement.of(holder.session).foreach(_.install(holder.session))
         if (identity == OwnCoordinator) request
         else {
-          Confinement.of(holder.session).foreach(_.install(holder.session))
           InputFiles.install(holder)
           Functions.prepare(request, holder)
         }

@@ -37,6 +37,13 @@ HINTS = {
     ),
     "name_task": "Pass --task, such as --task causal-lm.",
     "predict": "Use `sparkloom predict`.",
+    "add_or_replace": (
+        "Pass --incremental to add the keys that it lacks, or --overwrite to delete all that it holds."
+    ),
+    "allow_failed": (
+        "`sparkloom jobs failed-rows {0}` prints them. To accept them, run `sparkloom jobs resume {0}` with "
+        "a larger --max-failed."
+    ),
 }
 # The options whose flags have other names.
 _FLAG_NAMES = {"token": "token_from_env"}

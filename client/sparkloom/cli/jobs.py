@@ -13,6 +13,7 @@ from sparkloom.display.text import text_fields, text_table
 from sparkloom.job import STILL_RUNS, Job
 from sparkloom_protos.errors import PlanError
 
+_LIMITS = ("token_budget", "max_failed")
 _EXAMPLES = """\
 sparkloom jobs
 sparkloom jobs watch 3f2a
@@ -28,7 +29,7 @@ def add_commands(root: Parser) -> None:
         if run in (watch, examples, resume):
             add_waiting_flags(command, detach=run is resume)
         if run is resume:
-            flags.add_options(command, Job.resume, ["token_budget"])
+            flags.add_options(command, Job.resume, _LIMITS)
         if run is logs:
             command.add_argument("-f", "--follow", action="store_true", help="Goes on until the job ends.")
         commands.append(command)
@@ -125,7 +126,7 @@ def cancel(arguments: Arguments) -> None:
 def resume(arguments: Arguments) -> None:
     """Continue a failed or cancelled job from its last checkpoint."""
     refuse_detaching_from_local(arguments)
-    job = _job(arguments).resume(**flags.given(arguments, ["token_budget"]))
+    job = _job(arguments).resume(**flags.given(arguments, _LIMITS))
     job._refresh()
     follow(job, arguments)
 

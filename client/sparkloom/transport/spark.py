@@ -243,6 +243,11 @@ def operator_frame(kind: str, options: Any, **tables: DataFrame) -> DataFrame:
     return DataFrame(_Operator(kind, options, tables), next(iter(tables.values())).sparkSession)
 
 
+def source_frame(session: SparkSession, kind: str, options: Any) -> DataFrame:
+    """Of an operator that takes no table."""
+    return DataFrame(_Operator(kind, options, {}), session)
+
+
 def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
     """A union of pieces. Spark copies a piece into its tasks, and one large task exhausts the driver."""
     # Without rows, pyspark does not look at the table's own schema.

@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobRef(_message.Message):
-    __slots__ = ("id", "owner", "token_budget")
+    __slots__ = ("id", "owner", "token_budget", "max_failed")
     ID_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    MAX_FAILED_FIELD_NUMBER: _ClassVar[int]
     id: str
     owner: str
     token_budget: int
-    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ..., token_budget: _Optional[int] = ...) -> None: ...
+    max_failed: float
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ..., token_budget: _Optional[int] = ..., max_failed: _Optional[float] = ...) -> None: ...
 
 class WatchJob(_message.Message):
     __slots__ = ("job", "seconds")
@@ -26,7 +28,7 @@ class WatchJob(_message.Message):
     def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position", "output", "person")
+    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position", "output", "person", "output_is_table")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +58,7 @@ class JobInfo(_message.Message):
     QUEUE_POSITION_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     PERSON_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_IS_TABLE_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: str
@@ -78,7 +81,8 @@ class JobInfo(_message.Message):
     queue_position: int
     output: str
     person: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ..., output: _Optional[str] = ..., person: _Optional[str] = ...) -> None: ...
+    output_is_table: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ..., output: _Optional[str] = ..., person: _Optional[str] = ..., output_is_table: bool = ...) -> None: ...
 
 class ReadLog(_message.Message):
     __slots__ = ("job", "after")
@@ -109,12 +113,14 @@ class Log(_message.Message):
     def __init__(self, lines: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., ended: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message")
+    __slots__ = ("kind", "message", "remedy")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
     kind: str
     message: str
-    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    remedy: str
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class JobList(_message.Message):
     __slots__ = ("jobs",)

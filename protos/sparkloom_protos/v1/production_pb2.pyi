@@ -106,7 +106,7 @@ class FunctionList(_message.Message):
     def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("model", "data", "to", "key", "input_columns", "options", "overwrite", "workers", "token_budget")
+    __slots__ = ("model", "data", "to", "key", "input_columns", "options", "overwrite", "workers", "token_budget", "to_table", "incremental", "max_failed")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +116,9 @@ class Score(_message.Message):
     OVERWRITE_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    TO_TABLE_FIELD_NUMBER: _ClassVar[int]
+    INCREMENTAL_FIELD_NUMBER: _ClassVar[int]
+    MAX_FAILED_FIELD_NUMBER: _ClassVar[int]
     model: _models_pb2.ModelRef
     data: _training_pb2.Table
     to: str
@@ -125,7 +128,10 @@ class Score(_message.Message):
     overwrite: bool
     workers: int
     token_budget: int
-    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., to: _Optional[str] = ..., key: _Optional[_Iterable[str]] = ..., input_columns: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., overwrite: bool = ..., workers: _Optional[int] = ..., token_budget: _Optional[int] = ...) -> None: ...
+    to_table: str
+    incremental: bool
+    max_failed: float
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., to: _Optional[str] = ..., key: _Optional[_Iterable[str]] = ..., input_columns: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., overwrite: bool = ..., workers: _Optional[int] = ..., token_budget: _Optional[int] = ..., to_table: _Optional[str] = ..., incremental: bool = ..., max_failed: _Optional[float] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("tenant", "job", "name", "slot_seconds", "rows", "stored_bytes", "endpoints")

@@ -124,18 +124,20 @@ class Call(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
 class Operator(_message.Message):
-    __slots__ = ("client", "spread_rows", "nearest", "duplicates", "chunk_rows")
+    __slots__ = ("client", "spread_rows", "nearest", "duplicates", "chunk_rows", "failed_rows")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SPREAD_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEAREST_FIELD_NUMBER: _ClassVar[int]
     DUPLICATES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_ROWS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_ROWS_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     spread_rows: SpreadRows
     nearest: _search_pb2.Nearest
     duplicates: _search_pb2.Duplicates
     chunk_rows: _chunks_pb2.ChunkRows
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., spread_rows: _Optional[_Union[SpreadRows, _Mapping]] = ..., nearest: _Optional[_Union[_search_pb2.Nearest, _Mapping]] = ..., duplicates: _Optional[_Union[_search_pb2.Duplicates, _Mapping]] = ..., chunk_rows: _Optional[_Union[_chunks_pb2.ChunkRows, _Mapping]] = ...) -> None: ...
+    failed_rows: _jobs_pb2.JobRef
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., spread_rows: _Optional[_Union[SpreadRows, _Mapping]] = ..., nearest: _Optional[_Union[_search_pb2.Nearest, _Mapping]] = ..., duplicates: _Optional[_Union[_search_pb2.Duplicates, _Mapping]] = ..., chunk_rows: _Optional[_Union[_chunks_pb2.ChunkRows, _Mapping]] = ..., failed_rows: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ...) -> None: ...
 
 class SpreadRows(_message.Message):
     __slots__ = ("rows", "partitions")

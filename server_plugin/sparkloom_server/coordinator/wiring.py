@@ -50,10 +50,13 @@ class Coordinator:
         sources, admission = Sources(config, launcher), Admission(config, cluster)
         snapshots = Snapshots(config, sessions, environment)
         outputs = Outputs(config, self._namespaces, environment.store)
-        services = Services(config, cluster, launcher, admission, sources, snapshots, outputs)
+        guard = Guard(config, cluster, sessions, outputs)
+        services = Services(
+            config, cluster, launcher, admission, sources, snapshots, outputs, guard.check_sql
+        )
         self.kinds: dict[type[Kind], Any] = {kind: kind(services) for kind in JOB_KINDS}
         self.jobs = Jobs(config, self._namespaces, admission, self.kinds.values())
-        job_handlers = JobHandlers(self.jobs, self.kinds[TrainingKind])
+        job_handlers = JobHandlers(self.jobs, self.kinds[TrainingKind], sessions)
         udfs = Udfs(config, cluster, environment)
         handlers = [
             job_handlers,
@@ -76,7 +79,6 @@ class Coordinator:
         }
         routes |= {kind.command: partial(job_handlers.submit, kind) for kind in self.kinds.values()}
         in_sessions = SessionFunctions(config, self._namespaces, sessions, udfs)
-        guard = Guard(config, cluster, sessions, outputs)
         private = {
             "Functions": in_sessions.catalog,
             "RegisterFunctions": in_sessions.register,

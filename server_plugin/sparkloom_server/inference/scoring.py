@@ -23,6 +23,8 @@ from sparkloom_server.store.store import Files, Store
 from sparkloom_server.store.tables import StoredTable, TableReader
 
 OUTPUT_COLUMN = "prediction"
+# A snapshot's last column, if it has it: whether the row failed in an earlier job.
+RETRIED = "retried"
 _MOST_CHUNK_ROWS, _MOST_CHUNK_BYTES = 8192, 32 << 20
 _MOST_PIECE_BYTES = 64 << 20
 _LONGEST_REASON = 1000
@@ -47,6 +49,11 @@ class ScoreRows:
     piece_seconds: float
     # For each file's footer.
     metadata: dict[bytes, bytes]
+    # The folder of the store that gets the failed rows, and whether the output gets them too.
+    failures: str
+    writes_failed: bool
+    # With more new failures than this, a piece is written at once, since it may end the job.
+    failed_per_piece: float
 
     def __call__(self, ranges: list[Range], channel: Channel) -> None:
         """Sends a Piece for each file that it has written."""
@@ -68,38 +75,70 @@ class ScoreRows:
         self, ranges: list[Range], channel: Channel, scored: Callable[[int, int], _Scored]
     ) -> None:
         """`scored` gives a range's chunks. It may leave some out."""
-        held, done, size, start, end, began = list[pa.Table](), 0, 0, 0, 0, time.monotonic()
+        held, done, size, failed, start, end, began = list[pa.Table](), 0, 0, 0, 0, 0, time.monotonic()
 
         def write() -> None:
-            nonlocal held, size, began
+            nonlocal held, size, failed, began
             if held:
-                channel.send(self._write(start, pa.concat_tables(held)))
-            held, size, began = [], 0, time.monotonic()
+                channel.send(self._write(start, pa.concat_tables(held), failed, channel.store))
+            held, size, failed, began = [], 0, 0, time.monotonic()
 
         for each in ranges:
             for first, rows in scored(*each):
                 if held and first != end:
                     write()
                 start, end, size = start if held else first, first + len(rows), size + rows.nbytes
-                held.append(rows)
+                held.append(rows.remove_column(len(self.key) + 1))
+                failed += pc.sum(pc.and_not(has_failed(rows), rows.columns[-1])).as_py()
                 channel.report(done := done + len(rows), None)
-                if time.monotonic() - began >= self.piece_seconds or size > _MOST_PIECE_BYTES:
+                is_full = size > _MOST_PIECE_BYTES or failed > self.failed_per_piece
+                if is_full or time.monotonic() - began >= self.piece_seconds:
                     write()
             write()
             if channel.stop_requested:
                 return
 
     def with_predictions(self, predict: Callable[[list[pa.Array]], pa.Array], rows: pa.Table) -> pa.Table:
-        output = predict(rows.columns[len(self.key) :])
-        return pa.table([*rows.columns[: len(self.key)], output], [*self.key, OUTPUT_COLUMN])
+        if RETRIED not in rows.column_names:
+            rows = rows.append_column(RETRIED, pa.repeat(False, len(rows)))
+        *cells, retried = rows.columns
+        columns = [*cells[: len(self.key)], predict(cells[len(self.key) :]), retried]
+        return pa.table(columns, [*self.key, OUTPUT_COLUMN, RETRIED])
 
-    def _write(self, start: int, rows: pa.Table) -> Piece:
+    def _write(self, start: int, rows: pa.Table, newly_failed: int, store: Store) -> Piece:
+        rows = rows.replace_schema_metadata(self.metadata)
         errors, cut = (pc.struct_field(rows[OUTPUT_COLUMN], name) for name in ("error", "truncated"))
-        file = self.output.put(self.drafts, as_parquet(rows.replace_schema_metadata(self.metadata)))
-        self.output.make_durable(file.path)
+        good, failed = split_by_failure(rows)
         reasons = Counter(errors.drop_null().to_pylist())
         usual = max(reasons, key=reasons.__getitem__, default="")[:_LONGEST_REASON]
-        return Piece(start, start + len(rows), file.path, reasons.total(), pc.sum(cut).as_py(), usual)
+        return Piece(
+            start,
+            start + len(rows),
+            put_rows(self.output, self.drafts, rows if self.writes_failed else good),
+            len(failed),
+            pc.sum(cut).as_py(),
+            usual,
+            put_rows(store, self.failures, failed),
+            len(failed) - newly_failed,
+        )
+
+
+def has_failed(rows: pa.Table | pa.RecordBatch) -> pa.Array:
+    return pc.is_valid(pc.struct_field(rows[OUTPUT_COLUMN], "error"))
+
+
+def split_by_failure(rows: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """The rows that have a prediction, and the others."""
+    failed = has_failed(rows)
+    return rows.filter(pc.invert(failed)), rows.filter(failed)
+
+
+def put_rows(store: Store, folder: str, rows: pa.Table) -> str:
+    """The path of a new Parquet file. Without rows there is none."""
+    if not len(rows):
+        return ""
+    store.make_durable(path := store.put(folder, as_parquet(rows)).path)
+    return path
 
 
 def chunks(

@@ -17,12 +17,16 @@ Range = tuple[int, int]
 class Piece:
     start: int
     stop: int
-    # Where the worker wrote it, hidden from readers of the output.
+    # Where the worker wrote it, hidden from readers of the output. Empty if no row goes there.
     draft: str
     failed_rows: int
     truncated_rows: int
     # The most common reason among its failed rows.
     error: str = ""
+    # Where in the store the worker wrote its failed rows, if it has any.
+    failures: str = ""
+    # Those of them that had failed in an earlier job too.
+    failed_again_rows: int = 0
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
@@ -83,6 +83,10 @@ class Store:
     def is_local(self) -> bool:
         return self.uri.startswith("file:")
 
+    def within(self, folder: str) -> Store:
+        parts = urlsplit(self.uri)
+        return Store(parts._replace(path=f"{parts.path.rstrip('/')}/{quote(folder)}").geturl())
+
     def write(self, path: str, data: bytes, *, durable: bool = False) -> None:
         """Readers see the old content or the new, never a part. A failed write leaves the old."""
         if not self._has_folders:
@@ -122,13 +126,13 @@ class Store:
         return next((data for data in map(self._read, places) if data is not None), None)
 
     def _read(self, path: str) -> bytes | None:
-        with suppress(FileNotFoundError), self._opened(path) as source:
+        with suppress(FileNotFoundError), self.opened(path) as source:
             return source.read()
         return None
 
     def read_into(self, path: str, target: memoryview) -> None:
         """Leaves `target` as it is if there is no such file."""
-        with suppress(FileNotFoundError), self._opened(path) as source:
+        with suppress(FileNotFoundError), self.opened(path) as source:
             source.readinto(target)
 
     def write_json(self, path: str, value: Any, *, durable: bool = False) -> None:
@@ -188,7 +192,7 @@ class Store:
                 yield chunk
 
     def read_chunk(self, file: StoredFile, offset: int) -> bytes:
-        with suppress(FileNotFoundError), self._opened(file.path) as source:
+        with suppress(FileNotFoundError), self.opened(file.path) as source:
             if source.size() == file.size:
                 return source.read_at(CHUNK_BYTES, min(offset, file.size))
         raise _corrupt(file)
@@ -212,6 +216,8 @@ class Store:
     def move(self, source: str, target: str) -> None:
         """The target appears whole. On an object store, a crash may leave the source too."""
         with self._explained("write", target):
+            if self._has_folders:
+                self._filesystem.create_dir(posixpath.dirname(self._full(target)))
             self._filesystem.move(self._full(source), self._full(target))
 
     def delete(self, path: str) -> None:
@@ -304,7 +310,7 @@ class Store:
             raise
 
     @contextmanager
-    def _opened(self, path: str) -> Iterator[pa.NativeFile]:
+    def opened(self, path: str) -> Iterator[pa.NativeFile]:
         with self._explained("read", path), self._filesystem.open_input_file(self._full(path)) as source:
             yield source
 

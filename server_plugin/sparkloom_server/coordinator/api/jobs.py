@@ -15,17 +15,21 @@ from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Kind
 from sparkloom_server.coordinator.jobs.registry import Jobs
+from sparkloom_server.coordinator.scoring.failures import failed_rows
+from sparkloom_server.coordinator.spark import plans
+from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import Training
+from sparkloom_server.coordinator.tenancy.job_records import Scoring, Training
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.training.submission import TrainingKind
 from sparkloom_server.inference.endpoints.spending import Spent
 
 
 class JobHandlers:
-    def __init__(self, jobs: Jobs, training: TrainingKind) -> None:
+    def __init__(self, jobs: Jobs, training: TrainingKind, sessions: Sessions) -> None:
         self._jobs = jobs
         self._training = training
+        self._sessions = sessions
 
     def submit(self, kind: Kind, request: Request, plan: Any) -> Reply:
         """Answers the command of each kind."""
@@ -45,7 +49,8 @@ class JobHandlers:
         self._jobs.cancel(self._to_change(request, reference, even_of_others=True))
 
     def resume_job(self, request: Request, reference: jobs_pb2.JobRef) -> None:
-        self._jobs.resume(self._to_change(request, reference), reference.token_budget)
+        max_failed = reference.max_failed if reference.HasField("max_failed") else None
+        self._jobs.resume(self._to_change(request, reference), reference.token_budget, max_failed)
 
     def delete_job(self, request: Request, reference: jobs_pb2.JobRef) -> None:
         self._jobs.delete(self._to_change(request, reference))
@@ -69,11 +74,16 @@ class JobHandlers:
         return Reply(history=jobs_pb2.History(rounds=rounds))
 
     def examples(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
-        job = self._find(request.access, reference)
-        if job.namespace is not request.access.namespace:
-            raise NotAllowedError(f"The job belongs to {job.record.owner!r}, who alone may see its data.")
+        job = self._with_data(request.access, reference)
         examples = [each for part in job.record.parts_of(Training) for each in part.preview]
         return Reply(examples=jobs_pb2.ExampleList(examples=examples))
+
+    def failed_rows(self, request: Request, reference: jobs_pb2.JobRef) -> bytes:
+        job = self._with_data(request.access, reference)
+        if not (parts := job.record.parts_of(Scoring)):
+            raise PlanError("Only a scoring job has failed rows.")
+        with self._sessions.of_caller(request.caller) as session:
+            return plans.for_the_caller(failed_rows(session, job.namespace.store, parts[-1]))
 
     def log(self, request: Request, wanted: jobs_pb2.ReadLog) -> Reply:
         job = self._find(request.access, wanted.job)
@@ -95,6 +105,12 @@ class JobHandlers:
         job = self._jobs.find(owner, wanted) or self._search(None if of_anyone else owner, wanted, by_prefix)
         if job.namespace is not access.namespace:
             access.as_admin |= {"owner": job.record.owner, "job": job.record.id}
+        return job
+
+    def _with_data(self, access: Access, reference: jobs_pb2.JobRef) -> Job:
+        job = self._find(access, reference)
+        if job.namespace is not access.namespace:
+            raise NotAllowedError(f"The job belongs to {job.record.owner!r}, who alone may see its data.")
         return job
 
     def _search(self, owner: str | None, wanted: str, by_prefix: bool) -> Job:

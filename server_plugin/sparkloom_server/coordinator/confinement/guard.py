@@ -6,6 +6,7 @@ import threading
 from functools import lru_cache, partial
 
 from cachetools import LRUCache
+from pyspark.sql.connect import proto
 
 from sparkloom_protos.errors import NotAllowedError
 from sparkloom_server.config import Config
@@ -53,6 +54,12 @@ class Guard:
         roots, claim = Roots(self._config.for_tenant(tenant)), partial(self._outputs.claim, tenant)
         others = [root for name, each in self._confined.items() if name != tenant for root in each.readable]
         return Paths(roots, installed, claim, self._cluster.has_plugin, self._open_roots, others)
+
+    def check_sql(self, caller: Caller, query: str) -> None:
+        """For what the coordinator is about to run in a tenant's name, which no gate checks."""
+        if caller.is_confined(self._config):
+            request = proto.ExecutePlanRequest(plan={"root": {"sql": {"query": query}}})
+            self.check_request(caller, b"ExecutePlan -\n" + request.SerializeToString())
 
     def check_request(self, caller: Caller, payload: bytes) -> bytes:
         """The payload is a line with the method and an id of the call, and then the request.

@@ -91,6 +91,8 @@ class Job:
     def finish(self, status: str, error: SparkloomError | None = None) -> None:
         """Shows at once, even if the store is what failed; `save_if_needed` catches up."""
         failure = Failure(kind=type(error).__name__, message=str(error)) if error else None
+        if failure and error and error.remedy and error.value == self.record.id:
+            failure.message, failure.remedy = error.problem, error.remedy
         self.log.say(f"The job has ended: {status}. {error or ''}".strip())
         self.log.save()
         with self.lock:

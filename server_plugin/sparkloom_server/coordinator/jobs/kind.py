@@ -32,6 +32,8 @@ class Services:
     sources: Sources
     snapshots: Snapshots
     outputs: Outputs
+    # Raises if the caller may not run this SQL in its session.
+    check_sql: Callable[[Caller, str], None]
 
 
 @dataclass(frozen=True)

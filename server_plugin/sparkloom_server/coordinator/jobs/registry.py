@@ -7,7 +7,14 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError, TrainingError, UnreachableError
+from sparkloom_protos.errors import (
+    BusyError,
+    NotAllowedError,
+    NotFoundError,
+    PlanError,
+    TrainingError,
+    UnreachableError,
+)
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
 from sparkloom_server.config import PREFIX, Config
 from sparkloom_server.coordinator.jobs.admission import Admission
@@ -141,7 +148,7 @@ class Jobs:
         if job.record.status != SUBMITTING:
             job.wait_for_end(_CANCEL_SECONDS)
 
-    def resume(self, job: Job, token_budget: int = 0) -> None:
+    def resume(self, job: Job, token_budget: int = 0, max_failed: float | None = None) -> None:
         with job.lock:
             if job.record.status == SUCCEEDED:
                 raise PlanError(job.record.current.nothing_left)
@@ -150,8 +157,9 @@ class Jobs:
                     raise PlanError(
                         "The job is still being cancelled. Resume it once its status is 'cancelled'."
                     )
-                if token_budget:
-                    raise PlanError("The job is under way. To change its token_budget, cancel it first.")
+                if token_budget or max_failed is not None:
+                    limit = "token_budget" if token_budget else "max_failed"
+                    raise PlanError(f"The job is under way. To change its {limit}, cancel it first.")
                 return
             left = [part for part in job.record.parts if not part.ended]
             if any(part.snapshot is None for part in left):
@@ -160,12 +168,20 @@ class Jobs:
                 )
             widest = max(job.record.parts, key=lambda part: part.slots)
             self.require_room(job.record.owner, widest.workers, widest.shards)
-            self._require_own_output(left)
-            if token_budget:
-                job.amend(job.record.current.with_token_budget(token_budget))
-            job.update(
-                status=QUEUED, failure=None, finished_at=None, cancel_requested=False, resumed_at=time.time()
-            )
+            part = job.record.current
+            part = part.with_token_budget(token_budget) if token_budget else part
+            part = part if max_failed is None else part.with_max_failed(max_failed)
+            # So that no submission takes the output between the check and the change.
+            with self._lock:
+                self._require_own_output(left)
+                job.update(
+                    part,
+                    status=QUEUED,
+                    failure=None,
+                    finished_at=None,
+                    cancel_requested=False,
+                    resumed_at=time.time(),
+                )
             job.cancelled.clear()
             self._start(job)
 
@@ -177,10 +193,10 @@ class Jobs:
 
     def _require_own_output(self, parts: Iterable[Part]) -> None:
         unfinished = [job.record for job in self.every() if not job.record.finished]
-        taken = [Location.of(part.uri) for record in unfinished for part in record.parts_of(Scoring)]
+        taken = [part for record in unfinished for part in record.parts_of(Scoring)]
         for part in parts:
-            if isinstance(part, Scoring) and any(map(Location.of(part.uri).overlaps, taken)):
-                raise PlanError(f"Another job is writing to {part.to}. Let it end, or choose another folder.")
+            if isinstance(part, Scoring) and any(_overlap(part, other) for other in taken):
+                raise BusyError(f"Another job is writing to {part.to}. Let it end, or choose another output.")
 
     def require_room(self, owner: str, workers: int = 0, shards: int = 0) -> None:
         quota = self._config.for_tenant(owner)
@@ -211,3 +227,9 @@ class Jobs:
     def _start(self, job: Job) -> None:
         self.admission.enqueue(job)
         threading.Thread(target=Runner(self._kinds[type(job.record)], job).run, daemon=True).start()
+
+
+def _overlap(first: Scoring, second: Scoring) -> bool:
+    if first.is_table or second.is_table:
+        return first.place == second.place
+    return Location.of(first.uri).overlaps(Location.of(second.uri))

@@ -13,6 +13,7 @@ import msgspec
 
 from sparkloom_protos.errors import StoreError
 from sparkloom_server.coordinator.jobs.job import Job
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Scoring, last_scorings
 from sparkloom_server.coordinator.tenancy.namespace import (
     FILES,
     SNAPSHOTS,
@@ -36,6 +37,8 @@ def clean_up(store: Store, namespaces: Namespaces, retention_hours: float, jobs:
         with _logging_failure():
             job.save_if_needed()
             _expire_job(job, cutoff)
+    with _logging_failure():
+        _expire_failed_rows(jobs, cutoff)
     for namespace in namespaces.every():
         with _logging_failure():
             _expire_models(namespace, cutoff)
@@ -62,6 +65,23 @@ def _expire_job(job: Job, cutoff: float) -> None:
         if record.finished_at and record.finished_at < cutoff and holds_files:
             job.log.erase()
             job.update(parts=[part.expired() for part in record.parts])
+
+
+def _expire_failed_rows(jobs: list[Job], cutoff: float) -> None:
+    """Those of an output's last job stay, for the next one."""
+    by_owner: dict[str, list[JobRecord]] = {}
+    for job in jobs:
+        by_owner.setdefault(job.record.owner, []).append(job.record)
+    needed = {part.failures for records in by_owner.values() for part in last_scorings(records).values()}
+    for job in jobs:
+        with job.lock:
+            for part in job.record.parts_of(Scoring):
+                if (
+                    part.failures
+                    and part.failures not in needed
+                    and (job.record.finished_at or cutoff) < cutoff
+                ):
+                    job.update(msgspec.structs.replace(part, failures=""))
 
 
 def _expire_models(namespace: Namespace, cutoff: float) -> None:
@@ -107,5 +127,6 @@ def _needed(namespace: Namespace) -> set[str]:
     return {
         *(posixpath.dirname(file.path) for files in every_files for file in files.values()),
         *(part.snapshot.folder for part in parts if part.snapshot),
+        *(part.failures for part in parts if isinstance(part, Scoring)),
         *(namespace.work_folder(name) for record in jobs for name in record.work_folders),
     }

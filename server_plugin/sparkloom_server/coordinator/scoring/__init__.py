@@ -1,1 +1,1 @@
-"""Scoring jobs: from a table to a folder of predictions, with each row in it exactly once."""
+"""Scoring jobs: from rows to a folder or a table of predictions, with none of them in it twice."""

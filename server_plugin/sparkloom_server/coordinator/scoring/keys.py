@@ -1,4 +1,4 @@
-"""Giving a scoring job's key the same Spark type in the output as it had in the input."""
+"""The columns of a scoring job's output, in which a key has the same Spark type as in the input."""
 
 from __future__ import annotations
 
@@ -20,38 +20,65 @@ _KEPT = {
     *("BooleanType", "StringType", "CharType", "VarcharType", "BinaryType", "VariantType"),
     *("DateType", "TimeType", "TimestampType", "TimestampNTZType", "DayTimeIntervalType"),
 }
+_NOT_COMPARED = (types.MapType, types.VariantType, types.UserDefinedType)
 
 
-def check_key(name: str, kind: types.DataType) -> None:
-    for part in _not_kept(kind):
+def check_key(name: str, kind: types.DataType, *, compared: bool) -> None:
+    for part in _within(kind):
+        is_lost = not _inner(part) and type(part).__name__ not in _KEPT
+        if is_lost or (compared and isinstance(part, _NOT_COMPARED)):
+            act = "write as it is" if is_lost else "compare with those in the output"
+            raise PlanError(
+                f"The key {name!r} holds {part.simpleString()}, which a scoring job cannot {act}. "
+                "Cast it, for example to string, or choose another key."
+            )
+
+
+def _within(kind: types.DataType) -> Iterator[types.DataType]:
+    yield kind
+    for inner in _inner(kind):
+        yield from _within(inner)
+
+
+def _inner(kind: types.DataType) -> list[types.DataType]:
+    if isinstance(kind, types.UserDefinedType):
+        return [kind.sqlType()]
+    if isinstance(kind, types.ArrayType):
+        return [kind.elementType]
+    if isinstance(kind, types.MapType):
+        return [kind.keyType, kind.valueType]
+    if isinstance(kind, types.StructType) and len(kind) == len(set(map(str.lower, kind.names))):
+        return [field.dataType for field in kind]
+    return []
+
+
+def require_columns(
+    output: str, found: dict[str, str], wanted: dict[str, str], *, may_have_more: bool
+) -> None:
+    """Both go from a column's name to its type."""
+    if wanted.keys() - found.keys() or (found.keys() - wanted.keys() and not may_have_more):
         raise PlanError(
-            f"The key {name!r} holds {part.simpleString()}, which a scoring job cannot write as it is. "
-            "Cast it, for example to string, or choose another key."
+            f"{output} has the columns ({', '.join(found)}), and this job writes ({', '.join(wanted)}). "
+            "Nothing was changed. Check the key, or choose another output."
+        )
+    for name in (name for name in wanted if found[name] != wanted[name]):
+        way_out = "Use a model and options that give that type" if name == OUTPUT_COLUMN else "Cast the key"
+        raise PlanError(
+            f"In {output}, {name} has the type {found[name]}, and this job would write {wanted[name]}. "
+            f"Nothing was changed. {way_out}, or choose another output."
         )
 
 
-def _not_kept(kind: types.DataType) -> Iterator[types.DataType]:
-    if isinstance(kind, types.UserDefinedType):
-        yield from _not_kept(kind.sqlType())
-    elif isinstance(kind, types.ArrayType):
-        yield from _not_kept(kind.elementType)
-    elif isinstance(kind, types.MapType):
-        yield from (*_not_kept(kind.keyType), *_not_kept(kind.valueType))
-    elif isinstance(kind, types.StructType) and 0 < len(kind) == len(set(map(str.lower, kind.names))):
-        yield from (part for field in kind for part in _not_kept(field.dataType))
-    elif type(kind).__name__ not in _KEPT:
-        yield kind
-
-
 def with_key_types(schema: pa.Schema, key: dict[str, types.DataType]) -> pa.Schema:
-    """The snapshot's schema, which then carries them to `output_metadata`."""
+    """The snapshot's schema, which then carries them to `output_schema`."""
     fields = types.StructType([types.StructField(name, kind) for name, kind in key.items()])
     return schema.with_metadata({SPARK_SCHEMA: fields.json()})
 
 
-def output_metadata(snapshot: pa.Schema, prediction: pa.DataType) -> dict[bytes, bytes]:
+def output_schema(snapshot: pa.Schema, key: list[str], prediction: pa.DataType) -> pa.Schema:
     fields = json.loads(snapshot.metadata[SPARK_SCHEMA])
     fields["fields"].append(
         types.StructField(OUTPUT_COLUMN, spark_versions.spark_type(prediction)).jsonValue()
     )
-    return {SPARK_SCHEMA: json.dumps(fields).encode()}
+    columns = [*zip(key, snapshot.types, strict=False), (OUTPUT_COLUMN, prediction)]
+    return pa.schema(columns, {SPARK_SCHEMA: json.dumps(fields)})

@@ -1,8 +1,7 @@
 """Taking a scoring job through its rows.
 
-A piece counts once the job's record names its rows. Only then is it moved into view. So a piece from a worker
-that was given up for lost is never seen, and a move that a crash cut short is made up for. Pieces wait
-out of view until one row has a prediction, so that a job in which all fail leaves the folder as it was.
+A piece counts once the job's record names its rows. Only then is it moved from among the drafts. So a piece
+from a worker that was given up for lost is never seen, and a move that a crash cut short is made up for.
 """
 
 from __future__ import annotations
@@ -18,19 +17,21 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from sparkloom_protos.errors import BudgetError, DataError, UnreachableError
-from sparkloom_server.coordinator.jobs.kind import Step
-from sparkloom_server.coordinator.scoring.keys import output_metadata
-from sparkloom_server.coordinator.scoring.output import Output
+from sparkloom_server.coordinator.jobs.kind import Services, Step
+from sparkloom_server.coordinator.scoring import failures
+from sparkloom_server.coordinator.scoring.destinations import Destination, FolderDestination, TableDestination
+from sparkloom_server.coordinator.scoring.keys import output_schema
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.endpoints import with_current_endpoint
 from sparkloom_server.coordinator.tenancy.job_records import Scoring
+from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.inference.endpoint_scoring import score_on_endpoint
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict, predictor_for
-from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows, as_parquet
+from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows
 from sparkloom_server.store.pieces import Piece, Range, dealt, gaps, joined, size_of
 
 # Once a worker has ended, the rest of the rows are dealt out anew if they would take longer than this.
@@ -41,12 +42,8 @@ class ScoringStep(Step[Scoring]):
     _whole = False
 
     @cached_property
-    def _output(self) -> Output:
-        return Output(self.part.uri, self.part.to, self.id)
-
-    @property
-    def _has_predictions(self) -> bool:
-        return self.part.committed > self.part.counts["failed_rows"]
+    def _destination(self) -> Destination:
+        return TableDestination(self) if self.part.is_table else FolderDestination(self)
 
     @property
     def doing(self) -> str:
@@ -59,73 +56,64 @@ class ScoringStep(Step[Scoring]):
         self.job.step = self.part.committed
 
     def advance(self, stages: Stages) -> None:
-        rows = self.snapshot.training.rows
+        rows, destination = self.snapshot.training.rows, self._destination
         # Workers check it too, but only once they have fetched the model's files.
         if loan := self._predict.model.loan:
             loan.check()
-        if self._has_predictions:
-            self._output.show(self.part.moving)
-            self._output.require_just(self.part.done)
-            self._output.discard_drafts()
-        while self.part.committed < rows:
+        with self.job.unless_cancelled():
+            self._keep_last_commit()
+        destination.output.discard_drafts(held_too=not self.part.done)
+        destination.check()
+        while self.part.committed < rows and failures.failures_left(self.part) >= 0:
             before = self.part.committed
             self._run_stage(stages)
             if self.part.committed < rows and self.services.admission.should_pause(self.job):
                 return
             if self.part.committed == before:
                 raise UnreachableError("The workers ended without a piece")
-        if not rows:
-            with self.job.unless_cancelled():
-                self._write_no_rows()
-        elif self._has_predictions:
-            self._output.require_just([(0, rows)])
-        else:
+        part = self.part
+        failures.require_few_failures(part, self.job.record.id)
+        has_own_limit = part.holds_keys_once and part.max_failed is not None and not part.overwrite
+        if failures.new_rows(part) and not part.has_predictions and not has_own_limit:
             self._fail_for_every_row()
-        self._output.discard_drafts()
-        with self.job.unless_cancelled():
-            self._output.mark_whole()
-        if failed := self.part.counts["failed_rows"]:
-            self.warn(f"{failed:,} row(s) could not be scored. {OUTPUT_COLUMN}.error says why.")
-        if cut := self.part.counts["truncated_rows"]:
+        destination.finish(stages, self._output_schema)
+        if failed := part.counts["failed_rows"]:
+            where = f"{OUTPUT_COLUMN}.error says why."
+            if part.holds_keys_once:
+                where = (
+                    f"They were left out, and an incremental run tries them again. One's error: {part.error}"
+                )
+            self.warn(f"{failed:,} row(s) could not be scored. {where}")
+        if cut := part.counts["truncated_rows"]:
             self.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
         self._whole = True
 
     def _fail_for_every_row(self) -> NoReturn:
         """Forgets the pieces, so that a resumed job tries each row again."""
-        scoring = self.part
-        reason = max(scoring.moving, key=lambda piece: piece.failed_rows).error
-        counts = {**scoring.counts, "failed_rows": 0, "truncated_rows": 0}
-        self.update(done=[], moving=[], counts=counts)
-        self._output.discard_drafts()
+        part = self.part
+        lost = {
+            name: 0 for name in part.counts if name in ("failed_rows", "failed_again_rows", "truncated_rows")
+        }
+        self.update(done=[], unwritten=[], moving=[], counts=part.counts | lost, failures="")
+        self._destination.output.discard_drafts(held_too=True)
         raise DataError(
-            f"None of the {counts['rows']:,} row(s) could be scored, so nothing was written to {scoring.to}. "
-            f"One row's error: {reason}"
+            f"None of the {part.counts['rows']:,} row(s) could be scored, so nothing was written to "
+            f"{part.to}. One row's error: {part.error}"
         )
 
     @property
     def _output_schema(self) -> pa.Schema:
-        predict, task = self._predict, self.part.model_spec.plan(self.store)
-        prediction = predict.type_with(predictor_for(task, predict.method, predict.options))
-        schema = self.snapshot.arrow_schema
-        fields = [*zip(self.part.key, schema.types, strict=False), (OUTPUT_COLUMN, prediction)]
-        return pa.schema(fields, output_metadata(schema, prediction))
+        prediction = prediction_type(self.services, self.job.record.owner, self.part)
+        return output_schema(self.snapshot.arrow_schema, self.part.key, prediction)
 
     @property
     def _predict(self) -> Predict:
-        scoring, owner, environment = self.part, self.job.record.owner, self.services.launcher.environment
-        model = ModelOnExecutor(
-            environment,
-            scoring.model_id,
-            with_current_endpoint(self.services.config, owner, scoring.model_spec),
-            scoring.options.precision,
-            owner,
-            loan=loan_of(self.services.config, environment, owner, scoring.model_id, scoring.base_model),
-            job=self.job.record.id,
-        )
-        return Predict(model, "predict", scoring.options, scoring.base_model)
+        return _predict(self.services, self.job.record.owner, self.part, self.job.record.id)
 
     def _run_stage(self, stages: Stages) -> None:
-        job, table, output = self.job, self.snapshot.training, self._output
+        job, table, output = self.job, self.snapshot.training, self._destination.output
+        if not self.part.failures:
+            self.update(failures=job.namespace.new_folder(SNAPSHOTS))
         left, began_with = gaps(self.part.done, table.rows), self.part.committed
         workers, cluster = self.part.workers, self.services.cluster
         slots = workers if cluster.dynamic_allocation else max(1, cluster.slots)
@@ -139,6 +127,9 @@ class ScoringStep(Step[Scoring]):
             output.drafts,
             self.services.config.checkpoint_seconds,
             self._output_schema.metadata,
+            self.part.failures,
+            not self.part.holds_keys_once,
+            failures.failures_left(self.part) / len(shares),
         )
         counted_at = time.monotonic()
 
@@ -159,7 +150,11 @@ class ScoringStep(Step[Scoring]):
             has_long_tail = bool(stage.done) and table.rows - job.step > max(
                 stage.tasks, speed * _LONGEST_TAIL_SECONDS
             )
-            if self.services.admission.should_pause(job) or has_long_tail:
+            if (
+                self.services.admission.should_pause(job)
+                or has_long_tail
+                or failures.failures_left(self.part) < 0
+            ):
                 stage.ask_to_stop()
 
         if self.part.model_spec.endpoint:
@@ -191,7 +186,7 @@ class ScoringStep(Step[Scoring]):
         return spent.tokens
 
     def _commit(self, offered: list[Piece]) -> None:
-        job, done, pieces = self.job, self.part.done, []
+        job, part, done, pieces = self.job, self.part, self.part.done, []
         for piece in offered:
             # A task that Spark runs again offers rows that its first attempt has committed.
             if all(piece.stop <= start or stop <= piece.start for start, stop in done):
@@ -199,27 +194,37 @@ class ScoringStep(Step[Scoring]):
                 pieces.append(piece)
         if not pieces:
             return
-        counts = Counter(self.part.counts)
+        counts = Counter(part.counts)
         for piece in pieces:
             counts.update(failed_rows=piece.failed_rows, truncated_rows=piece.truncated_rows)
+            if part.holds_keys_once:
+                counts.update(failed_again_rows=piece.failed_again_rows)
+        unwritten = joined([*part.unwritten, *((each.start, each.stop) for each in pieces if not each.draft)])
+        error = max(pieces, key=lambda piece: piece.failed_rows - piece.failed_again_rows).error or part.error
         with job.unless_cancelled():
-            if not self._has_predictions:
-                pieces = [*self.part.moving, *pieces]
-                if size_of(done) > counts["failed_rows"]:
-                    self._make_room()
-            self.update(done=done, moving=pieces, counts=dict(counts))
+            self.update(done=done, unwritten=unwritten, moving=pieces, counts=dict(counts), error=error)
             job.step = max(job.step, size_of(done))
-            if self._has_predictions:
-                self._output.show(pieces)
+            self._keep_last_commit()
 
-    def _make_room(self) -> None:
-        """As late as it can be, so that a job that fails at once leaves the old output whole."""
-        if self.part.overwrite:
-            self._output.clear()
-        self._output.require_empty()
+    def _keep_last_commit(self) -> None:
+        failures.keep_failed_rows(self.store, self.part)
+        self._destination.keep()
 
-    def _write_no_rows(self) -> None:
-        if not self.part.claimed:
-            self._make_room()
-            self.update(claimed=True)
-        self._output.write_empty(as_parquet(self._output_schema.empty_table()).to_pybytes())
+
+def prediction_type(services: Services, owner: str, part: Scoring) -> pa.DataType:
+    predict, task = _predict(services, owner, part), part.model_spec.plan(services.launcher.environment.store)
+    return predict.type_with(predictor_for(task, predict.method, predict.options))
+
+
+def _predict(services: Services, owner: str, part: Scoring, job_id: str = "") -> Predict:
+    environment = services.launcher.environment
+    model = ModelOnExecutor(
+        environment,
+        part.model_id,
+        with_current_endpoint(services.config, owner, part.model_spec),
+        part.options.precision,
+        owner,
+        loan=loan_of(services.config, environment, owner, part.model_id, part.base_model),
+        job=job_id,
+    )
+    return Predict(model, "predict", part.options, part.base_model)

@@ -12,12 +12,13 @@ from sparkloom_protos.columns import find_field, quoted
 from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.v1.production_pb2 import Score
 from sparkloom_server.config import Config
-from sparkloom_server.coordinator.ingest import frames, snapshots
+from sparkloom_server.coordinator.ingest import frames
 from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring import keys
-from sparkloom_server.coordinator.scoring.inputs import Folder, refuse_input_in, refuse_unknown_input
-from sparkloom_server.coordinator.scoring.output import Output
-from sparkloom_server.coordinator.scoring.runner import ScoringStep
+from sparkloom_server.coordinator.scoring.inputs import Folder
+from sparkloom_server.coordinator.scoring.intake import Intake
+from sparkloom_server.coordinator.scoring.runner import ScoringStep, prediction_type
+from sparkloom_server.coordinator.scoring.table import full_name
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.tenancy import limits, policy
 from sparkloom_server.coordinator.tenancy.job_records import Part, Scoring, ScoringJob, Snapshot
@@ -47,36 +48,32 @@ class ScoringKind(Kind):
         services, access = self.services, submission.access
         config, environment = services.config.for_tenant(access.tenant), services.launcher.environment
         self._check(config, plan, model)
-        to, uri = _folder(config, plan.to)
-        output = Output(uri, to, submission.id)
-        if not plan.overwrite or output.store.is_file(""):
-            output.require_empty()
-        part = Scoring(
-            id=submission.id,
-            name=f"score-{model.name or submission.id[:8]}",
-            base_model=model.title,
-            model_spec=model.model_spec,
-            model_id=model.id,
-            to=to,
-            uri=uri,
-            options=plan.options,
-            key=list(plan.key),
-            overwrite=plan.overwrite,
-        )
-        if plan.token_budget:
-            part = part.with_token_budget(plan.token_budget)
         with services.launcher.sessions.of_caller(submission.caller) as session:
+            to, uri = (full_name(session, plan.to_table), "") if plan.to_table else _folder(config, plan.to)
+            part = Scoring(
+                id=submission.id,
+                name=f"score-{model.name or submission.id[:8]}",
+                base_model=model.title,
+                model_spec=model.model_spec,
+                model_id=model.id,
+                to=to,
+                uri=uri,
+                options=plan.options,
+                key=list(plan.key),
+                overwrite=plan.overwrite,
+                incremental=plan.incremental,
+                max_failed=plan.max_failed if plan.HasField("max_failed") else None,
+            )
+            if plan.token_budget:
+                part = part.with_token_budget(plan.token_budget)
             rows = plans.callers_frame(session, plan.data.relation)
-            frame, schema, columns = _columns(rows, plan)
-            if plan.overwrite and output.holds_others():
-                refuse_input_in(output, rows)
-            with services.outputs.claiming_for_job(access.tenant, output.store.uri):
-                submission.announce(part)
+            frame, schema, columns = _columns(rows, plan, compared=part.holds_keys_once)
+            written = keys.output_schema(schema, part.key, prediction_type(services, access.tenant, part))
+            part = replace(part, schema=written.serialize().to_pybytes())
             folder = access.namespace.new_folder(SNAPSHOTS)
             try:
-                table = snapshots.copy_every_row(environment, folder, frame, schema)
-                if plan.overwrite and not table.rows:
-                    refuse_unknown_input(output, "the files of a query without rows")
+                intake = Intake(services, submission, part, frame, folder)
+                part, table = intake.for_table() if part.is_table else intake.for_folder(rows, schema)
             except BaseException:
                 environment.store.delete_folder(folder)
                 raise
@@ -85,12 +82,16 @@ class ScoringKind(Kind):
         workers = plan.workers or max(services.cluster.settled_slots(1), fewest)
         if (endpoint := model.model_spec.endpoint) and not plan.workers:
             workers = min(workers, endpoint.useful_slots)
-        counts = {"rows": table.rows, "failed_rows": 0, "truncated_rows": 0}
+        counts = {"rows": table.rows, "failed_rows": 0, "truncated_rows": 0, **part.counts}
         return replace(
             part, workers=min(workers, config.max_workers or workers), snapshot=snapshot, counts=counts
         )
 
     def _check(self, config: Config, plan: Score, model: ModelRecord) -> None:
+        if bool(plan.to) == bool(plan.to_table):
+            raise PlanError("A scoring job needs one output: a folder as `to`, or a table as `to_table`.")
+        if plan.incremental and plan.overwrite:
+            raise PlanError("incremental adds to the output, and overwrite replaces it. Choose one of them.")
         policy.check_model_spec(config, model.model_spec)
         task = model.model_spec.plan(self.services.launcher.environment.store)
         plan.options.details = True
@@ -118,7 +119,7 @@ def _folder(config: Config, to: str) -> tuple[str, str]:
     return f"file:{unquote(urlsplit(uri).path)}" if uri.startswith("file:") else to.partition("?")[0], uri
 
 
-def _columns(frame: DataFrame, plan: Score) -> tuple[DataFrame, pa.Schema, dict[str, str]]:
+def _columns(frame: DataFrame, plan: Score, *, compared: bool) -> tuple[DataFrame, pa.Schema, dict[str, str]]:
     frames.refuse_stream(frame)
     columns = {f"key_{number}": name for number, name in enumerate(plan.key)}
     columns |= {f"input_{number}": name for number, name in enumerate(plan.input_columns)}
@@ -126,6 +127,6 @@ def _columns(frame: DataFrame, plan: Score) -> tuple[DataFrame, pa.Schema, dict[
     paths = (quoted(*find_field(name, frame.schema)) for name in plan.key)
     key = {name: field.dataType for name, field in zip(plan.key, frame.select(*paths).schema, strict=True)}
     for name, kind in key.items():
-        keys.check_key(name, kind)
+        keys.check_key(name, kind, compared=compared)
     chosen, schema = frames.by_role(frame, columns, {}, as_text=cells)
     return chosen, keys.with_key_types(schema, key), columns

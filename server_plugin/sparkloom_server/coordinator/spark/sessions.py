@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from pyspark.errors import PySparkException
 from pyspark.sql.connect.client import DefaultChannelBuilder
 from pyspark.sql.connect.client.retries import DefaultPolicy
 from pyspark.sql.connect.session import SparkSession
 
-from sparkloom_protos.errors import SetupError, SparkloomError, StoreError
+from sparkloom_protos.errors import SetupError, SparkloomError, StoreError, UnreachableError
 from sparkloom_protos.spark_errors import translate
 from sparkloom_server import spark_versions
+from sparkloom_server.config import Config
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.executor.environment import PYTHON_VERSION, missing_package
@@ -25,6 +28,8 @@ from sparkloom_server.tokens import OWN_USER
 
 _SESSION_LOST = re.compile(r"INVALID_HANDLE\.SESSION_|NO_ACTIVE_SESSION|incorrect server side session")
 _LEDGER = "sessions"
+# The setting by which the shim knows whose session it is.
+_TENANT_MARK = "sparkloom.tenant"
 _stock_token = os.environ.pop("SPARK_CONNECT_AUTHENTICATE_TOKEN", None)
 
 
@@ -35,16 +40,48 @@ class Sessions:
         # Outlives this process, so that the next one can stop what this one left running.
         self._ledger = ledger
         self._by_owner: dict[str, SparkSession] = {}
+        # Those in a tenant's name that Spark could not be told to end.
+        self._unreleased: set[str] = set()
         self._lock = threading.Lock()
 
     def release_orphans(self) -> None:
         for session_id in self._ledger.list(_LEDGER):
-            session = self._join(OWN_USER, session_id)
-            with suppress(PySparkException):
-                session.interruptAll()
-                session.client.release_session()
+            self._release(session_id)
+
+    def _release(self, session_id: str) -> None:
+        """Stops what runs in it. The ledger has its user, unless that is our own."""
+        entry = f"{_LEDGER}/{session_id}"
+        user = self._ledger.read(entry)
+        session = self._join(json.loads(user) if user else OWN_USER, session_id)
+        try:
+            session.interruptAll()
+            session.client.release_session()
+        except PySparkException as error:
+            if user and not _SESSION_LOST.search(str(error)):
+                self._unreleased.add(session_id)
+                return
+        finally:
             session.client.close()
-            self._ledger.delete(f"{_LEDGER}/{session_id}")
+        self._unreleased.discard(session_id)
+        self._ledger.delete(entry)
+
+    @contextmanager
+    def as_tenant(self, caller: Caller, config: Config) -> Iterator[SparkSession]:
+        """A new session with the caller's rights and none of its state, for writing to the catalog."""
+        for session_id in list(self._unreleased):
+            self._release(session_id)
+        if self._unreleased:
+            raise UnreachableError("Spark has not confirmed that an earlier write to a table has ended.")
+        session_id = str(uuid.uuid4())
+        self._ledger.write(f"{_LEDGER}/{session_id}", json.dumps(caller.user).encode())
+        try:
+            with self.of_caller(replace(caller, session=session_id)) as session:
+                if config.authenticates and self._cluster.has_plugin:
+                    who = {"name": caller.user, "person": caller.person, "role": caller.role}
+                    session.conf.set(_TENANT_MARK, json.dumps(who | {"confined": caller.is_confined(config)}))
+                yield session
+        finally:
+            self._release(session_id)
 
     @contextmanager
     def for_jobs(self, owner: str) -> Iterator[SparkSession]:

@@ -6,9 +6,10 @@ Their JSON is the store's format, so a new field needs a default.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
@@ -112,6 +113,9 @@ class _Part(Struct, frozen=True, kw_only=True, tag_field="step"):
     def with_token_budget(self, tokens: int) -> Self:
         raise PlanError("Only a job that scores with an endpoint has a token_budget.")
 
+    def with_max_failed(self, limit: float) -> Self:
+        raise PlanError("Only a scoring job has a max_failed.")
+
     def expired(self) -> Self:
         """Without any file."""
         return replace(self, snapshot=None, model_spec=dataclasses.replace(self.model_spec, files={}))
@@ -179,32 +183,65 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
     unit = "row"
     nothing_left = "The job has succeeded, and has no rows left to score."
 
-    # The output's folder, as Spark reads it and as we do.
+    # The output's folder, as Spark reads it and as we do. A table has its full name, and no URI.
     to: str
     uri: str
     model_id: str
     options: InferenceOptions
     key: list[str]
     overwrite: bool
-    # Whether a job without rows has found the folder empty, or emptied it.
+    incremental: bool = False
+    max_failed: float | None = None
+    # The output's, as a serialized Arrow schema.
+    schema: bytes = b""
+    # Whether it has made the folder ready for its files, which are in view from then on.
     claimed: bool = False
+    # The folder's files that hold failed rows of a job that was not incremental.
+    with_failures: list[str] = []
     # Writing the record is what commits a piece.
     done: list[Range] = []
-    # The pieces of the last commit, which may not have been moved into view.
+    # Those of these ranges that have no file, since all their rows failed.
+    unwritten: list[Range] = []
+    # The pieces of the last commit, which may not have been moved to their places.
     moving: list[Piece] = []
+    # The folder of the store that keeps its failed rows, and a common error among them.
+    failures: str = ""
+    error: str = ""
     # 0 sets no bound.
     token_budget: int = 0
+
+    @property
+    def is_table(self) -> bool:
+        return not self.uri
+
+    @property
+    def holds_keys_once(self) -> bool:
+        """Such an output only ever grows, so it gets no failed row that a later job would have to replace."""
+        return self.incremental or self.is_table
+
+    @property
+    def place(self) -> str:
+        """The same for all jobs with this output."""
+        return self.uri or self.to.casefold()
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(self.schema))
 
     @property
     def committed(self) -> int:
         return size_of(self.done)
 
     @property
+    def has_predictions(self) -> bool:
+        return self.committed > self.counts["failed_rows"]
+
+    @property
     def rows_used(self) -> int:
         return self.committed
 
     def describe(self) -> JobInfo:
-        return JobInfo(total_steps=self.counts.get("rows", 0))
+        return JobInfo(total_steps=self.counts.get("rows", 0), output_is_table=self.is_table or None)
 
     def with_token_budget(self, tokens: int) -> Self:
         return (
@@ -213,8 +250,11 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
             else super().with_token_budget(tokens)
         )
 
+    def with_max_failed(self, limit: float) -> Self:
+        return replace(self, max_failed=limit)
+
     def at_end(self) -> Self:
-        return replace(self, snapshot=None)
+        return replace(self, snapshot=None, with_failures=[], unwritten=[], moving=[])
 
 
 Part = Training | Scoring
@@ -300,6 +340,12 @@ class TrainingJob(JobRecord, frozen=True, tag="train"):
 
 class ScoringJob(JobRecord, frozen=True, tag="score"):
     pass
+
+
+def last_scorings(records: Iterable[JobRecord]) -> dict[str, Scoring]:
+    """By place, the last that succeeded. The next one there knows its failed rows from new ones."""
+    succeeded = sorted((each for each in records if each.status == SUCCEEDED), key=attrgetter("finished_at"))
+    return {part.place: part for record in succeeded for part in record.parts_of(Scoring)}
 
 
 def job_types() -> Any:

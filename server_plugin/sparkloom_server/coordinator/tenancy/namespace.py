@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, job_types
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Scoring, job_types
 from sparkloom_server.coordinator.tenancy.receipts import Receipts
 from sparkloom_server.coordinator.tenancy.records import (
     AliasRecord,
@@ -140,6 +140,7 @@ class Namespace:
         ]
         folders = {f"{self.folder}/{WORK}", f"{self.folder}/{UPLOADS}"}
         folders |= {part.snapshot.folder for part in parts if part.snapshot}
+        folders |= {part.failures for part in parts if isinstance(part, Scoring) and part.failures}
         named = {file.path: file.size for files in every_files for file in files.values()}
         return sum(named.values()) + sum(map(self.bytes_in, folders))
 

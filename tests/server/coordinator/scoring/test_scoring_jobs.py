@@ -6,12 +6,10 @@ from pyspark.sql import functions
 import sparkloom as sl
 from sparkloom_server.store.pieces import dealt, gaps, joined, size_of
 from tests.comparing import near
+from tests.server.coordinator.scoring.outputs import ROWS
 from tests.server.tasks.text.prompts.asking import chat_folder
 from tests.server.tasks.vision.pictures import rectangles, tiny_image_model
 from tests.servers import contents_of
-from tests.topics import topic_rows
-
-ROWS = [{"id": number, "text": row["text"]} for number, row in enumerate(topic_rows(300))]
 
 
 def rows_of(job):
@@ -62,7 +60,7 @@ def test_what_is_there_is_replaced_only_when_asked_and_only_by_a_job_that_gets_g
     (tmp_path / "old" / "deep").mkdir(parents=True)
     (tmp_path / "old" / "deep" / "notes.txt").write_text("mine")
     options = {"to": tmp_path / "old", "key": "id"}
-    with pytest.raises(sl.PlanError, match=r"is not empty.*overwrite=True"):
+    with pytest.raises(sl.PlanError, match=r"is not empty.*incremental=True.*overwrite=True"):
         loom.score(topics, ROWS, **options)
     failing = loom.score(topics, ROWS, input_columns="id", overwrite=True, **options)
     with pytest.raises(sl.DataError, match="holds int64"):

@@ -44,6 +44,7 @@ REST = {
     "Query.log": {},
     "Query.spread": {},
     "Operator.spread_rows": {},
+    "Operator.failed_rows": {},
     **{f"Query.{kind}": {} for kind in ("functions", "usage", "endpoints")},
     "Command.drop_function": {},
     **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},
