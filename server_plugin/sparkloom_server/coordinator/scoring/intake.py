@@ -18,6 +18,7 @@ from sparkloom_server.coordinator.scoring.new_rows import copy_new_rows
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.table import opened_table
 from sparkloom_server.coordinator.tenancy.job_records import Scoring, last_scorings
+from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 from sparkloom_server.spark_versions import spark_type
 from sparkloom_server.store.store import Store
@@ -73,6 +74,10 @@ class Intake:
     def _for_adding_to(self, output: Output) -> tuple[Scoring, StoredTable]:
         schema, slots = self.part.arrow_schema, self.services.cluster.slots
         earlier = EarlierFiles(output, schema)
+        roots = Roots(self.services.config.for_tenant(self.submission.access.tenant))
+        # One of them may be a link.
+        for name in output.store.list("") if output.store.is_local else ():
+            roots.writable_uri(output.store.within(name).uri)
         # First, so that a refusal takes the folder from nobody.
         earlier.look()
         self._announce_with(output)

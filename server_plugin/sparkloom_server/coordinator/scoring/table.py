@@ -91,6 +91,7 @@ class CatalogTable:
             )
 
     def exists(self) -> bool:
+        self._services.check_sql(self._caller, f"SELECT * FROM {self._name}")
         return self.session.catalog.tableExists(self._name)
 
     def create(self, columns: StructType) -> None:

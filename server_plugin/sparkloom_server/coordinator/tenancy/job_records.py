@@ -241,7 +241,7 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
         return self.committed
 
     def describe(self) -> JobInfo:
-        return JobInfo(total_steps=self.counts.get("rows", 0), output_is_table=self.is_table or None)
+        return JobInfo(total_steps=self.counts.get("rows", 0), output_is_table=self.is_table)
 
     def with_token_budget(self, tokens: int) -> Self:
         return (
