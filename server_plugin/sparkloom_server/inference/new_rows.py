@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkloom_protos.errors import DataError
+from sparkloom_server.executor.environment import Environment
 from sparkloom_server.executor.failures import errors_on_the_wire
 from sparkloom_server.inference.scoring import RETRIED
 from sparkloom_server.store import codec
 from sparkloom_server.store.tables import Block
-from sparkloom_server.training.data.snapshot import CopyEveryRow
 
 # What is known of a key: whether the output has it, how many of the input's rows do, and whether they differ.
 SCORED, COPIES, DIFFER = "scored", "copies", "differ"
@@ -32,14 +32,15 @@ class NewRows:
 class CopyNewRows:
     """It gets a row for each key: the snapshot's columns, and then SCORED, COPIES and DIFFER."""
 
-    copy: CopyEveryRow
+    environment: Environment
+    copy: Callable[[Iterator[pa.RecordBatch]], list[Block]]
     key: list[str]
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         found = NewRows()
         with errors_on_the_wire():
-            self.copy.environment.check()
-            found.blocks = self.copy.copy(self._new(batch, found) for batch in batches)
+            self.environment.check()
+            found.blocks = self.copy(self._new(batch, found) for batch in batches)
         yield pa.record_batch({"result": [codec.encode(found)]})
 
     def _new(self, batch: pa.RecordBatch, found: NewRows) -> pa.RecordBatch:

@@ -68,7 +68,7 @@ def copy_new_rows(
         DIFFER: col(DIFFER),
     }
     chosen = by_key.select(*(column.alias(name) for name, column in columns.items()))
-    copy = CopyNewRows(CopyEveryRow(environment, folder), key)
+    copy = CopyNewRows(environment, CopyEveryRow(environment, folder).copy, key)
     results = plans.collect(plans.map_in_arrow(chosen, columns, copy, plans.RESULT_COLUMN))
     parts: list[NewRows] = [codec.decode(row["result"], NewRows) for row in results]
     table = put_table(environment.store, folder, [block for part in parts for block in part.blocks])
