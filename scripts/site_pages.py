@@ -52,7 +52,7 @@ def reference():
         return [each for base in bases for each in classes if issubclass(each, base)]
 
     keywords = [sl.TrainOptions, sl.PredictOptions, sl.EvaluateOptions]
-    keywords += [sl.ChunkOptions, sl.NearestOptions, sl.DuplicateOptions]
+    keywords += [sl.ChunkOptions, sl.NearestOptions, sl.DuplicateOptions, sl.MistakeOptions]
     options, tasks = [*keywords, *kinds_of(sl.LoRA, sl.Optimizer, sl.Strategy)], kinds_of(sl.Task)
     errors = kinds_of(sl.SparkloomError, Warning)
     first = [sl.connect, sl.Loom, sl.Job, sl.ScoringJob, sl.Model]

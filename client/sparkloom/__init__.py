@@ -10,6 +10,7 @@ from sparkloom.inference_options import EvaluateOptions, PredictOptions
 from sparkloom.job import Job, TrainingWarning
 from sparkloom.loom import Loom
 from sparkloom.memory_plan import MemoryPlan
+from sparkloom.mistakes import MistakeOptions
 from sparkloom.model import Model
 from sparkloom.options.lora import LoRA
 from sparkloom.options.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
@@ -86,6 +87,7 @@ __all__ = [
     "Loom",
     "MaskedLM",
     "MemoryPlan",
+    "MistakeOptions",
     "Model",
     "NearestOptions",
     "NotAllowedError",

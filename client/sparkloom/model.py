@@ -7,16 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from typing_extensions import Unpack
+
+from sparkloom.data.tables import Rows
 from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.model_card import model_card
+from sparkloom.mistakes import MistakeOptions, ranked
+from sparkloom.options.descriptions import spells_out_options
 from sparkloom.options.messages import build
 from sparkloom.search.searcher import Searcher
 from sparkloom.transport import transfers
+from sparkloom.transport.spark import DataFrame
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2
 from sparkloom_protos.v1.production_pb2 import SetAlias
 
 
+@spells_out_options
 class Model(Searcher):
     """One fixed set of weights on the server, to predict with, download, promote or share."""
 
@@ -74,6 +81,18 @@ class Model(Searcher):
     def labels(self) -> list[Any]:
         """Its classes, in the order of their logits."""
         return json.loads(self._info.labels or "[]")
+
+    def mistakes(self, data: Rows, **options: Unpack[MistakeOptions]) -> DataFrame:
+        """Ranks labelled rows, those whose labels are likeliest to be wrong first. It runs the model at once.
+
+        Gives every row, with `suggested_label`, `mistake_score` and `trained_on`. The score is the model's
+        probability that the label is wrong, or for a regression the distance between the two numbers. A model
+        may have learned the wrong labels of the rows that it was trained on, so those get a warning.
+
+        Args:
+            data: A DataFrame, or rows on the client.
+        """
+        return ranked(self, data, options)
 
     def download(
         self,

@@ -261,11 +261,16 @@ def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
             raise SetupError(advice) from None
         raise
     if table.nbytes > DRIVER_BYTES:
-        with as_active(session):
-            frames = [frame.localCheckpoint() for frame in frames]
+        frames = list(map(checkpoint, frames))
         # pyspark frees a checkpoint with its DataFrame, but our requests outlive that as serialized plans.
         vars(session).setdefault("_sparkloom_checkpoints", []).extend(frames)
     return _union(frames)
+
+
+def checkpoint(frame: DataFrame) -> DataFrame:
+    """Computes the rows now. Executors keep them for as long as some DataFrame reads the result."""
+    with as_active(frame.sparkSession):
+        return frame.localCheckpoint()
 
 
 @contextmanager

@@ -2,6 +2,7 @@ from sparkloom_protos.v1 import chunks_pb2 as _chunks_pb2
 from sparkloom_protos.v1 import endpoints_pb2 as _endpoints_pb2
 from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
 from sparkloom_protos.v1 import jobs_pb2 as _jobs_pb2
+from sparkloom_protos.v1 import mistakes_pb2 as _mistakes_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import production_pb2 as _production_pb2
 from sparkloom_protos.v1 import search_pb2 as _search_pb2
@@ -124,20 +125,22 @@ class Call(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., call: _Optional[_Union[_inference_pb2.ModelCall, _Mapping]] = ...) -> None: ...
 
 class Operator(_message.Message):
-    __slots__ = ("client", "spread_rows", "nearest", "duplicates", "chunk_rows", "failed_rows")
+    __slots__ = ("client", "spread_rows", "nearest", "duplicates", "chunk_rows", "judge_labels", "failed_rows")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SPREAD_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEAREST_FIELD_NUMBER: _ClassVar[int]
     DUPLICATES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_ROWS_FIELD_NUMBER: _ClassVar[int]
+    JUDGE_LABELS_FIELD_NUMBER: _ClassVar[int]
     FAILED_ROWS_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     spread_rows: SpreadRows
     nearest: _search_pb2.Nearest
     duplicates: _search_pb2.Duplicates
     chunk_rows: _chunks_pb2.ChunkRows
+    judge_labels: _mistakes_pb2.JudgeLabels
     failed_rows: _jobs_pb2.JobRef
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., spread_rows: _Optional[_Union[SpreadRows, _Mapping]] = ..., nearest: _Optional[_Union[_search_pb2.Nearest, _Mapping]] = ..., duplicates: _Optional[_Union[_search_pb2.Duplicates, _Mapping]] = ..., chunk_rows: _Optional[_Union[_chunks_pb2.ChunkRows, _Mapping]] = ..., failed_rows: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ...) -> None: ...
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., spread_rows: _Optional[_Union[SpreadRows, _Mapping]] = ..., nearest: _Optional[_Union[_search_pb2.Nearest, _Mapping]] = ..., duplicates: _Optional[_Union[_search_pb2.Duplicates, _Mapping]] = ..., chunk_rows: _Optional[_Union[_chunks_pb2.ChunkRows, _Mapping]] = ..., judge_labels: _Optional[_Union[_mistakes_pb2.JudgeLabels, _Mapping]] = ..., failed_rows: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ...) -> None: ...
 
 class SpreadRows(_message.Message):
     __slots__ = ("rows", "partitions")

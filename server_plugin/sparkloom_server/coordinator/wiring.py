@@ -13,6 +13,7 @@ from sparkloom_server.coordinator.api.envelopes import Api
 from sparkloom_server.coordinator.api.functions import FunctionHandlers
 from sparkloom_server.coordinator.api.inference import InferenceHandlers
 from sparkloom_server.coordinator.api.jobs import JobHandlers
+from sparkloom_server.coordinator.api.mistakes import MistakeHandlers
 from sparkloom_server.coordinator.api.models import ModelHandlers
 from sparkloom_server.coordinator.api.operators import OperatorHandlers
 from sparkloom_server.coordinator.api.search import SearchHandlers
@@ -67,6 +68,7 @@ class Coordinator:
             SearchHandlers(cluster, sessions, udfs),
             AliasHandlers(udfs),
             ChunkHandlers(cluster, sessions, udfs),
+            MistakeHandlers(cluster, sessions, udfs),
             FunctionHandlers(sessions, udfs),
             ServerHandlers(cluster, launcher),
         ]

@@ -89,14 +89,21 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
         return RecentAnswers()
 
     def type_with(self, predictor: Predictor) -> pa.DataType:
-        return self._shaped(*_arrays(_refused(predictor, ""))).type
+        return self._shaped(*no_answer(predictor)).type
 
     def _shaped(self, values: pa.Array, errors: pa.Array, cut: pa.Array) -> pa.Array:
         output = _with_details(values, errors, cut, self.title) if self.options.details else values
-        if not self.reported:
-            return output
-        faults = pc.if_else(pc.equal(errors, _NULL_INPUT), None, errors)
-        return pa.StructArray.from_arrays([output, faults, cut], _ANSWER_NAMES)
+        return as_reported(output, errors, cut) if self.reported else output
+
+
+def as_reported(values: pa.Array, errors: pa.Array, cut: pa.Array) -> pa.Array:
+    faults = pc.if_else(pc.equal(errors, _NULL_INPUT), None, errors)
+    return pa.StructArray.from_arrays([values, faults, cut], _ANSWER_NAMES)
+
+
+def no_answer(predictor: Predictor) -> tuple[pa.Array, ...]:
+    """For its types."""
+    return _arrays(_refused(predictor, ""))
 
 
 def _with_details(values: pa.Array, errors: pa.Array, cut: pa.Array, model: str) -> pa.Array:
@@ -119,6 +126,14 @@ def predict_rows(
     recent: RecentAnswers | None = None,
 ) -> tuple[pa.Array, ...]:
     predictor = predictor_for(task, method, options)
+    return answer_rows(
+        predictor, backend, arguments, recent if is_repeatable(task, method, options) else None
+    )
+
+
+def answer_rows(
+    predictor: Predictor, backend: Backend, arguments: tuple[pa.Array, ...], recent: RecentAnswers | None
+) -> tuple[pa.Array, ...]:
     check_argument_count(predictor, len(arguments))
     rows = pa.table(dict(zip(predictor.roles, arguments, strict=False)))
     needed = [rows[role] for role in rows.column_names if role not in NULLABLE_ROLES]
@@ -126,9 +141,7 @@ def predict_rows(
     rows, answers = with_valid_text(rows.filter(present)), []
     if len(rows):
         compute = partial(_answers, predictor, backend)
-        answers.append(
-            recent.answer(rows, compute) if recent and is_repeatable(task, method, options) else compute(rows)
-        )
+        answers.append(recent.answer(rows, compute) if recent else compute(rows))
     # The rows with a null all take the last answer.
     answers.append(_refused(predictor, _NULL_INPUT))
     chosen = np.full(len(present), len(rows))

@@ -101,6 +101,8 @@ class InferenceTask(ABC, Generic[Spec]):
     # False if the user's code builds the module, which is then no model of transformers.
     has_base_model: ClassVar[bool] = True
     generates_text: ClassVar[bool] = False
+    # Whether it has a `judge`, and so serves `mistakes`.
+    judges_labels: bool = False
     # The field of InferenceOptions that stands in for its message's `max_length`.
     length_option: ClassVar[str | None] = None
     # Makes a function of the user's code that an option holds. Only executors set it, in `open_task`.
@@ -157,6 +159,10 @@ class InferenceTask(ABC, Generic[Spec]):
     def logits_predictor(self, options: InferenceOptions) -> Predictor:
         """Serves `model.forward`, with the roles input_ids and attention_mask."""
         raise PlanError(f"A {self.spec.DESCRIPTOR.name} model has no forward() on token ids.")
+
+    def judge(self, label: pa.Field, batch_size: int) -> Predictor:
+        """From a row's inputs and then its label to a judgment of that label. See heads/judging.py."""
+        raise NotImplementedError
 
     def name_labels(self, model: Any) -> None:
         """Before it is saved again: an imported model's config lacks the names that label_names gave."""

@@ -9,7 +9,9 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +20,7 @@ from sparkloom_server.executor.failures import RowError
 from sparkloom_server.models.batching import Batch, ragged_array
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import Encoded
+from sparkloom_server.tasks.columns import is_list
 from sparkloom_server.tasks.label_summary import summarise
 from sparkloom_server.tasks.labels import Label, Labels, name_of
 
@@ -49,7 +52,7 @@ class LabelReader:
         values, lengths = lists.flatten(), lists.value_lengths().to_numpy()
         if values.null_count:
             raise RowError("A list of labels holds a null. Remove it; an empty list means no label.")
-        if not self._is_multi_hot(column):
+        if not self.is_multi_hot(column):
             return ragged_array(self.ids(values), lengths)
         marks = values.cast(pa.float32()).to_numpy().reshape(len(lists), -1) != 0
         positions = pa.array(marks.nonzero()[1], pa.int32())
@@ -69,6 +72,26 @@ class LabelReader:
             values += [int(max(values)) + number for number, _ in enumerate(self._unknown, 1)]
         return pa.array(values).take(ids)
 
+    def values_in(self, kind: pa.DataType) -> pa.Array | None:
+        """The reverse of `ids`, for a column of numbers or booleans. None if it cannot hold every class."""
+        numbers = (
+            range(len(self._names)) if self._names else [*self._labels.numbers, *range(len(self._labels))]
+        )
+        by_id: dict[int, Label] = {}
+        for number in (False, True) if pa.types.is_boolean(kind) else numbers:
+            with suppress(pa.ArrowInvalid):
+                value = pa.scalar(number).cast(kind).as_py()
+                by_id.setdefault(self._id_of(value, 0), value)
+        values = pa.array([by_id.get(number) for number in range(len(self._labels))], kind)
+        return None if values.null_count else values
+
+    def unknown_in(self, ids: pa.Array) -> pa.Array:
+        """For each id that it has given, or each list of them, the labels that the model lacks, as JSON."""
+        lists = ids if is_list(ids.type) else ragged_array(ids, np.ones(len(ids)))
+        extra = lists.flatten().to_numpy() - len(self._labels)
+        counts = np.bincount(lists.value_parent_indices().to_numpy()[extra >= 0], minlength=len(ids))
+        return ragged_array(pa.array(list(self._extra_ids), pa.string()).take(extra[extra >= 0]), counts)
+
     def encoded(self, examples: pa.Table, counts: Mapping[str, int]) -> Encoded:
         if not self._unknown:
             return Encoded(examples, counts)
@@ -84,7 +107,7 @@ class LabelReader:
         self._unknown[text] += count
         return self._extra_ids.setdefault(text, len(self._labels) + len(self._extra_ids))
 
-    def _is_multi_hot(self, column: pa.ChunkedArray) -> bool:
+    def is_multi_hot(self, column: pa.ChunkedArray) -> bool:
         found, kind, width = summarise(column), column.type.value_type, len(self._labels)
         floats = pa.types.is_floating(kind)
         # With fewer than three classes, a list of ids may look just the same.

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import DataError, NotFoundError
 from sparkloom_protos.rules import TASK_FILE
+from sparkloom_protos.v1.models_pb2 import ModelRef
 from sparkloom_protos.v1.training_pb2 import Train
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.access import Access
@@ -16,7 +17,7 @@ from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.executor.channel import Channel
-from sparkloom_server.store.store import Files
+from sparkloom_server.store.store import Files, StoredFile
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.data.split import RowsToSplit, Split, split_rows
 
@@ -48,6 +49,15 @@ def with_seen_rows(part: Training, access: Access, plan: Train, snapshot: Snapsh
     if plan.options.validation_fraction:
         return replace(part, label_warnings=[*part.label_warnings, _UNKNOWN_ROWS])
     return part
+
+
+def seen_rows_of(access: Access, reference: ModelRef) -> StoredFile | None:
+    """None if they are not known to the caller. Another tenant's model must not give its rows away."""
+    home, model = access.model(reference)
+    if model.job_id:
+        return model.seen_rows if home is access.namespace else None
+    original = _downloaded_from(access.namespace, model.model_spec.files)
+    return original and original.seen_rows
 
 
 def _downloaded_from(namespace: Namespace, files: Files) -> ModelRecord | None:

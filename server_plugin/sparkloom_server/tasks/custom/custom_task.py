@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -26,7 +27,8 @@ from sparkloom_server.tasks.base import Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.custom.feature_columns import complete_rows, natural_dtype, to_tensor
 from sparkloom_server.tasks.custom.output_schema import parse_schema, to_arrow
 from sparkloom_server.tasks.custom.user_code import call, describe, mean_loss
-from sparkloom_server.tasks.heads.kinds import SingleLabel
+from sparkloom_server.tasks.heads.judging import head_judge
+from sparkloom_server.tasks.heads.kinds import Regression, SingleLabel
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 
@@ -121,6 +123,17 @@ class CustomTask(TrainableTask[user_code_pb2.CustomTask]):
 
         roles = tuple(self.input_columns())
         return Predictor(roles, kind, run, head.options if head else frozenset({"batch_size"}), len(roles))
+
+    @property
+    def judges_labels(self) -> bool:  # type: ignore[override]
+        return bool(self.spec.label) and self.spec.loss_name in (_CROSS_ENTROPY, "mse", "l1")
+
+    def judge(self, label: pa.Field, batch_size: int) -> Predictor:
+        """By the module's own output, which the loss was on, whatever `output_fn` makes of it."""
+        plain = CustomTask(copy.deepcopy(self.spec), self.folder, self.labels)
+        plain.spec.ClearField("output_fn")
+        plain.spec.output_schema = "" if self.head else "double"
+        return head_judge(plain, self.head or Regression(), label, batch_size)
 
     @property
     def stored_type(self) -> torch.dtype:

@@ -16,8 +16,9 @@ from sparkloom_server.models.batching import Batch, list_array
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.output_scale import scale_output
 from sparkloom_server.store.class_names import is_nominal
-from sparkloom_server.tasks.base import Spec, TrainableTask
+from sparkloom_server.tasks.base import Predictor, Spec, TrainableTask
 from sparkloom_server.tasks.columns import TEACHER, is_list, is_number
+from sparkloom_server.tasks.heads.judging import head_judge
 from sparkloom_server.tasks.heads.kinds import (
     MULTI_LABEL,
     REGRESSION,
@@ -36,6 +37,7 @@ class HeadTask(TrainableTask[Spec]):
 
     spec: Any
     learns_from_teacher = True
+    judges_labels = True
     # Whether a label may be a number to predict.
     regresses: ClassVar[bool] = False
 
@@ -97,6 +99,9 @@ class HeadTask(TrainableTask[Spec]):
     def tally(self, engine: Engine, batch: Batch) -> Tally:
         unknown = batch.get(UNKNOWN_LABELS, ())
         return self.head.tally(self.head_logits(engine, batch), batch["labels"], unknown)
+
+    def judge(self, label: pa.Field, batch_size: int) -> Predictor:
+        return head_judge(self, self.head, label, batch_size, self.spec.label_names)
 
     @property
     def stored_type(self) -> torch.dtype:

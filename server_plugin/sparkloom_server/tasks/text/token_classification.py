@@ -17,10 +17,11 @@ from sparkloom_protos.v1.jobs_pb2 import Span
 from sparkloom_server.evaluation.entities import OUTSIDE, EntityMetrics, entity_tally, find_entities
 from sparkloom_server.evaluation.tallies import Tally
 from sparkloom_server.executor.failures import RowError
-from sparkloom_server.models.batching import IGNORED, Batch, pad, token_examples
+from sparkloom_server.models.batching import IGNORED, Batch, pad, ragged_array, token_examples
 from sparkloom_server.models.engine import Engine, TokenScore
 from sparkloom_server.tasks.base import Encoded, Graph, Predictor
 from sparkloom_server.tasks.columns import is_list, is_text
+from sparkloom_server.tasks.heads.judging import Spelling, doubts, judgment_type
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader, unknown_labels
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.text.base import TextTask
@@ -30,6 +31,8 @@ from sparkloom_server.tasks.text.words import Sentence, split_sentences
 _ENTITY = pa.struct(
     {"label": pa.string(), "text": pa.string(), "start": pa.int32(), "end": pa.int32(), "score": pa.float32()}
 )
+# Its tokens, and the positions of those whose logits are wanted.
+_Text = tuple[list[int], np.ndarray]
 
 
 class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
@@ -37,6 +40,7 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
     architectures = ("ForTokenClassification",)
     logits_per_token = True
     tags_tokens = True
+    judges_labels = True
     objective = "token_cross_entropy"
     scorer = EntityMetrics()
 
@@ -85,6 +89,30 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
             return pa.array(answers, output_type)
 
         return Predictor(("text",), output_type, run, frozenset({"batch_size", "threshold"}))
+
+    def judge(self, label: pa.Field, batch_size: int) -> Predictor:
+        """A row is as doubtful as its most doubtful tag."""
+        spelling = Spelling(self.tags, label, self.spec.label_names)
+        kind = judgment_type(pa.list_(spelling.values.type))
+
+        def run(engine: Engine, rows: pa.Table) -> pa.Array:
+            given = _tag_ids(rows["label"], reader := spelling.reader())
+            texts, places = zip(*map(self._tagged_tokens, self._sentences(rows), given), strict=True)
+            best, scores = [np.full(len(tags), IGNORED) for tags in given], np.zeros(len(rows))
+            for row, logits in enumerate(self._logits_at(engine, list(texts), batch_size)):
+                best[row][places[row]] = logits.argmax(-1).numpy()
+                scores[row] = doubts(logits, given[row][places[row]]).max(initial=0)
+            ids, guesses, lengths = np.concatenate(given), np.concatenate(best), np.array([*map(len, given)])
+            unread, tags = guesses == IGNORED, rows["label"].combine_chunks().flatten()
+            suggested = spelling.write(pa.array(guesses, mask=unread), tags, unread | (guesses == ids))
+            unknown = reader.unknown_in(ragged_array(pa.array(np.where(unread, IGNORED, ids)), lengths))
+            fields, no_tags = (
+                [ragged_array(suggested, lengths), scores, unknown],
+                [not len(x) for x in places],
+            )
+            return pa.StructArray.from_arrays(fields, fields=list(kind), mask=pa.array(no_tags))
+
+        return Predictor(("text", "label"), kind, run, required=2)
 
     def graph(self) -> Graph:
         return self.graph_of(lambda model, inputs: model(**inputs).logits, "logits")
@@ -138,9 +166,7 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
         texts = rows["text"].to_pylist()
         return split_sentences(self.tokenizer, texts, on_whitespace=self.spec.split_on_whitespace)
 
-    def _logits_at(
-        self, engine: Engine, texts: list[tuple[list[int], np.ndarray]], batch_size: int = 0
-    ) -> list[torch.Tensor]:
+    def _logits_at(self, engine: Engine, texts: list[_Text], batch_size: int = 0) -> list[torch.Tensor]:
         def read(inputs: Batch, wanted: torch.Tensor) -> torch.Tensor:
             return engine(**inputs).logits[wanted].float()
 
@@ -168,7 +194,7 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
         before, after = ([IGNORED] * len(special) for special in self.frame)
         reader = LabelReader(self.tags, rows.schema.field("label"), self.spec.label_names)
         for sentence, tags in zip(self._sentences(rows), _tag_ids(rows["label"], reader), strict=True):
-            by_token = self._as_aligned(sentence, tags) if self.spec.aligned else _align(sentence, tags)
+            by_token = self._by_token(sentence, tags)
             length = len(sentence.ids)
             counts["skipped_rows"] += bool((by_token == IGNORED).all())
             counts["windowed_rows"] += length > self.room
@@ -180,6 +206,14 @@ class TokenClassification(TextTask[text_tasks_pb2.TokenClassification]):
                     input_ids.append(self.framed(sentence.ids[start:end]))
                     labels.append(before + own.tolist() + after)
         return reader.encoded(token_examples(input_ids, labels=labels), counts)
+
+    def _tagged_tokens(self, sentence: Sentence, tags: np.ndarray) -> tuple[_Text, np.ndarray]:
+        """Also gives the place among `tags` of each such token's tag."""
+        places = self._by_token(sentence, np.where(tags == IGNORED, IGNORED, np.arange(len(tags))))
+        return (sentence.ids, np.flatnonzero(places != IGNORED)), places[places != IGNORED]
+
+    def _by_token(self, sentence: Sentence, tags: np.ndarray) -> np.ndarray:
+        return self._as_aligned(sentence, tags) if self.spec.aligned else _align(sentence, tags)
 
     def _as_aligned(self, sentence: Sentence, tags: np.ndarray) -> np.ndarray:
         """Takes labels that were padded, or cut to max_length, along with their tokens."""

@@ -17,6 +17,7 @@ from sparkloom_server.models.batching import Batch
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor
 from sparkloom_server.tasks.columns import is_list, require_text, texts_of
+from sparkloom_server.tasks.heads.judging import head_judge
 from sparkloom_server.tasks.heads.kinds import MultiLabel, SingleLabel
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader
 from sparkloom_server.tasks.labels import Labels, is_class_type
@@ -29,6 +30,7 @@ _MOST_LABELS, _PAIRS_AT_ONCE = 1000, 8192
 class ZeroShotClassification(TextTask[text_tasks_pb2.ZeroShotClassification]):
     auto_class = "AutoModelForSequenceClassification"
     trains = False
+    judges_labels = True
     scorer = ClassMetrics()
     labels: Labels
 
@@ -66,6 +68,9 @@ class ZeroShotClassification(TextTask[text_tasks_pb2.ZeroShotClassification]):
             return Answers(self.head.decode(logits, options), cut)
 
         return Predictor(("text",), self.head.output_type(options), run, self.head.options)
+
+    def judge(self, label: pa.Field, batch_size: int) -> Predictor:
+        return head_judge(self, self.head, label, batch_size)
 
     def encode(self, rows: pa.Table) -> Encoded:
         reader = LabelReader(self.labels, rows.schema.field("label"))

@@ -65,7 +65,7 @@ class _Seen:
 
 
 def split_rows(wanted: RowsToSplit, folder: str, store: Store) -> Split:
-    salt = np.uint64(xxh3_64_intdigest(wanted.task.encode()))
+    salt = salt_of(wanted.task)
     base, columns = _Seen.read(store, wanted.base_seen_rows), _read_keys(store, wanted.keys)
     # A table with a single input, such as one prompt with many completions, is split by whole rows.
     column = WHOLE if (columns[INPUTS] == columns[INPUTS][0]).all() else INPUTS
@@ -76,7 +76,7 @@ def split_rows(wanted: RowsToSplit, folder: str, store: Store) -> Split:
         classes = np.full(len(distinct), len(wanted.classes))
         if wanted.classes:
             np.minimum.at(classes, group_of_row, _rarest_classes(store, wanted))
-        trained, moved_before = (_among(distinct ^ salt, each) for each in (base.trained, base.moved))
+        trained, moved_before = (among(distinct ^ salt, each) for each in (base.trained, base.moved))
         chosen = choose_held(Groups(distinct, rows, classes, trained, moved_before), wanted.fraction)
         held, moved = chosen[group_of_row], distinct[chosen & (distinct >= threshold(wanted.fraction))]
         known_rows, marks = int(rows[trained].sum()), store.put(folder, np.packbits(held).tobytes())
@@ -86,8 +86,12 @@ def split_rows(wanted: RowsToSplit, folder: str, store: Store) -> Split:
     )
     overlap = 0
     if wanted.validation_keys:
-        overlap = int(_among(_read_keys(store, wanted.validation_keys)[column] ^ salt, seen.trained).sum())
+        overlap = int(among(_read_keys(store, wanted.validation_keys)[column] ^ salt, seen.trained).sum())
     return Split(seen.write(store, folder), marks, int(held.sum()), known_rows, overlap)
+
+
+def salt_of(task: str) -> np.uint64:
+    return np.uint64(xxh3_64_intdigest(task.encode()))
 
 
 def read_marks(store: Store, marks: StoredFile, rows: int) -> np.ndarray:
@@ -123,7 +127,7 @@ def _rarest_classes(store: Store, wanted: RowsToSplit) -> np.ndarray:
     return np.concatenate(found)
 
 
-def _among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     if not len(ordered):
         return np.zeros(len(keys), bool)
     return ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys

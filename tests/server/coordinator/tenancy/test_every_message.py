@@ -40,7 +40,7 @@ REST = {
     "Command.set_alias": {"alias": "live"},
     "Command.create_function": {"name": "mine"},
     "Command.register_model": {"name": "in_session"},
-    **{f"Operator.{kind}": {} for kind in ("chunk_rows", "nearest", "duplicates")},
+    **{f"Operator.{kind}": {} for kind in ("chunk_rows", "nearest", "duplicates", "judge_labels")},
     "Query.log": {},
     "Query.spread": {},
     "Operator.spread_rows": {},
