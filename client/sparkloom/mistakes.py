@@ -19,7 +19,7 @@ from sparkloom_protos.errors import DataError, PlanError, suggest
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.mistakes_pb2 import JudgeLabels
 
-_ADDED = ("suggested_label", "mistake_score", "trained_on")
+ADDED = ("suggested_label", "mistake_score", "trained_on")
 _NOTES, _PLACE = "_sparkloom_notes", "_sparkloom_order"
 _LABELS_NAMED = 5
 
@@ -44,7 +44,7 @@ def ranked(model: Predictor, data: tables.Rows, options: Mapping[str, Any]) -> D
         if frame.isStreaming:
             raise PlanError("mistakes ranks a whole table. For a stream, call it inside foreachBatch.")
         for name in frame.columns:
-            if name.casefold() in _ADDED:
+            if name.casefold() in ADDED:
                 raise PlanError(f"The data has a column {name!r} already, and mistakes adds one. Drop it.")
         # Spark spreads local rows by itself.
         frame = model._for_every_slot(frame) if frame is data else frame
@@ -61,11 +61,11 @@ def ranked(model: Predictor, data: tables.Rows, options: Mapping[str, Any]) -> D
 
 
 def _request(model: Predictor, options: Mapping[str, Any]) -> JudgeLabels:
-    refuse_unknown("mistakes", options, MistakeOptions.__annotations__)
     columns = {name: value for name, value in options.items() if value is not None}
     running = {name: columns.pop(name, None) for name in RunOptions.__annotations__}
     for role, column in columns.items():
         if not isinstance(column, str):
+            refuse_unknown("mistakes", [role], MistakeOptions.__annotations__)
             raise PlanError(f"{role} must be the name of a column, not {column!r}.")
     values = {"model": model._reference, "options": build(InferenceOptions, running, owner="mistakes")}
     return build(JudgeLabels, {**values, "columns": columns}, owner="mistakes")

@@ -60,12 +60,12 @@ def test_it_says_which_rows_the_model_and_its_base_were_trained_on(loom, topics,
     assert len(said) == 1 and f"trained on {trained} of the 246 rows" in said[0]
 
     # A row is the same under another label, and in other columns.
-    later = loom.train(topics, new_rows(6), name="mistaken", max_steps=1).wait(timeout=300, progress=False)
+    later = loom.train(topics, new_rows(6), name="mistaken", max_steps=2).wait(timeout=300, progress=False)
     rows = [{"body": row["text"], "team": "places"} for row in [*first, *new_rows(6), *new_rows(3, "no")]]
     unseen = held_out | {row["text"] for row in new_rows(3, "no")}
-    for model in (later, loom.upload(later.download(tmp_path), name="mistaken-copy")):
+    for model in (loom.upload(later.download(tmp_path), name="mistaken-copy"), later):
         found, _ = warned(model, rows, text="body", label="team")
-        assert {row.body for row in found if not row.trained_on} == unseen
+        assert {row.body for row in found if row.trained_on is False} == unseen
         model.delete()
 
 

@@ -14,6 +14,7 @@ from sparkloom.cli import (
     exit_codes,
     inference,
     jobs,
+    mistakes,
     models,
     production,
     search,
@@ -69,7 +70,7 @@ def build_parser() -> Parser:
         examples=_EXAMPLES,
     )
     parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
-    for module in (train, inference, search, search_metrics, jobs, models, aliases, production):
+    for module in (train, inference, mistakes, search, search_metrics, jobs, models, aliases, production):
         module.add_commands(parser)
     parser.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")
     for name, description in _ON_THE_SERVER.items():

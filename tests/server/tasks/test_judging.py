@@ -146,7 +146,11 @@ def test_images_and_one_that_is_broken():
 
 def test_a_zero_shot_model():
     names, folder = ZERO_SHOT.fields["labels"], ZERO_SHOT.model()
-    answers = transformers.pipeline("zero-shot-classification", str(folder), device="cpu")(TEXTS, names)
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, label2id={"entailment": 2}
+    )
+    pipeline = transformers.pipeline("zero-shot-classification", plain, tokenizer=word_pieces(), device="cpu")
+    answers = pipeline(TEXTS, names)
     suggested, scores, *_ = judged(*by_hand.as_pretrained(ZERO_SHOT.task, folder), TEXTS, names)
     assert suggested == [answer["labels"][0] for answer in answers]
     wanted = zip(answers, names, strict=True)

@@ -57,7 +57,7 @@ def seen_rows_of(access: Access, reference: ModelRef) -> StoredFile | None:
     if model.job_id:
         return model.seen_rows if home is access.namespace else None
     original = _downloaded_from(access.namespace, model.model_spec.files)
-    return original and original.seen_rows
+    return original.seen_rows if original else None
 
 
 def _downloaded_from(namespace: Namespace, files: Files) -> ModelRecord | None:
