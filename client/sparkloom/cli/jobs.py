@@ -6,11 +6,13 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from sparkloom.cli import console, flags
+from sparkloom.cli import console, flags, writing
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
 from sparkloom.job import STILL_RUNS, Job
+from sparkloom.scoring import ScoringJob
+from sparkloom.transport import fetching
 from sparkloom_protos.errors import PlanError
 
 _LIMITS = ("token_budget", "max_failed")
@@ -23,13 +25,15 @@ sparkloom jobs show 3f2a --json"""
 def add_commands(root: Parser) -> None:
     parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
     commands = [parser, parser.command("list", list_jobs)]
-    for run in (watch, show, logs, examples, cancel, resume, delete):
-        command = parser.command(run.__name__, run, "ID")
+    for run in (watch, show, logs, examples, failed_rows, cancel, resume, delete):
+        command = parser.command(run.__name__.replace("_", "-"), run, "ID")
         command.add_argument("id", metavar="ID", help="The job's id, or a unique prefix of it.")
         if run in (watch, examples, resume):
             add_waiting_flags(command, detach=run is resume)
         if run is resume:
             flags.add_options(command, Job.resume, _LIMITS)
+        if run is failed_rows:
+            writing.add_output_flags(command)
         if run is logs:
             command.add_argument("-f", "--follow", action="store_true", help="Goes on until the job ends.")
         commands.append(command)
@@ -69,9 +73,17 @@ def follow(job: Job[object], arguments: Arguments) -> None:
     details = summaries.job_details(job._info)
     counts = {name: count for name, count in details["counts"].items() if count}
     made = "output" if "output" in details else "model"
+    if made == "output":
+        counts = _of_scoring(counts)
     summary = {made: details[made], "job": job.id, **counts, "loss": details["loss"]}
     validated = {f"eval_{name}": value for name, value in details["metrics"].items()}
     console.show(arguments, details, text_fields(summary | validated))
+
+
+def _of_scoring(counts: dict[str, int]) -> dict[str, int]:
+    """Three of them are shown even if they are 0, so that a night with nothing new says so."""
+    new = counts.pop("rows", 0) - counts.get("retried_rows", 0)
+    return {"new_rows": new, "already_scored_rows": 0, "failed_rows": 0, **counts}
 
 
 def _job(arguments: Arguments) -> Job[Any]:
@@ -114,6 +126,14 @@ def examples(arguments: Arguments) -> None:
     """Print a job's first few examples, with the trained tokens marked."""
     found = _job(arguments).examples(timeout=getattr(arguments, "timeout", None))
     console.show(arguments, list(map(asdict, found)), repr(found))
+
+
+def failed_rows(arguments: Arguments) -> None:
+    """Write the key and the error of each row that a scoring job could not score."""
+    write, job = writing.writer(arguments), _job(arguments)
+    if not isinstance(job, ScoringJob):
+        raise PlanError(f"Job {job.id} trains a model. Only a scoring job has failed rows.")
+    write(None, fetching.batches(job.failed_rows()))
 
 
 def cancel(arguments: Arguments) -> None:

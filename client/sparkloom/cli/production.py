@@ -17,10 +17,10 @@ from sparkloom.model import Model
 from sparkloom.scoring import refuse_overwriting
 from sparkloom_protos.errors import PlanError
 
-_OF_THE_JOB = ("to", "key", "overwrite", "workers", "token_budget")
+_OF_THE_JOB = ("to", "to_table", "key", "incremental", "overwrite", "max_failed", "workers", "token_budget")
 _EXAMPLES = {
     "score": """\
-sparkloom score router@production --table tickets --key id --to s3a://corp/scored
+sparkloom score router@production --table tickets --key id --to-table scored --incremental --max-failed 0.01
 sparkloom score router:2 tickets.csv --key id --to s3a://corp/scored --overwrite --detach""",
     "functions": """\
 sparkloom functions create route router@production --all-scores
@@ -59,13 +59,15 @@ def add_commands(root: Parser) -> None:
 
 
 def score(arguments: Arguments) -> None:
-    """Score a table or a file in a job on the server, which writes Parquet."""
-    if "to" not in arguments or "key" not in arguments:
-        raise PlanError("score needs --to with a folder on the cluster, and --key with a column.")
+    """Score a table or a file in a job on the server, which writes a table or Parquet files."""
+    if ("to" in arguments) == ("to_table" in arguments) or "key" not in arguments:
+        raise PlanError(
+            "score needs --key with a column, and either --to with a folder on the cluster or --to-table."
+        )
     jobs.refuse_detaching_from_local(arguments)
     task, options, columns = inference.checked_options(arguments, "score")
     source = sources.source_of(arguments)
-    if (file := getattr(arguments, "file", "-")) != "-":
+    if "to" in arguments and (file := getattr(arguments, "file", "-")) != "-":
         refuse_overwriting(file, arguments.to, overwrite=getattr(arguments, "overwrite", False))
     loom = console.loom_of(arguments)
     model = model_flags.open_model(loom, arguments, task)

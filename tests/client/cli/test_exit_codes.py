@@ -53,6 +53,33 @@ def test_a_job_that_fails(cli):
     assert result.code == 1 and "collate_fn" in result.err
 
 
+def test_a_nightly_job_tells_new_rows_from_none_and_from_too_many_bad_ones(cli, topics, tmp_path):
+    def night(rows):
+        query = f"SELECT id, if(id < 4, 'cat', NULL) AS text FROM range({rows})"
+        return cli(f"score topics --key id --to {tmp_path}/out --incremental --max-failed 1 --query", query)
+
+    def counts(result):
+        return dict(line.split() for line in result.ok().out.splitlines()[2:5])
+
+    assert counts(night(5)) == {"new_rows": "5", "already_scored_rows": "0", "failed_rows": "1"}
+    assert counts(night(4)) == {"new_rows": "0", "already_scored_rows": "4", "failed_rows": "0"}
+    failed = night(7)
+    command = re.search(r"`sparkloom (jobs failed-rows \w+)`", failed.err)[1]
+    assert failed.code == 9 and {5, 6} <= {row["id"] for row in cli(command).json_lines()} <= {4, 5, 6}
+
+
+def test_an_output_that_another_job_writes(cli, server, served, tmp_path):
+    served.reset(seconds=60)
+    Path("rows.csv").write_text("id,prompt\n1,hi\n")
+    score = f"score endpoint:big rows.csv --key id --to {tmp_path}/out --incremental"
+    job = cli(f"{score} --detach --remote {server.url}").ok().out.strip()
+    try:
+        assert cli(score).code == 10
+    finally:
+        cli(f"jobs cancel {job}").ok()
+        cli(f"jobs watch {job}")
+
+
 def test_an_endpoint_that_fails(cli, served):
     served.answer = lambda call: refusal(402)
     assert cli("generate endpoint:big --input hi").code == 12

@@ -173,10 +173,10 @@ def test_training_leaves_a_table_on_the_cluster(cli, views, monkeypatch):
     assert train("--validation held_out.csv --query", query)["counts"]["rows"] == 12 + 2
 
 
-def test_score_finds_a_querys_columns_as_it_does_a_files(cli, loom, views, topics, tmp_path):
+def test_score_finds_a_querys_columns_as_it_does_a_files(cli, loom, views, topics):
     query = "SELECT * FROM cli_rows WHERE row_id < 3"
-    cli(f"score topics --text bodytext --key rowid --to {tmp_path}/out --query", query).ok()
-    scored = loom.spark.read.parquet(f"{tmp_path}/out").select("Row_ID", "prediction.label").collect()
+    cli("score topics --text bodytext --key rowid --to-table cli_scored --query", query).ok()
+    scored = loom.spark.table("cli_scored").select("Row_ID", "prediction.label").collect()
     assert sorted(map(tuple, scored)) == [
         (number, each["label"]) for number, each in enumerate(topics.predict(ROWS["Body Text"][:3]))
     ]
