@@ -16,7 +16,7 @@ from sparkloom.inference_options import RunOptions
 from sparkloom.mistakes import ADDED, MistakeOptions
 from sparkloom.model import Model
 from sparkloom.tasks import TASKS, roles_of
-from sparkloom.transport import spark
+from sparkloom.transport import fetching
 from sparkloom.transport.spark import DataFrame, functions
 from sparkloom_protos.errors import DataError, PlanError
 
@@ -71,7 +71,7 @@ def _of_table(source: ClusterSource, model: Model, named: dict[str, str]) -> Ite
     read = (source.cells(column).alias(name) for name, column in named.items())
     sent = source.whole().select(functions.struct("*").alias(_ROW), *read)
     found = _ranked(model, sent, source.arguments).select(f"{_ROW}.*", *ADDED)
-    return spark.batches(found.toDF(*apart_from(ADDED, source.schema.names, source.name), *ADDED))
+    return fetching.batches(found.toDF(*apart_from(ADDED, source.schema.names, source.name), *ADDED))
 
 
 def _of_file(
@@ -89,7 +89,7 @@ def _of_file(
     sent = pa.table([np.arange(file.num_rows), *read.columns], [_ROW, *read.column_names])
     found = _ranked(model, sent, source.arguments).select(functions.col(_ROW).alias("row"), *ADDED)
     own = rows.table.combine_chunks().rename_columns(apart_from(ADDED, rows.table.column_names, file.name))
-    return beside_their_rows(pa.concat_tables(spark.batches(found)), own)
+    return beside_their_rows(pa.concat_tables(fetching.batches(found)), own)
 
 
 def _ranked(model: Model, rows: DataFrame | pa.Table, arguments: Arguments) -> DataFrame:
