@@ -88,6 +88,8 @@ test-hosts: install
 soak: install
 	$(BIN)/python -m tests.faults.soak
 	$(BIN)/python -m tests.faults.soak --gateway --jobs 12
+	$(BIN)/python -m tests.faults.nights
+	$(BIN)/python -m tests.faults.nights --gateway --nights 2
 
 lint: .venv/.installed check-protos
 	$(BIN)/ruff check .

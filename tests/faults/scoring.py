@@ -20,8 +20,13 @@ def texts(spark, rows, partitions=1):
 
 
 def logits_in(folder):
-    """Read as another program would. Each key must be there once."""
-    table = pq.read_table(folder).sort_by("id")
+    """Read as another program would."""
+    return logits_of(pq.read_table(folder))
+
+
+def logits_of(table):
+    """Each key must be there once."""
+    table = table.sort_by("id")
     assert np.array_equal(table["id"], np.arange(len(table)))
     return np.stack(table["prediction"].combine_chunks().field("logits").to_numpy(zero_copy_only=False))
 

@@ -91,7 +91,8 @@ class CatalogTable:
             )
 
     def exists(self) -> bool:
-        self._services.check_sql(self._caller, f"SELECT * FROM {self._name}")
+        with suppress(PlanError):  # A gateway's word for a table that is missing.
+            self._services.check_sql(self._caller, f"SELECT * FROM {self._name}")
         return self.session.catalog.tableExists(self._name)
 
     def create(self, columns: StructType) -> None:
@@ -112,15 +113,18 @@ class CatalogTable:
 
     def require_fit(self, columns: StructType, *, overwrite: bool) -> None:
         """Its types and the tenant's rights, so that neither is found wrong after the work."""
-        self._services.check_sql(self._caller, f"INSERT INTO {self._name} SELECT * FROM {self._name}")
         found, wanted = (
             {field.name.lower(): field.dataType.simpleString() for field in each}
             for each in (self._schema(), columns)
         )
+        listed = ", ".join(map(quoted, wanted if wanted.keys() <= found.keys() else found))
+        self._rehearse(f"INSERT INTO {self._name} ({listed}) SELECT {listed} FROM {self._name}")
         # Other columns may be someone's data, or the job's own input.
         require_columns(self._shown, found, wanted, may_have_more=not overwrite)
-        insert = self._insert(columns.names, overwrite=False, source=self._name)
-        plan = "\n".join(row["plan"] for row in plans.collect(self.session.sql(f"EXPLAIN {insert}")))
+
+    def _rehearse(self, statement: str) -> None:
+        self._services.check_sql(self._caller, statement)
+        plan = "\n".join(row["plan"] for row in plans.collect(self.session.sql(f"EXPLAIN {statement}")))
         if _NOT_ANALYSED in plan:
             reason = plan.partition(_NOT_ANALYSED)[2].lstrip(": \n")
             raise from_wire(reason) or PlanError(f"Spark cannot write to {self._shown}: {summary(reason)}")
@@ -145,7 +149,8 @@ class CatalogTable:
         rows.withColumns(typed).createOrReplaceTempView(_VIEW)
         same = " AND ".join(f"fresh.{quoted(name)} <=> kept.{quoted(name)}" for name in key)
         lacking = "" if overwrite else f" LEFT ANTI JOIN {self._name} kept ON {same}"
-        insert = self._insert(columns, overwrite=overwrite, source=f"{_VIEW} fresh{lacking}")
+        listed, mode = ", ".join(map(quoted, columns)), "OVERWRITE" if overwrite else "INTO"
+        insert = f"INSERT {mode} {self._name} ({listed}) SELECT {listed} FROM {_VIEW} fresh{lacking}"
         self._services.check_sql(self._caller, insert)
         self._run(insert, cancelled)
         written = f"{self._name} kept LEFT SEMI JOIN {_VIEW} fresh ON {same}"
@@ -162,10 +167,6 @@ class CatalogTable:
 
     def _schema(self) -> StructType:
         return self.session.table(self._name).schema
-
-    def _insert(self, columns: list[str], *, overwrite: bool, source: str) -> str:
-        listed, mode = ", ".join(map(quoted, columns)), "OVERWRITE" if overwrite else "INTO"
-        return f"INSERT {mode} {self._name} ({listed}) SELECT {listed} FROM {source}"
 
     def _run(self, query: str, cancelled: threading.Event) -> list[dict[str, Any]]:
         """A cancelled job waits until Spark has stopped, so that no later job writes beside it."""

@@ -57,7 +57,7 @@ class Sessions:
             session.interruptAll()
             session.client.release_session()
         except PySparkException as error:
-            if user and not _SESSION_LOST.search(str(error)):
+            if user and type(translate(error)) is UnreachableError:
                 self._unreleased.add(session_id)
                 return
         finally:

@@ -1,0 +1,132 @@
+"""Scores a growing table each night, amid kills, into a folder and a table: python -m tests.faults.nights"""
+
+import argparse
+import random
+import tempfile
+import time
+import warnings
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import psutil
+from pyspark.sql import functions
+
+import sparkloom as sl
+from tests.faults import scoring
+from tests.faults.recipe import CONF
+from tests.server.coordinator.scoring.outputs import Folder, Table
+from tests.servers import serving, serving_through_gateway, until
+from tests.topics import tiny_classifier
+
+_STUCK_SECONDS = 400
+# So that the table outlives the server.
+METASTORE = {"spark.sql.catalogImplementation": "hive"}
+# Each kill comes a moment after a job is seen at one of these.
+_MOMENTS = {
+    "starting": lambda info: True,
+    "scoring": lambda info: info["step"] > 0,
+    "ending": lambda info: info["step"] == info["total_steps"],
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nights", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=20_000, help="new ones each night")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gateway", action="store_true", help="before a stock server")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", sl.ScoringWarning)
+    began, master = time.monotonic(), "local-cluster[2,1,1024]"
+    own = {key: value for key, value in CONF.items() if key.startswith("spark.sparkloom.")}
+    spark = dict(CONF.items() - own.items()) | METASTORE | {"spark.deploy.maxExecutorRetries": "-1"}
+    own |= {"spark.sparkloom.checkpointSeconds": "0.5", "spark.sparkloom.retentionHours": "0.5"}
+    with tempfile.TemporaryDirectory(prefix="nights-") as folder:
+        start = (
+            serving_through_gateway(folder, master=master, conf=spark, own_conf=own)
+            if arguments.gateway
+            else serving(folder, master=master, conf=spark | own)
+        )
+        with start as server, sl.connect(server.url) as loom:
+            faults = run_nights(server, loom, arguments.nights, arguments.rows, random.Random(arguments.seed))
+    print(f"Each key is there once, in both, after {time.monotonic() - began:.0f} s. Kills: {dict(faults)}")
+
+
+def run_nights(server, loom, nights, rows, chance):
+    model = loom.upload(tiny_classifier(), name="nightly", progress=False)
+    outputs = [Folder(loom, model, server.folder / "scored"), Table(loom, model, "scored")]
+    ours = ["gateway", "gateway"] if hasattr(server, "upstream") else ["server", "coordinator"]
+    faults = Counter()
+
+    def tickets(night):
+        """One new row in a thousand has no text until the next night."""
+        late = functions.expr(f"id % 1000 = 7 AND id >= {(night - 1) * rows} AND {night < nights}")
+        return scoring.texts(loom.spark, night * rows, 2).withColumn(
+            "text", functions.when(~late, functions.col("text"))
+        )
+
+    for night in range(1, nights + 1):
+        for output in outputs:
+            job = output.submit(
+                tickets(night), incremental=True, logits=True, **chance.choice([{}, {"max_failed": 0.01}])
+            )
+            victims = ["executor", chance.choice([ours[0], *ours])]
+            chance.shuffle(victims)
+            for victim, moment in zip(
+                victims, sorted(chance.choices(list(_MOMENTS), k=2), key=list(_MOMENTS).index), strict=True
+            ):
+                _await(job, _MOMENTS[moment])
+                time.sleep(chance.uniform(0, 2 if moment == "ending" and "to_table" in output.to else 0.3))
+                activity = _info(job)["activity"] or "ended"
+                _kill(server, victim, chance)
+                faults[victim] += 1
+                print(f"Night {night}, {type(output).__name__}: killed {victim} while {activity}", flush=True)
+            # As a scheduler might, it sometimes gives the job up and runs a new one.
+            if chance.random() < 0.4:
+                _info(job)
+                job.cancel()
+                until(lambda: _info(job)["status"] in ("cancelled", "succeeded"), _STUCK_SECONDS)  # noqa: B023
+                faults["given up"] += 1
+                job = output.submit(tickets(night), incremental=True, logits=True)
+            job.wait(timeout=_STUCK_SECONDS, progress=False)
+            wanted = [row.id for row in tickets(night).dropna().select("id").collect()]
+            assert sorted(output.read()["id"].to_pylist()) == wanted
+    undisturbed = server.folder / "undisturbed"
+    loom.score(model, tickets(nights), to=undisturbed, key="id", logits=True).wait(progress=False)
+    for output in outputs:
+        found = scoring.logits_of(output.read())
+        np.testing.assert_allclose(found, scoring.logits_in(undisturbed), rtol=0, atol=1e-4)
+    return faults
+
+
+def _info(job):
+    def asked():
+        with suppress(sl.UnreachableError):
+            return job.info()
+        return None
+
+    return until(asked, _STUCK_SECONDS)
+
+
+def _await(job, moment):
+    until(lambda: moment(info := _info(job)) or info["finished_at"], _STUCK_SECONDS)
+
+
+def _kill(server, victim, chance):
+    if victim in ("server", "gateway"):
+        server.kill()
+        server.start()
+        return
+    spark = getattr(server, "upstream", server)
+    found = (
+        (lambda: spark.descendants("CoarseGrainedExecutorBackend"))
+        if victim == "executor"
+        else server.coordinators
+    )
+    with suppress(psutil.NoSuchProcess):
+        chance.choice(until(found)).kill()
+
+
+if __name__ == "__main__":
+    main()
