@@ -78,7 +78,7 @@ def run(loom, rows, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", sl.EvaluationWarning)
     with stock_server("local[2]") as (_, url), sl.connect(url) as loom:

@@ -69,6 +69,7 @@ TAKERS = {
     "transform": lambda s, frame: s.model.transform(frame),
     "an operator": lambda s, frame: operator_frame("spread_rows", {"partitions": 2}, rows=frame),
     "chunk": lambda s, frame: s.model.chunk(frame, "text"),
+    "mistakes": lambda s, frame: s.model.mistakes(frame),
 }
 PLANS = {
     f"{taker} on {name}": lambda s, take=take, make=make: take(s, unseen(make(s)))
