@@ -8,6 +8,7 @@ jobs=(
   tests/server/test_spark_versions.py
   tests/server/coordinator/api/test_operators.py
   tests/client/test_model.py
+  tests/client/test_mistakes.py
   tests/client/search
   tests/server/inference/test_bad_rows.py
   tests/server/tasks/text/test_text_tasks.py

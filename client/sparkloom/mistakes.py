@@ -76,6 +76,7 @@ def _warnings(model: Predictor, judged: DataFrame) -> Iterator[str]:
         "count(*) AS rows",
         "count(mistake_score) AS judged",
         f"min({_NOTES}.error) AS fault",
+        f"min({_NOTES}.warning) AS warning",
         "count(trained_on) AS known",
         "count_if(trained_on AND mistake_score IS NOT NULL) AS trained",
         f"count_if({_NOTES}.truncated) AS cut",
@@ -101,6 +102,8 @@ def _warnings(model: Predictor, judged: DataFrame) -> Iterator[str]:
         yield f"{left_out:,} of {rows:,} rows were not judged, and come last. {why}"
     if cut := counts["cut"]:
         yield f"{cut:,} of {rows:,} rows were cut to the length limit. The rest of each was not read."
+    if counts["warning"]:
+        yield counts["warning"]
     if counts["unknown"]:
         yield f"{counts['unknown']:,} of {rows:,} rows have {_unknown_labels(model, judged)}"
 

@@ -85,10 +85,15 @@ def test_odd_rows_are_kept_and_told_of(topics):
 
 
 def test_a_class_column_is_matched_by_name_and_keeps_its_numbers(topics):
-    names = ["places", "animals", "people"]
-    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
-    data = datasets.Dataset.from_dict({"text": ["cat dog yes", "rome paris yes"], "label": [1, 2]}, features)
-    assert [(row.label, row.suggested_label) for row in warned(topics, data)[0]] == [(2, 0), (1, 1)]
+    def judged(*names):
+        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=[*names]))
+        data = datasets.Dataset.from_dict({"text": ["cat dog yes", "rome yes"], "label": [1, 2]}, features)
+        found, said = warned(topics, data)
+        return [(row.label, row.suggested_label) for row in found], said
+
+    assert judged("places", "animals", "people") == ([(2, 0), (1, 1)], [])
+    pairs, [said] = judged("a", "b", "c")
+    assert pairs == [(1, 0), (2, 2)] and "matched by number" in said
 
 
 def test_columns_of_any_type_and_name_are_kept(loom):

@@ -135,6 +135,15 @@ class Labels:
         # No name is shared, as with "neg" and "NEGATIVE". Numbers are trusted if they could be the same.
         return len(found) != len(self) if self.are_text else len(found) <= float(max(self.values))
 
+    def numbering_warning(self, class_names: Sequence[str]) -> str | None:
+        """For a column whose names for its integers are not matched with these."""
+        if not class_names or self.goes_by_name(class_names):
+            return None
+        return (
+            f"The data's classes ({listed(class_names)}) are not named as the model's "
+            f"({listed(self.names)}), so they were matched by number. Check their order."
+        )
+
     def decode(self, ids: Any) -> pa.Array:
         return pa.array(self.values, self.arrow_type).take(ids)
 

@@ -26,6 +26,7 @@ from sparkloom_server.coordinator.training.splitting import seen_rows_of
 from sparkloom_server.inference.functions import ModelColumn
 from sparkloom_server.inference.mistakes import JudgeRows
 from sparkloom_server.inference.model_process.work import pack
+from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import InferenceTask, trainable
 from sparkloom_server.tasks.registry import kind_of
 from sparkloom_server.training.data.seen_column import SeenColumn
@@ -68,11 +69,12 @@ class MistakeHandlers:
             roles = split_roles(task, schema)
             function = SeenColumn(model.environment, seen_rows, kind_of(record.model_spec.task), roles)
             trained_on = self._apply(function, pa.bool_(), "trained_on", *(read[role] for role in roles))
-        answer = F.col(_JUDGED)
+        answer, names = F.col(_JUDGED), class_names_of(schema.field("label"))
         notes = {
             "error": answer["error"],
             "truncated": answer["truncated"],
             "unknown": answer["value"]["unknown"],
+            "warning": F.lit(task.labels.numbering_warning(names) if task.labels else None).cast("string"),
         }
         added = {
             "suggested_label": answer["value"]["suggested"],
