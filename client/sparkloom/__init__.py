@@ -1,5 +1,6 @@
 """Fine-tune and run Hugging Face models on a Spark cluster, from a client with no torch and no JVM."""
 
+from sparkloom.comparison import Comparison
 from sparkloom.connection import connect
 from sparkloom.data.media import image_folder
 from sparkloom.data.prompts import prompt
@@ -66,6 +67,7 @@ __all__ = [
     "BusyError",
     "CausalLM",
     "ChunkOptions",
+    "Comparison",
     "CorruptFileError",
     "CustomTask",
     "DataError",

@@ -10,11 +10,12 @@ from typing import Any, Literal, overload
 from typing_extensions import Unpack
 
 from sparkloom import plans, production
+from sparkloom.comparison import Comparison
 from sparkloom.data import tables
 from sparkloom.data.tables import Rows, Table
 from sparkloom.display import notebook, summaries
 from sparkloom.endpoints import EndpointOptions, endpoint_in, open_message
-from sparkloom.inference_options import PredictOptions
+from sparkloom.inference_options import EvaluateOptions, PredictOptions
 from sparkloom.job import Job
 from sparkloom.memory_plan import MemoryPlan
 from sparkloom.model import Model
@@ -29,6 +30,7 @@ from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1 import jobs_pb2, models_pb2, production_pb2
+from sparkloom_protos.v1.comparisons_pb2 import Compare
 
 
 @spells_out_options
@@ -179,6 +181,34 @@ class Loom:
         }
         return start_scoring(self._link, self._stored(model), data, values, options)
 
+    def compare(
+        self,
+        models: Sequence[str | Model],
+        data: Table,
+        *,
+        by: str | None = None,
+        metric: str | None = None,
+        generate: bool = False,
+        **options: Unpack[EvaluateOptions],
+    ) -> Comparison:
+        """Evaluates models on the same rows, and tells how surely each differs from the first.
+
+        Args:
+            models: Handles, stored models' names, hub ids or URIs. The first is the baseline.
+            data: Labelled rows, as in `Model.evaluate`. They are read once.
+            by: A column. The figures are also given for each of its values.
+            metric: The one that decides, and is shown for each slice. By default, the task's main one.
+            generate: As in `Model.evaluate`, like the other options.
+        """
+        if isinstance(models, str) or not isinstance(models, Sequence) or len(models) < 2:
+            raise PlanError("compare takes a list of two or more models, the baseline first.")
+        first, *others = map(self._stored, models)
+        values = {"first": first._evaluate_message(by, generate, options), "metric": metric}
+        request = build(Compare, {**values, "others": [each._reference for each in others]}, owner="compare")
+        comparison = first._compare(others, request, data)
+        comparison._warn()
+        return comparison
+
     def job(self, id: str) -> Job[Any]:
         """Attaches to a job, from any process, by its id or a prefix of that. An admin finds anyone's."""
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
@@ -244,14 +274,16 @@ class Loom:
         found = self._link.query(aliases={"all_tenants": all_tenants}).aliases.aliases
         return list(map(production.alias_row, found))
 
-    def rollback(self, alias: str, *, force: bool = False) -> Model:
+    def rollback(self, alias: str, *, note: str | None = None, force: bool = False) -> Model:
         """Points an alias, such as "router@production", at the version before, and returns that.
 
-        Called again, it goes further back. `force` is as in `Model.set_alias`. An admin may name another
-        tenant's, as in "ada/router@production".
+        Called again, it goes further back. `note` and `force` are as in `Model.set_alias`. An admin may name
+        another tenant's, as in "ada/router@production".
         """
         request = production.parse_name(alias)
-        request.MergeFrom(build(models_pb2.ModelName, {"force": force or None}, owner="rollback"))
+        request.MergeFrom(
+            build(models_pb2.ModelName, {"force": force or None, "note": note}, owner="rollback")
+        )
         return Model(self._link, self._link.command(rollback=request).model)
 
     def drop_alias(self, alias: str) -> None:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -9,17 +10,21 @@ from typing import Any, Literal
 
 from typing_extensions import Unpack
 
-from sparkloom.data.tables import Rows
+from sparkloom.comparison import Comparison
+from sparkloom.data.tables import Rows, Table
 from sparkloom.display import notebook, summaries, tracking
 from sparkloom.display.model_card import model_card
+from sparkloom.evaluation import Evaluation
+from sparkloom.inference_options import EvaluateOptions
 from sparkloom.mistakes import MistakeOptions, ranked
 from sparkloom.options.descriptions import spells_out_options
 from sparkloom.options.messages import build
 from sparkloom.search.searcher import Searcher
 from sparkloom.transport import transfers
 from sparkloom.transport.spark import DataFrame
-from sparkloom_protos.errors import PlanError
+from sparkloom_protos.errors import NotBetterError, PlanError
 from sparkloom_protos.v1 import models_pb2
+from sparkloom_protos.v1.comparisons_pb2 import Compare, Promote
 from sparkloom_protos.v1.production_pb2 import SetAlias
 
 
@@ -129,14 +134,55 @@ class Model(Searcher):
         download = partial(transfers.download, self._link, request, progress=True, card=self.card())
         return tracking.register_with_mlflow(self._info, download, name, experiment, tracking_uri)
 
-    def set_alias(self, alias: str, *, force: bool = False) -> None:
+    def set_alias(
+        self,
+        alias: str,
+        *,
+        note: str | None = None,
+        force: bool = False,
+        if_better_on: Table | None = None,
+        metric: str | None = None,
+        by: str | None = None,
+        generate: bool = False,
+        **options: Unpack[EvaluateOptions],
+    ) -> Comparison | None:
         """Makes "name@alias" stand for this version, for every function that follows it too.
 
-        A move that would break a function, or a tenant who uses the alias, is refused unless `force` is set.
+        Args:
+            alias: Such as "production".
+            note: Why, for the alias's history.
+            force: Moves it even if that breaks a function, a program or a tenant that uses it.
+            if_better_on: Labelled rows. The alias moves only if they show that this version is better than
+                its present one, and the comparison is returned. Otherwise NotBetterError is raised.
+            metric: As in `Loom.compare`, like `by`, `generate` and the other options.
+            by: It is only reported. All the rows together decide.
         """
-        name = alias.lower() if isinstance(alias, str) else alias
-        values = {"model": self._reference, "alias": name, "force": force or None}
-        self._info = self._link.command(set_alias=build(SetAlias, values, owner="set_alias")).model
+        values: dict[str, Any] = {
+            "alias": alias.lower() if isinstance(alias, str) else alias,
+            "note": note,
+            "force": force or None,
+        }
+        if if_better_on is None:
+            given = {"metric": metric, "by": by, "generate": generate, **options}
+            for name in filter(given.get, given):
+                raise PlanError(
+                    f"set_alias has no option {name!r}, unless it compares.", option="if_better_on"
+                )
+            request = build(SetAlias, {"model": self._reference, **values}, owner="set_alias")
+            self._info = self._link.command(set_alias=request).model
+            return None
+        values |= {"candidate": self._evaluate_message(by, generate, options), "metric": metric}
+        comparison = self._promote(build(Promote, values, owner="set_alias"), if_better_on)
+        if comparison:
+            comparison._warn()
+        return comparison
+
+    def results(self) -> list[Evaluation | Comparison]:
+        """The latest evaluations and comparisons of this version, newest first. Only its owner has them."""
+        return [
+            Comparison(each.comparison) if each.HasField("comparison") else Evaluation(each.evaluation)
+            for each in self._link.query(results=self._reference).results.results
+        ]
 
     def card(self) -> str:
         """A model card in Markdown: base model, data fingerprint, settings and metrics."""
@@ -160,6 +206,21 @@ class Model(Searcher):
 
     def _repr_html_(self) -> str:
         return notebook.model_html(self._info)
+
+    def _compare(self, others: Sequence[Model], request: Compare, data: Table) -> Comparison:
+        send = partial(self._link.interruptible, tags=request.first.tags, compare=request)
+        return Comparison(self._on_rows(request.first, data, send, others).comparison)
+
+    def _promote(self, request: Promote, data: Table) -> Comparison | None:
+        send = partial(self._link.interruptible, tags=request.candidate.tags, promote=request)
+        promotion = self._on_rows(request.candidate, data, send).promotion
+        if not promotion.refusal:
+            self._info = promotion.model
+            return Comparison(promotion.comparison) if promotion.HasField("comparison") else None
+        comparison = Comparison(promotion.comparison)
+        error = NotBetterError("\n\n".join([promotion.refusal, comparison.report(), *comparison.warnings]))
+        error.comparison = comparison
+        raise error
 
     def _share(self, values: dict[str, Any]) -> None:
         request = build(models_pb2.ShareModel, {"model": self._reference, **values}, owner="share")

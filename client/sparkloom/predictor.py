@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, overload
 
@@ -15,7 +14,7 @@ from sparkloom.data.spreading import small_scan, spread
 from sparkloom.data.tables import Rows, Table
 from sparkloom.display import summaries
 from sparkloom.display.shortfalls import Shortfalls
-from sparkloom.evaluation import Evaluation, EvaluationWarning
+from sparkloom.evaluation import Evaluation
 from sparkloom.inference_options import EvaluateOptions, PredictOptions, RunOptions
 from sparkloom.options.descriptions import spells_out_options
 from sparkloom.options.inference import inference_options, template_columns
@@ -161,13 +160,39 @@ class Predictor:
         return self._collect(call, tables.as_arrow(given))
 
     def evaluate(
-        self, data: Table, *, generate: bool = False, **options: Unpack[EvaluateOptions]
+        self,
+        data: Table,
+        *,
+        by: str | None = None,
+        generate: bool = False,
+        **options: Unpack[EvaluateOptions],
     ) -> Evaluation:
         """The task's metrics over all the rows. Name a column by its role if it differs, as label="topic".
 
         With generate=True, the model also answers each row, with any options of `generate`. That adds
-        exact_match, rouge1, rouge2, rougeL, bleu and chrf.
+        exact_match, rouge1, rouge2, rougeL, bleu and chrf. With `by`, the name of a column, the result's
+        `slices` has the same for each of its values. A stored model of your own keeps the result.
         """
+        request = self._evaluate_message(by, generate, options)
+
+        def send(session: SparkSession) -> Reply:
+            if self._info.version or request.data.HasField("hub_dataset"):
+                return self._link.interruptible(session, request.tags, evaluate_dataset=request)
+            frame = spark.query_frame(session, Query(client=PEER, evaluate=request))
+            return Reply.FromString(spark.collect(frame)[0][0].as_py())
+
+        result = Evaluation(self._on_rows(request, data, send).evaluation)
+        result.by = by
+        result._warn()
+        return result
+
+    @property
+    def _task_class(self) -> type[Task]:
+        return class_of(self._info.task)
+
+    def _evaluate_message(
+        self, by: str | None, generate: bool, options: Mapping[str, Any]
+    ) -> inference_pb2.Evaluate:
         columns, roles = dict[str, Any](options), self._task_class._roles()
         known = PredictOptions.__annotations__.keys() - roles
         given = {name: columns.pop(name) for name in known & columns.keys()}
@@ -181,25 +206,26 @@ class Predictor:
                 raise PlanError(f"{role} must be the name of a column, not {column!r}.")
         answering = self._options("evaluate", given) if generate else None
         values = {"model": self._reference, "columns": columns, "generate": answering, **running}
-        request = build(inference_pb2.Evaluate, values, owner="evaluate")
+        return build(inference_pb2.Evaluate, {**values, "by": by}, owner="evaluate")
+
+    def _on_rows(
+        self,
+        request: inference_pb2.Evaluate,
+        data: Table,
+        send: Callable[[SparkSession], Reply],
+        others: Iterable[Predictor] = (),
+    ) -> Reply:
+        """Puts the data into the request, with the columns that the `others` read too, and sends it."""
+        read = [each._evaluated_columns(request.columns) for each in (self, *others)]
+        wanted = set[str]().union(*read, filter(None, [request.by])) if all(read) else set()
 
         def run(session: SparkSession) -> Reply:
-            request.data.CopyFrom(tables.table_message(session, data, self._evaluated_columns(columns)))
-            if request.data.HasField("hub_dataset"):
-                return self._link.command(None, session, evaluate_dataset=request)
-            frame = spark.query_frame(session, Query(client=PEER, evaluate=request))
-            return Reply.FromString(spark.collect(frame)[0][0].as_py())
+            request.data.CopyFrom(tables.table_message(session, data, wanted))
+            return send(session)
 
-        result = Evaluation(self._link.in_session(run, tables.session_of(data)).evaluation)
-        for text in result.warnings:
-            warnings.warn(text, EvaluationWarning, stacklevel=2)
-        return result
+        return self._link.in_session(run, tables.session_of(data))
 
-    @property
-    def _task_class(self) -> type[Task]:
-        return class_of(self._info.task)
-
-    def _evaluated_columns(self, renamed: dict[str, str]) -> set[str]:
+    def _evaluated_columns(self, renamed: Mapping[str, str]) -> set[str]:
         """The columns of local data that are worth sending; empty where only the server can tell."""
         trained = roles_of(self._info.task)
         kept = {name for name, role in trained.items() if role not in renamed}

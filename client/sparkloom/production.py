@@ -42,6 +42,8 @@ def alias_row(alias: production_pb2.AliasInfo) -> dict[str, Any]:
             "version": each.version or None,
             "person": each.person,
             "tenant": each.tenant,
+            "note": each.note or None,
+            "evidence": as_dict(each.evidence) if each.HasField("evidence") else None,
         }
         for each in alias.history
     ]

@@ -15,6 +15,7 @@ from sparkloom_protos.v1.training_pb2 import TrainingOptions
 CHUNK_BYTES = 8 << 20
 MAX_WORKERS = MAX_CHOICES = MAX_CALLS = 4096
 MAX_HITS, MAX_BLOCKS = 10_000, 128
+MAX_COMPARED = 8
 EVERY_TENANT = "*"
 # In a download: the model's task and labels, as the server reads them again.
 TASK_FILE = "sparkloom_task.json"
@@ -118,6 +119,8 @@ RULES: dict[str, Rule] = {
         ("Nearest.k", "candidates"), Rule(lambda value: 1 <= value <= MAX_HITS, f"from 1 to {MAX_HITS:,}")
     ),
     "blocks": Rule(lambda value: 1 <= value <= MAX_BLOCKS, f"from 1 to {MAX_BLOCKS}"),
+    "note": Rule(lambda value: len(value) <= 1000, "at most 1,000 characters"),
+    "Evaluate.by": Rule(bool, "the name of a column"),
     "stop_strings": Rule(bool, "a string that is not empty"),
     "choices": Rule(lambda value: bool(value.strip()), "strings that are not blank"),
     "InferenceOptions.schema": Rule(lambda value: len(value) <= 100_000, "at most 100,000 characters"),

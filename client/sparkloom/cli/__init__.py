@@ -10,6 +10,7 @@ from functools import cache
 
 from sparkloom.cli import (
     aliases,
+    compare,
     console,
     exit_codes,
     inference,
@@ -70,7 +71,18 @@ def build_parser() -> Parser:
         examples=_EXAMPLES,
     )
     parser.add_argument("--version", action="version", version=f"sparkloom {__version__}")
-    for module in (train, inference, mistakes, search, search_metrics, jobs, models, aliases, production):
+    for module in (
+        train,
+        inference,
+        compare,
+        mistakes,
+        search,
+        search_metrics,
+        jobs,
+        models,
+        aliases,
+        production,
+    ):
         module.add_commands(parser)
     parser.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")
     for name, description in _ON_THE_SERVER.items():

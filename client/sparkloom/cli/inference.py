@@ -14,7 +14,7 @@ from sparkloom.cli import console, flags, model_flags, predicting, reading, sour
 from sparkloom.cli.cluster import ClusterSource
 from sparkloom.cli.columns import INPUT_ROLES, ROLES
 from sparkloom.cli.files import TableFile
-from sparkloom.cli.files.table import fold
+from sparkloom.cli.files.table import fold, unique_name
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display.shortfalls import Shortfalls
 from sparkloom.inference_options import GenerateOptions, PredictOptions, RunOptions
@@ -46,7 +46,7 @@ sparkloom generate helper tickets.csv --template "Which team handles this? {body
 sparkloom generate helper bookings.txt --chat --schema "city string, people int" --json""",
     "evaluate": """\
 sparkloom evaluate topics held_out.csv
-sparkloom evaluate topics@production --table news.held_out
+sparkloom evaluate topics@production --table news.held_out --by region
 sparkloom evaluate topics other.xlsx --text headline --label section --json""",
 }
 
@@ -63,14 +63,25 @@ def add_commands(root: Parser) -> None:
         parser.keep_help_short(f"{USUAL} output output_format output_column")
     parser = root.command("evaluate", evaluate, "MODEL FILE", examples=_EXAMPLES["evaluate"])
     add_model_flags(parser, ROLES)
+    add_evaluating_flags(parser)
+    add_predicting_task_flags(parser)
+    parser.keep_help_short("task text label generate max_new_tokens")
+
+
+def add_evaluating_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--by", metavar="COLUMN", help="Also gives the metrics for each value of this column."
+    )
     flags.add_options(parser, RunOptions, _EVALUATING)
     group = parser.add_argument_group("generated texts", GenerateOptions.__doc__)
     group.add_argument("--generate", action="store_true", help="Adds exact match, ROUGE, BLEU and chrF.")
     flags.add_options(group, GenerateOptions, _ANSWERING)
+
+
+def add_predicting_task_flags(parser: Parser) -> None:
     _PREDICTING_TASKS.add_to(
         parser.add_argument_group("the task"), without=(*ROLES, *_ANSWERING, *_EVALUATING)
     )
-    parser.keep_help_short("task text label generate max_new_tokens")
 
 
 def add_inference_flags(parser: Parser) -> None:
@@ -108,16 +119,26 @@ def generate(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     """Print a model's metrics on labelled rows, with a report for each class."""
-    task = model_flags.task_from(arguments, without=(others := _take_task_options(arguments)))
+    task, roles = evaluated_task(arguments)
     source = sources.source_of(arguments)
     model = model_flags.open_model(console.loom_of(arguments), arguments, task)
-    examples, added = labelled(source, model, arguments, others)
-    result = model.evaluate(
-        examples, **flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)), **added
-    )
-    pairs = [{"truth": a, "predicted": b, "count": count} for (a, b), count in result.confusion.items()]
-    values = {"metrics": result, "counts": result.counts, "classes": result.classes, "confusion": pairs}
-    console.show(arguments, {**values, "warnings": result.warnings}, result.report())
+    rows, options = to_evaluate(source, model, arguments, roles)
+    result = model.evaluate(rows, **options)
+    console.show(arguments, result.to_dict(), result.report())
+
+
+def evaluated_task(arguments: Arguments) -> tuple[Task | None, list[str]]:
+    """What --task names, and the flags that are not its own."""
+    others = _take_task_options(arguments)
+    return model_flags.task_from(arguments, without=others), others
+
+
+def to_evaluate(
+    source: sources.Source, model: Model, arguments: Arguments, roles: Iterable[str]
+) -> tuple[pa.Table | DataFrame, dict[str, Any]]:
+    """The arguments of `Model.evaluate`."""
+    rows, added = labelled(source, model, arguments, roles)
+    return rows, flags.given(arguments, (*_EVALUATING, "generate", *_ANSWERING)) | added
 
 
 def labelled(
@@ -130,7 +151,13 @@ def labelled(
     )
     if added:
         spec, named = _reading_also(spec, added), named | {column: column for column in added.values()}
-    return source.examples(spec, model.labels, named), added
+    read = roles_of(spec)
+    if "by" in arguments:
+        added["by"] = by = (
+            arguments.by if named.get(arguments.by) == arguments.by else unique_name(arguments.by, read)
+        )
+        read, named = {by: "text"} | read, named | {by: arguments.by}
+    return source.examples(spec, model.labels, named, read), added
 
 
 def _take_task_options(arguments: Arguments) -> list[str]:

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Every value passes through `_text`, and so stays text."""
+"""HTML for notebooks. Every value passes through `as_text`, and so stays text."""
 
 from __future__ import annotations
 
@@ -34,13 +34,12 @@ def job_html(job: JobInfo) -> str:
     title = f"Job {details.pop('name')}: {details.pop('status')}"
     step, total = details.pop("step"), details.pop("total_steps")
     bar = f'<progress value="{step}" max="{total}"></progress> step {step:,} of {total:,}' if total else ""
-    notes = "".join(f"<li>{_text(note)}</li>" for note in (*job.warnings, *job.notes))
     settings = fields(summaries.settings_of(job.settings)) if job.HasField("settings") else ""
     return panel(
         title,
         bar,
         fields(details),
-        notes and f"<ul>{notes}</ul>",
+        bullets([*job.warnings, *job.notes]),
         settings and f"<details><summary>Settings</summary>{settings}</details>",
     )
 
@@ -54,7 +53,12 @@ def model_html(model: ModelInfo) -> str:
 def panel(title: str, *parts: str) -> str:
     body = "".join(f'<div style="margin-top:0.5em">{part}</div>' for part in parts if part)
     # The classes keep MathJax from typesetting what lies between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><b>{_text(title)}</b>{body}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore"><b>{as_text(title)}</b>{body}</div>'
+
+
+def bullets(texts: Iterable[str]) -> str:
+    items = "".join(f"<li>{as_text(text)}</li>" for text in texts)
+    return items and f"<ul>{items}</ul>"
 
 
 def fields(values: Mapping[str, Any]) -> str:
@@ -88,9 +92,9 @@ def _table(rows: Iterable[str]) -> str:
 
 
 def _cell(tag: str, value: Any, *, left: bool = False, style: str = "") -> str:
-    return f'<{tag} style="text-align:{"left" if left else "right"};{style}">{_text(value)}</{tag}>'
+    return f'<{tag} style="text-align:{"left" if left else "right"};{style}">{as_text(value)}</{tag}>'
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     text = cell(value)
     return html.escape(text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}...")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -86,6 +86,20 @@ class Link:
             lambda: self.query_once(_READ_SECONDS, progress={"id": command.id}).progress, shown=shown
         ):
             return self._resending(send)
+
+    def interruptible(self, session: SparkSession, tags: MutableSequence[str], **kind: Any) -> Reply:
+        """A command for which the server runs a query in `session`. `tags` is its field for that query's.
+
+        Ctrl-C ends the query, and so does `interruptTag` with one of this thread's tags.
+        """
+        command_id = uuid.uuid4().hex
+        tags[:] = [command_id, *session.getTags()]
+        try:
+            return self.command(command_id, session, **kind)
+        except KeyboardInterrupt:
+            with suppress(SparkloomError), spark.our_errors():
+                session.interruptTag(command_id)
+            raise
 
     def change_session(self, **kind: Any) -> None:
         """A command whose effect is in the session, which is first replaced if it is lost."""

@@ -110,7 +110,7 @@ class InferenceOptions(_message.Message):
     def __init__(self, batch_size: _Optional[int] = ..., all_scores: bool = ..., logits: bool = ..., threshold: _Optional[float] = ..., token_ids: bool = ..., logits_to_keep: _Optional[int] = ..., precision: _Optional[str] = ..., details: bool = ..., prompt: _Optional[str] = ..., truncate_dim: _Optional[int] = ..., language: _Optional[str] = ..., max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: bool = ..., repetition_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., eos_token_id: _Optional[_Iterable[int]] = ..., suppress_tokens: _Optional[_Iterable[int]] = ..., forced_bos_token_id: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., seed: _Optional[int] = ..., continue_final_message: bool = ..., chat_template_kwargs: _Optional[str] = ..., max_input_length: _Optional[int] = ..., max_image_size: _Optional[int] = ..., chat: bool = ..., template: _Optional[str] = ..., system: _Optional[str] = ..., examples: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., schema: _Optional[str] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("model", "data", "columns", "precision", "batch_size", "generate", "max_length")
+    __slots__ = ("model", "data", "columns", "precision", "batch_size", "generate", "max_length", "by", "tags")
     class ColumnsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +125,8 @@ class Evaluate(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     model: _models_pb2.ModelRef
     data: _training_pb2.Table
     columns: _containers.ScalarMap[str, str]
@@ -132,10 +134,12 @@ class Evaluate(_message.Message):
     batch_size: int
     generate: InferenceOptions
     max_length: int
-    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., columns: _Optional[_Mapping[str, str]] = ..., precision: _Optional[str] = ..., batch_size: _Optional[int] = ..., generate: _Optional[_Union[InferenceOptions, _Mapping]] = ..., max_length: _Optional[int] = ...) -> None: ...
+    by: str
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., columns: _Optional[_Mapping[str, str]] = ..., precision: _Optional[str] = ..., batch_size: _Optional[int] = ..., generate: _Optional[_Union[InferenceOptions, _Mapping]] = ..., max_length: _Optional[int] = ..., by: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Evaluation(_message.Message):
-    __slots__ = ("metrics", "counts", "classes", "confusion", "warnings")
+    __slots__ = ("metrics", "counts", "classes", "confusion", "warnings", "slices", "origin")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -155,12 +159,38 @@ class Evaluation(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     CONFUSION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     metrics: _containers.ScalarMap[str, float]
     counts: _containers.ScalarMap[str, int]
     classes: _containers.RepeatedCompositeFieldContainer[ClassReport]
     confusion: _containers.RepeatedCompositeFieldContainer[Confusion]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., counts: _Optional[_Mapping[str, int]] = ..., classes: _Optional[_Iterable[_Union[ClassReport, _Mapping]]] = ..., confusion: _Optional[_Iterable[_Union[Confusion, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    slices: _containers.RepeatedCompositeFieldContainer[EvaluatedSlice]
+    origin: Origin
+    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., counts: _Optional[_Mapping[str, int]] = ..., classes: _Optional[_Iterable[_Union[ClassReport, _Mapping]]] = ..., confusion: _Optional[_Iterable[_Union[Confusion, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., slices: _Optional[_Iterable[_Union[EvaluatedSlice, _Mapping]]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+
+class EvaluatedSlice(_message.Message):
+    __slots__ = ("value", "evaluation")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    value: str
+    evaluation: Evaluation
+    def __init__(self, value: _Optional[str] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("fingerprint", "by", "options", "at", "person")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    PERSON_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    by: str
+    options: str
+    at: float
+    person: str
+    def __init__(self, fingerprint: _Optional[str] = ..., by: _Optional[str] = ..., options: _Optional[str] = ..., at: _Optional[float] = ..., person: _Optional[str] = ...) -> None: ...
 
 class SmallInput(_message.Message):
     __slots__ = ("model", "size_bytes", "partitions")

@@ -15,18 +15,20 @@ class ModelRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ModelName(_message.Message):
-    __slots__ = ("name", "version", "owner", "alias", "force")
+    __slots__ = ("name", "version", "owner", "alias", "force", "note")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     ALIAS_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     owner: str
     alias: str
     force: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., owner: _Optional[str] = ..., alias: _Optional[str] = ..., force: bool = ...) -> None: ...
+    note: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., owner: _Optional[str] = ..., alias: _Optional[str] = ..., force: bool = ..., note: _Optional[str] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("hub", "stored", "folder_uri", "trust_remote_code")

@@ -10,14 +10,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SetAlias(_message.Message):
-    __slots__ = ("model", "alias", "force")
+    __slots__ = ("model", "alias", "force", "note")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ALIAS_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     model: _models_pb2.ModelRef
     alias: str
     force: bool
-    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ..., force: bool = ...) -> None: ...
+    note: str
+    def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., alias: _Optional[str] = ..., force: bool = ..., note: _Optional[str] = ...) -> None: ...
 
 class AliasInfo(_message.Message):
     __slots__ = ("name", "alias", "version", "history", "owner")
@@ -34,18 +36,44 @@ class AliasInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., alias: _Optional[str] = ..., version: _Optional[int] = ..., history: _Optional[_Iterable[_Union[AliasChange, _Mapping]]] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class AliasChange(_message.Message):
-    __slots__ = ("action", "version", "at", "person", "tenant")
+    __slots__ = ("action", "version", "at", "person", "tenant", "note", "evidence")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     PERSON_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     action: str
     version: int
     at: float
     person: str
     tenant: str
-    def __init__(self, action: _Optional[str] = ..., version: _Optional[int] = ..., at: _Optional[float] = ..., person: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    note: str
+    evidence: Evidence
+    def __init__(self, action: _Optional[str] = ..., version: _Optional[int] = ..., at: _Optional[float] = ..., person: _Optional[str] = ..., tenant: _Optional[str] = ..., note: _Optional[str] = ..., evidence: _Optional[_Union[Evidence, _Mapping]] = ...) -> None: ...
+
+class Evidence(_message.Message):
+    __slots__ = ("metric", "value", "rows", "fingerprint", "baseline_version", "baseline_value", "difference", "low", "high")
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BASELINE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BASELINE_VALUE_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    metric: str
+    value: float
+    rows: int
+    fingerprint: str
+    baseline_version: int
+    baseline_value: float
+    difference: float
+    low: float
+    high: float
+    def __init__(self, metric: _Optional[str] = ..., value: _Optional[float] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., baseline_version: _Optional[int] = ..., baseline_value: _Optional[float] = ..., difference: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class AliasList(_message.Message):
     __slots__ = ("aliases",)

@@ -1,4 +1,5 @@
 from sparkloom_protos.v1 import chunks_pb2 as _chunks_pb2
+from sparkloom_protos.v1 import comparisons_pb2 as _comparisons_pb2
 from sparkloom_protos.v1 import endpoints_pb2 as _endpoints_pb2
 from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
 from sparkloom_protos.v1 import jobs_pb2 as _jobs_pb2
@@ -23,7 +24,7 @@ class Peer(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training", "set_alias", "rollback", "drop_alias", "create_function", "drop_function", "score", "evaluate_dataset", "register_model", "open_endpoint")
+    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training", "set_alias", "rollback", "drop_alias", "create_function", "drop_function", "score", "evaluate_dataset", "register_model", "open_endpoint", "compare", "promote")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +48,8 @@ class Command(_message.Message):
     EVALUATE_DATASET_FIELD_NUMBER: _ClassVar[int]
     REGISTER_MODEL_FIELD_NUMBER: _ClassVar[int]
     OPEN_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    COMPARE_FIELD_NUMBER: _ClassVar[int]
+    PROMOTE_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     id: str
     train: _training_pb2.Train
@@ -70,10 +73,12 @@ class Command(_message.Message):
     evaluate_dataset: _inference_pb2.Evaluate
     register_model: _production_pb2.RegisterModel
     open_endpoint: _endpoints_pb2.OpenEndpoint
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., register_model: _Optional[_Union[_production_pb2.RegisterModel, _Mapping]] = ..., open_endpoint: _Optional[_Union[_endpoints_pb2.OpenEndpoint, _Mapping]] = ...) -> None: ...
+    compare: _comparisons_pb2.Compare
+    promote: _comparisons_pb2.Promote
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., register_model: _Optional[_Union[_production_pb2.RegisterModel, _Mapping]] = ..., open_endpoint: _Optional[_Union[_endpoints_pb2.OpenEndpoint, _Mapping]] = ..., compare: _Optional[_Union[_comparisons_pb2.Compare, _Mapping]] = ..., promote: _Optional[_Union[_comparisons_pb2.Promote, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread", "endpoints")
+    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread", "endpoints", "results")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SERVER_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +99,7 @@ class Query(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     server: Nothing
     outcome: CommandRef
@@ -114,7 +120,8 @@ class Query(_message.Message):
     usage: Listing
     spread: _inference_pb2.SmallInput
     endpoints: Nothing
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Listing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+    results: _models_pb2.ModelRef
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Listing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ..., results: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -151,7 +158,7 @@ class SpreadRows(_message.Message):
     def __init__(self, rows: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions", "endpoints")
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions", "endpoints", "comparison", "promotion", "results")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +179,9 @@ class Reply(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    PROMOTION_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     server: ServerInfo
     job: _jobs_pb2.JobInfo
     jobs: _jobs_pb2.JobList
@@ -192,7 +202,10 @@ class Reply(_message.Message):
     usage: _production_pb2.UsageList
     partitions: int
     endpoints: _endpoints_pb2.EndpointList
-    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ..., partitions: _Optional[int] = ..., endpoints: _Optional[_Union[_endpoints_pb2.EndpointList, _Mapping]] = ...) -> None: ...
+    comparison: _comparisons_pb2.Comparison
+    promotion: _comparisons_pb2.Promotion
+    results: _comparisons_pb2.ResultList
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ..., partitions: _Optional[int] = ..., endpoints: _Optional[_Union[_endpoints_pb2.EndpointList, _Mapping]] = ..., comparison: _Optional[_Union[_comparisons_pb2.Comparison, _Mapping]] = ..., promotion: _Optional[_Union[_comparisons_pb2.Promotion, _Mapping]] = ..., results: _Optional[_Union[_comparisons_pb2.ResultList, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()

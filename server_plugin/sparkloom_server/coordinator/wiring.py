@@ -10,6 +10,8 @@ from sparkloom_server.coordinator.api.aliases import AliasHandlers
 from sparkloom_server.coordinator.api.chunks import ChunkHandlers
 from sparkloom_server.coordinator.api.endpoints import EndpointHandlers
 from sparkloom_server.coordinator.api.envelopes import Api
+from sparkloom_server.coordinator.api.evaluation_plans import EvaluationPlans
+from sparkloom_server.coordinator.api.evaluations import EvaluationHandlers, Evaluations
 from sparkloom_server.coordinator.api.functions import FunctionHandlers
 from sparkloom_server.coordinator.api.inference import InferenceHandlers
 from sparkloom_server.coordinator.api.jobs import JobHandlers
@@ -59,14 +61,16 @@ class Coordinator:
         self.jobs = Jobs(config, self._namespaces, admission, self.kinds.values())
         job_handlers = JobHandlers(self.jobs, self.kinds[TrainingKind], sessions)
         udfs = Udfs(config, cluster, environment)
+        evaluations = Evaluations(sessions, EvaluationPlans(cluster, snapshots, udfs))
         handlers = [
             job_handlers,
             ModelHandlers(sources),
             EndpointHandlers(),
-            InferenceHandlers(cluster, sessions, snapshots, udfs),
+            InferenceHandlers(cluster, udfs),
+            EvaluationHandlers(evaluations),
             OperatorHandlers(sessions),
             SearchHandlers(cluster, sessions, udfs),
-            AliasHandlers(udfs),
+            AliasHandlers(udfs, evaluations),
             ChunkHandlers(cluster, sessions, udfs),
             MistakeHandlers(cluster, sessions, udfs),
             FunctionHandlers(sessions, udfs),

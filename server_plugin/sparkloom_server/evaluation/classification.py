@@ -20,6 +20,9 @@ Key = int | str
 class ClassMetrics(Metrics):
     names = ("accuracy", "f1", "precision", "recall")
 
+    def brief(self, tally: Tally) -> Tally:
+        return {name: value for name, value in tally.items() if not name.startswith("confusion/")}
+
     def compute(self, tally: Tally) -> dict[str, float]:
         """Precision, recall and F1 are means over the classes that occur or are predicted."""
         keys = {name.split("/")[1] for name in tally if name.startswith(("truth/", "guessed/"))}

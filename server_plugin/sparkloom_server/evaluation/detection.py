@@ -15,6 +15,7 @@ COCO_METRICS = {"map": 0, "map_50": 1, "map_75": 2, "mar_100": 8}
 
 class DetectionMetrics(Metrics):
     names = tuple(COCO_METRICS)
+    groups = Metrics.groups // 4
 
     def compute(self, tally: Tally) -> dict[str, float]:
         return {**coco_metrics(tally["images"]), "loss": tally["loss"] / len(tally["images"])}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ def find_entities(tags: Sequence[str]) -> list[Entity]:
 
 class EntityMetrics(Metrics):
     names = ("f1", "precision", "recall", "accuracy")
+    divisors = MappingProxyType({**Metrics.divisors, "words": (*names, "loss")})
 
     def compute(self, tally: Tally) -> dict[str, float]:
         """Precision, recall and F1 count whole entities; accuracy and loss count words."""

@@ -13,6 +13,8 @@ _MOST_ROWS = 2_000_000
 
 
 class _OfAllRows(Metrics):
+    groups = Metrics.groups // 2
+
     def trim(self, tally: Tally) -> Tally:
         if len(tally.get("scored", ())) > _MOST_ROWS:
             raise DataError(f"These metrics take at most {_MOST_ROWS:,} rows. Evaluate on a sample.")

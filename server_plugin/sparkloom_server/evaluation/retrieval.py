@@ -23,6 +23,8 @@ NO_TEXT = -1
 
 class RetrievalMetrics(Metrics):
     names = ("accuracy", "mrr")
+    groups = Metrics.groups // 2
+    most_rows = RANKED_PAIRS
 
     def __init__(self, scale: float) -> None:
         self._scale = scale

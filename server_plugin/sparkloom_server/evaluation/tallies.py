@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from sparkloom_server.evaluation.intervals import GROUPS
 from sparkloom_server.models.batching import Batch, similar_lengths, to_device
 from sparkloom_server.models.engine import Engine
 
@@ -39,8 +40,18 @@ class Caveat(NamedTuple):
 class Metrics:
     """Turns a tally into named scores. This one gives only the mean loss, from "loss" and "rows"."""
 
-    # What `compute` gives beside "loss".
+    # What `compute` gives beside "loss". A promotion goes by the first.
     names: tuple[str, ...] = ()
+    # From a sum in the tally to the means over it. Models that differ in the sum cannot be compared in those.
+    divisors: ClassVar[Mapping[str, tuple[str, ...]]] = {"unknown": ("loss",)}
+    # An interval computes the metrics once for each, so slow ones take a fraction of the usual number.
+    groups = GROUPS
+    # If set, `trim` keeps a sample, and a comparison draws one of this size for all its models.
+    most_rows = 0
+
+    def brief(self, tally: Tally) -> Tally:
+        """Without what only a report needs."""
+        return tally
 
     def trim(self, tally: Tally) -> Tally:
         """Keeps a tally's lists bounded. Called after each addition."""

@@ -11,7 +11,7 @@ import string
 import unicodedata
 from collections import Counter, defaultdict
 from functools import cache
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import regex
@@ -19,6 +19,7 @@ import regex
 from sparkloom_server.evaluation.tallies import Metrics, Tally
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
+TEXT_METRICS, MAIN_TEXT_METRIC = ("exact_match", *_ROUGE, "bleu", "chrf"), "rougeL"
 # Keys of the tally begin with this, apart from those of the task.
 _MARK = "texts."
 # rouge-score's own words are those of a-z and 0-9.
@@ -93,6 +94,7 @@ class AnswerMetrics(Metrics):
     """SQuAD's exact match and F1 (Rajpurkar et al. 2016), with the words and punctuation of any script."""
 
     names = ("exact_match", "f1")
+    divisors = MappingProxyType({"windows": ("loss",)})
 
     def compute(self, tally: Tally) -> dict[str, float]:
         scores = {name: tally[name] / tally["rows"] for name in self.names}
@@ -125,6 +127,7 @@ class TranscriptMetrics(Metrics):
     """Word and character error rates, by jiwer, without regard to case and punctuation."""
 
     names = ("wer", "cer")
+    divisors = MappingProxyType({"loss_of": ("loss",)})
 
     def compute(self, tally: Tally) -> dict[str, float]:
         # As in jiwer, where nothing was said each word that was heard counts as one whole error.

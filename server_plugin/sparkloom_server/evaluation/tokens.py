@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import MappingProxyType
 
 import torch
 from torch.nn import functional
@@ -12,6 +13,7 @@ from sparkloom_server.evaluation.tallies import FEWEST_ANSWERS, NEXT_TO_NOTHING,
 
 class TokenMetrics(Metrics):
     names = ("perplexity", "accuracy")
+    divisors = MappingProxyType({"tokens": (*names, "loss")})
 
     def compute(self, tally: Tally) -> dict[str, float]:
         if "tokens" not in tally:  # The backend gave only texts.

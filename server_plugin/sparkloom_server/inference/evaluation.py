@@ -1,125 +1,104 @@
-"""Metrics over any number of rows: each partition adds up a tally, and one task sums those."""
+"""Metrics over any number of rows: each partition adds up its tallies, and here one task sums those."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping
-from functools import partial
-from itertools import compress
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import pyarrow as pa
-import torch
 
-from sparkloom_protos.errors import DataError, from_wire, suggest
-from sparkloom_protos.v1.inference_pb2 import Evaluation, InferenceOptions
+from sparkloom_protos.errors import DataError, suggest
+from sparkloom_protos.v1.inference_pb2 import Evaluation
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.evaluation.classification import add_class_report
-from sparkloom_server.evaluation.tallies import NOT_FINITE, Tally, add_tallies, caveats_of, tally_examples
-from sparkloom_server.evaluation.texts import text_metrics, text_tally
-from sparkloom_server.executor.failures import NotFinite
-from sparkloom_server.inference.backends import open_backend
-from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
+from sparkloom_server.evaluation.comparison import Measure, Resampled, every_metric, metrics_of_part, resample
+from sparkloom_server.evaluation.tallies import Tally, add_tallies, caveats_of
+from sparkloom_server.inference.cells import Cell, Tallied, fingerprint, in_order, total_counts
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.models.backend import Backend
-from sparkloom_server.store.class_names import class_names_of, named_as_in
-from sparkloom_server.store.tables import without_missing
+from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS
 from sparkloom_server.tasks.labels import listed
-from sparkloom_server.tasks.text.local_backend import LocalBackend
 
-_MOST_UNKNOWN_LABELS = 100_000
-_NO_ROWS = "There are no usable rows to evaluate. Rows with a null in a needed column are skipped."
-# The tally and the counts of some rows.
-_Part = tuple[Tally, Mapping[str, int]]
-
-
-class TallyRows(msgspec.Struct, frozen=True, tag=True):
-    """Adds a batch to what the partition's earlier ones gave."""
-
-    model: ModelOnExecutor
-    schema: pa.Schema
-    batch_size: int = 0
-    generate: InferenceOptions | None = None
-    max_length: int = 0
-
-    def __call__(self, batch: pa.Table, so_far: bytes) -> bytes:
-        tally, counted, first_fault = json.loads(so_far) if so_far else ({}, {}, "")
-        counts, rows = Counter[str](counted), named_as_in(self.schema, without_missing(batch))
-        counts.update(rows=len(batch), skipped_rows=len(batch) - len(rows))
-        if len(rows):
-            loaded, backend = open_backend(self.model)
-            task = trainable(loaded.with_max_length(self.max_length))
-            run = partial(self._tally_rows, task, backend)
-            found = (each for some in in_portions(rows, backend) for each in around_bad_rows(run, some))
-            for part in (part for each in found for part in ([each] if isinstance(each, str) else each)):
-                if isinstance(part, str):
-                    counts["skipped_rows"] += 1
-                    first_fault = first_fault or part
-                else:
-                    tally = add_tallies(task, [tally, part[0]])
-                    counts.update(part[1])
-        if len(counts) > _MOST_UNKNOWN_LABELS:
-            raise DataError(
-                f"The data has over {_MOST_UNKNOWN_LABELS:,} labels that the model lacks. "
-                "Is it the right column?"
-            )
-        return json.dumps([tally, counts, first_fault]).encode()
-
-    def _tally_rows(self, task: TrainableTask[Any], backend: Backend, rows: pa.Table) -> list[_Part | str]:
-        """And the error of each row that the backend fails."""
-        parts = list[_Part | str]()
-        if isinstance(backend, LocalBackend):
-            encoded = task.encode_for_evaluation(rows)
-            tally = tally_examples(task, backend.engine, encoded.examples, self.batch_size)
-            if NOT_FINITE in tally:
-                raise NotFinite
-            parts = [(tally, encoded.counts)]
-        elif self.generate is None:
-            tally, faults = task.tally_answers(backend, rows)
-            parts = [(tally, {}), *faults]
-        if self.generate is None:
-            return parts
-        return parts + self._tally_texts(task, backend, rows, self.generate)
-
-    def _tally_texts(
-        self, task: TrainableTask[Any], backend: Backend, rows: pa.Table, options: InferenceOptions
-    ) -> list[_Part | str]:
-        references = task.references(rows)
-        asked = rows.select(list(task.input_columns())).filter([text is not None for text in references])
-        if not len(asked):
-            return [({}, {"generated_rows": 0})]
-        with torch.inference_mode():
-            answers = task.predictor(options).answers(backend, asked)
-        found, wanted = answers.values.to_pylist(), [text for text in references if text is not None]
-        texts = [answer["text"] for answer in found if answer]
-        faults = [str(answers.errors[row]) for row, answer in enumerate(found) if not answer]
-        return [(text_tally(texts, list(compress(wanted, found))), {"generated_rows": len(texts)}), *faults]
+NO_ROWS = "There are no usable rows to evaluate. Rows with a null in a needed column are skipped."
 
 
 class FinishEvaluation(msgspec.Struct, frozen=True, tag=True):
     model: ModelOnExecutor
     schema: pa.Schema
+    # Has the column to slice by, if there is one.
+    sliced: pa.Schema = msgspec.field(default_factory=lambda: pa.schema([]))
 
     def __call__(self, partitions: pa.Table, _: bytes) -> bytes:
-        parts = []
-        for row in partitions.to_pylist():
-            if error := from_wire(row["error"] or ""):
-                raise error
-            if row["result"]:
-                parts.append(json.loads(row["result"]))
-        task = trainable(self.model.task())
-        tally = add_tallies(task, (tally for tally, _, _ in parts))
-        fault = next((fault for _, _, fault in parts if fault), "")
-        if not tally:
-            raise DataError(fault or _NO_ROWS)
-        counts = sum((Counter(counts) for _, counts, _ in parts), Counter[str]())
-        evaluation = report(task, self.schema, tally, counts)
-        evaluation.warnings.extend(_count_warnings(counts, fault))
+        tallied, task = Tallied.of_partitions(partitions), trainable(self.model.task())
+        if not (tally := _total(task, tallied.cells)):
+            raise DataError(tallied.fault or NO_ROWS)
+        evaluation = report(task, self.schema, tally, counts := total_counts(tallied.cells))
+        evaluation.warnings.extend(_count_warnings(counts, tallied.fault))
+        evaluation.origin.fingerprint = fingerprint(tallied.hash_sum)
+        for kind in self.sliced.types:
+            for text, value in in_order(slices := tallied.by_slice(), kind).items():
+                evaluation.slices.add(value=value, evaluation=self._of_slice(task, slices[text]))
         return Reply(evaluation=evaluation).SerializeToString()
+
+    def _of_slice(self, task: TrainableTask[Any], cells: list[Cell]) -> Evaluation:
+        tally, counts = _total(task, cells), total_counts(cells)
+        return (
+            report(task, self.schema, tally, counts, metrics_of_part) if tally else Evaluation(counts=counts)
+        )
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One model's part of a comparison."""
+
+    # None if no row was scored.
+    overall: Resampled | None
+    slices: dict[str | None, Resampled]
+    divisors: dict[str, float]
+    counts: dict[str, int]
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, data: bytes) -> Measured:
+        return msgspec.msgpack.decode(data, type=cls)
+
+
+class ResampleTallies(msgspec.Struct, frozen=True, tag=True):
+    """From the partitions' tallies of one model to its `Measured`."""
+
+    model: ModelOnExecutor
+
+    def __call__(self, partitions: pa.Table, _: bytes) -> bytes:
+        tallied, task = Tallied.of_partitions(partitions), trainable(self.model.task())
+        tallied.cells = [cell for cell in tallied.cells if cell.scored_rows]
+        if not (tally := _total(task, tallied.cells)):
+            return msgspec.msgpack.encode(Measured(None, {}, {}, {}, []))
+        overall, slices = _resampled(task, tallied.cells, every_metric), tallied.by_slice()
+        by_slice = {
+            text: overall if len(slices) == 1 else _resampled(task, cells, metrics_of_part)
+            for text, cells in slices.items()
+        }
+        counts = total_counts(tallied.cells)
+        unknown = sum(count for name, count in counts.items() if name.startswith(UNKNOWN_LABELS))
+        own = +Counter({"truncated_rows": counts["truncated_rows"], UNKNOWN_LABELS: unknown})
+        warnings = [caveat.warning for caveat in caveats_of(task.scorer, tally)]
+        divisors = {name: tally.get(name, 0) for name in task.scorer.divisors}
+        return msgspec.msgpack.encode(Measured(overall, by_slice, divisors, own, warnings))
+
+
+def _total(task: TrainableTask[Any], cells: list[Cell]) -> Tally:
+    return add_tallies(task, (cell.tally for cell in cells))
+
+
+def _resampled(task: TrainableTask[Any], cells: list[Cell], metrics: Measure) -> Resampled:
+    groups = dict[int, list[Tally]]()
+    for cell in cells:
+        groups.setdefault(cell.group, []).append(cell.tally)
+    return resample(task, groups, sum(cell.scored_rows for cell in cells), metrics)
 
 
 def _count_warnings(counts: Counter[str], fault: str) -> list[str]:
@@ -138,13 +117,19 @@ def _count_warnings(counts: Counter[str], fault: str) -> list[str]:
     return warnings
 
 
-def report(task: TrainableTask[Any], schema: pa.Schema, tally: Tally, counts: Counter[str]) -> Evaluation:
+def report(
+    task: TrainableTask[Any],
+    schema: pa.Schema,
+    tally: Tally,
+    counts: Counter[str],
+    metrics: Measure = every_metric,
+) -> Evaluation:
     by_label = sorted(
         (name for name in counts if name.startswith(UNKNOWN_LABELS)), key=lambda name: (-counts[name], name)
     )
     unknown = [json.loads(name.removeprefix(UNKNOWN_LABELS)) for name in by_label]
     plain = {name: count for name, count in counts.items() if not name.startswith(UNKNOWN_LABELS)}
-    evaluation = Evaluation(metrics=task.metrics(tally) | text_metrics(tally), counts=plain)
+    evaluation = Evaluation(metrics=metrics(task, tally), counts=plain)
     for caveat in caveats_of(task.scorer, tally):
         evaluation.counts[caveat.name] = caveat.times
         evaluation.warnings.append(caveat.warning)

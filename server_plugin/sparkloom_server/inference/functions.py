@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import closing
@@ -59,18 +60,13 @@ class Refusal:
         raise RuntimeError(self.error)
 
 
-@dataclass(frozen=True)
-class EvaluationStep:
+class Step(ABC):
     """Gives one row. Spark discards a worker that raises, so one whose GPU works returns its error."""
-
-    work: PackedWork
-    # Whether the work takes all rows at once. Otherwise it adds each batch to what it gave before.
-    whole: bool = False
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         row: dict[str, Any] = {}
         try:
-            row["result"] = self._compute(batches)
+            row["result"] = self.compute(batches)
         except Exception as error:
             row["error"] = to_wire(explain(error))
             if gpu_failure():
@@ -78,11 +74,25 @@ class EvaluationStep:
             deque(batches, maxlen=0)
         yield pa.RecordBatch.from_pylist([row], STEP_SCHEMA)
 
-    def _compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
+    @abstractmethod
+    def compute(self, batches: Iterator[pa.RecordBatch]) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class EvaluationStep(Step):
+    work: PackedWork
+    # Whether the work takes all rows at once. Otherwise it adds each batch to what it gave before.
+    whole: bool = False
+
+    def compute(self, batches: Iterator[pa.RecordBatch]) -> bytes:
         result = b""
         with closing(Performer(self.work)) as perform:
             if self.whole:
-                return perform(pa.concat_tables([STEP_SCHEMA.empty_table(), *map(pa.table, batches)]))
+                return perform(all_rows(batches))
             for batch in batches:
                 result = perform(pa.table(batch), result)
         return result
+
+
+def all_rows(steps: Iterator[pa.RecordBatch]) -> pa.Table:
+    return pa.concat_tables([STEP_SCHEMA.empty_table(), *map(pa.table, steps)])

@@ -257,6 +257,10 @@ class TrainableTask(InferenceTask[Spec]):
         """What `metrics` gives beside "loss"; None if that is known only by running it."""
         return self.scorer.names
 
+    def loss_terms(self) -> object:
+        """What its loss depends on beside the model's answers. Two losses compare only if this is equal."""
+        return set(self.labels.names) if self.labels else None
+
     def require_references(self) -> None:
         """Refuses `evaluate(generate=True)`, unless the task has `references`."""
         raise PlanError(f"A {self.spec.DESCRIPTOR.name} model has no answers to compare its texts with.")

@@ -83,6 +83,18 @@ def test_evaluation_in_any_partitions_equals_the_jobs_validation(loom, trained):
     assert (metrics.counts["rows"], metrics.counts["skipped_rows"]) == (13, 1)
 
 
+@pytest.mark.filterwarnings("ignore::sparkloom.EvaluationWarning")
+def test_a_comparison_and_its_slices_equal_evaluation(loom, trained):
+    rows = [row | {"half": number % 2} for number, row in enumerate(trained.case.rows(24, 2))]
+    evaluation = trained.model.evaluate(rows, by="half")
+    comparison = loom.compare([trained.model, trained.model], rows, by="half")
+    for half, figures in {None: comparison.figures, **comparison.slices}.items():
+        values = {each["metric"]: each["value"] for each in figures[1::2]}
+        assert values == near(evaluation.slices.get(half, evaluation))
+        assert {each["verdict"] for each in figures[1::2]} == {"unclear"}
+    assert list(comparison.slices) == [0, 1]
+
+
 def test_transform_a_column_and_sql_equal_predict(loom, trained):
     model, options = trained.model, trained.case.options
     rows = [

@@ -6,32 +6,54 @@ from functools import partial
 
 from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.v1 import production_pb2
-from sparkloom_protos.v1.models_pb2 import ModelName
+from sparkloom_protos.v1.comparisons_pb2 import Comparison, Promote, Promotion
+from sparkloom_protos.v1.models_pb2 import ModelName, ModelRef
 from sparkloom_protos.v1.service_pb2 import Listing, Reply
 from sparkloom_server.coordinator.api.envelopes import Request
+from sparkloom_server.coordinator.api.evaluations import Evaluations
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.tenancy.aliases import Aliases, describe_alias
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
-from sparkloom_server.coordinator.tenancy.records import AliasRecord
+from sparkloom_server.coordinator.tenancy.records import AliasRecord, ModelRecord
+from sparkloom_server.evaluation.comparison import deciding_figures, objection
 
 
 class AliasHandlers:
-    def __init__(self, udfs: Udfs) -> None:
+    def __init__(self, udfs: Udfs, evaluations: Evaluations) -> None:
         self._udfs = udfs
+        self._evaluations = evaluations
 
     def set_alias(self, request: Request, wanted: production_pb2.SetAlias) -> Reply:
-        request.subject = {"model": wanted.model.id, "alias": wanted.alias}
-        if not wanted.alias:
-            raise PlanError("Name the alias, such as 'production'.")
-        model, namespace = request.access.own_model(wanted.model), request.access.namespace
-        request.subject["force"], aliases = wanted.force, self._aliases(request, namespace)
+        model, namespace = _to_set(request, wanted.model, wanted), request.access.namespace
+        aliases = self._aliases(request, namespace, wanted.note)
         record = aliases.set(model.id, wanted.alias, request.command_id, force=wanted.force)
         return _changed(request, namespace, record)
+
+    def promote(self, request: Request, wanted: Promote) -> Reply:
+        """A refusal is part of the reply, since an error could not carry the comparison."""
+        model, namespace = _to_set(request, wanted.candidate.model, wanted), request.access.namespace
+        aliases, promotion = self._aliases(request, namespace, wanted.note), Promotion()
+        record = aliases.before_setting(model.id, wanted.alias, request.command_id, force=wanted.force)
+        if not record.needs_no_change(model.id, request.command_id):
+            versions = [*map(namespace.model, record.model_ids[-1:]), model]
+            comparison = self._evaluations.compare(
+                request, versions, wanted.candidate, wanted.metric, only_new_rows=True
+            )
+            promotion.comparison.CopyFrom(comparison)
+            if reason := objection(comparison):
+                stays = f"stays at version {versions[0].version}" if record.model_id else "was not set"
+                promotion.refusal = request.subject["refusal"] = f"{record.title} {stays}. {reason}"
+                return Reply(promotion=promotion)
+            evidence = _evidence(comparison, versions[0])
+            record = aliases.promote(record, model.id, evidence, request.command_id, force=wanted.force)
+        _changed(request, namespace, record)
+        promotion.model.CopyFrom(namespace.describe(model))
+        return Reply(promotion=promotion)
 
     def rollback(self, request: Request, wanted: ModelName) -> Reply:
         _name(request, wanted)
         request.subject["force"], namespace = wanted.force, request.access.namespace_on_call(wanted)
-        aliases = self._aliases(request, namespace)
+        aliases = self._aliases(request, namespace, wanted.note)
         record = aliases.roll_back(wanted.name, wanted.alias, request.command_id, force=wanted.force)
         return _changed(request, namespace, record)
 
@@ -55,9 +77,29 @@ class AliasHandlers:
                     info.owner = namespace.owner
         return Reply(aliases={"aliases": listed})
 
-    def _aliases(self, request: Request, namespace: Namespace) -> Aliases:
+    def _aliases(self, request: Request, namespace: Namespace, note: str = "") -> Aliases:
         signature_of = partial(self._udfs.signature, namespace.owner)
-        return Aliases(namespace, signature_of, request.access.tenant, request.access.person)
+        return Aliases(namespace, signature_of, request.access.tenant, request.access.person, note)
+
+
+def _to_set(request: Request, model: ModelRef, wanted: production_pb2.SetAlias | Promote) -> ModelRecord:
+    request.subject = {"model": model.id, "alias": wanted.alias}
+    if not wanted.alias:
+        raise PlanError("Name the alias, such as 'production'.")
+    record = request.access.own_model(model)
+    request.subject["force"] = wanted.force
+    return record
+
+
+def _evidence(comparison: Comparison, baseline: ModelRecord) -> production_pb2.Evidence:
+    *earlier, figure = deciding_figures(comparison)
+    evidence = production_pb2.Evidence(
+        metric=figure.metric, value=figure.value, rows=figure.rows, fingerprint=comparison.origin.fingerprint
+    )
+    if earlier:
+        evidence.baseline_version, evidence.baseline_value = baseline.version, earlier[0].value
+        evidence.difference, evidence.low, evidence.high = figure.difference, figure.low, figure.high
+    return evidence
 
 
 def _name(request: Request, wanted: ModelName) -> None:

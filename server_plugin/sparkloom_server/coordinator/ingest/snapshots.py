@@ -23,6 +23,7 @@ from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.job_records import Snapshot
 from sparkloom_server.executor.environment import Environment
+from sparkloom_server.inference.cells import ROW_HASH
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.store.tables import Block, StoredTable, put_table
@@ -31,7 +32,6 @@ from sparkloom_server.tasks.columns import NULLABLE_ROLES, TEACHER
 from sparkloom_server.tasks.label_summary import LabelSummary
 from sparkloom_server.tasks.labels import Labels, class_type, listed, name_of
 from sparkloom_server.training.data.snapshot import (
-    ROW_HASH,
     CopiedPartition,
     CopyEveryRow,
     CopyPartition,

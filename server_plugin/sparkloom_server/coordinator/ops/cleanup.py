@@ -16,6 +16,7 @@ from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Scoring, last_scorings
 from sparkloom_server.coordinator.tenancy.namespace import (
     FILES,
+    RESULTS,
     SNAPSHOTS,
     UPLOADS,
     WORK,
@@ -26,6 +27,7 @@ from sparkloom_server.store.store import Store
 
 log = logging.getLogger(__name__)
 
+_RECORD_FOLDERS = ("jobs", "models", "hub", "history", "logs", "aliases", "functions", "receipts", RESULTS)
 _ABANDONED_DRAFT_SECONDS = 60
 # An upload is many calls, so only its age can tell that it was given up.
 _ABANDONED_UPLOAD_SECONDS = 24 * 3600
@@ -44,7 +46,7 @@ def clean_up(store: Store, namespaces: Namespaces, retention_hours: float, jobs:
             _expire_models(namespace, cutoff)
             _sweep(namespace)
             namespace.receipts.collect()
-            for kind in ("jobs", "models", "hub", "history", "logs", "aliases", "functions", "receipts"):
+            for kind in _RECORD_FOLDERS:
                 store.delete_drafts(f"{namespace.folder}/{kind}", _ABANDONED_DRAFT_SECONDS)
     store.delete_drafts("", _ABANDONED_DRAFT_SECONDS)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from sparkloom_protos.errors import NotFoundError, PlanError, SparkloomError, suggest
 from sparkloom_protos.rules import EVERY_TENANT
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_protos.v1.production_pb2 import AliasInfo
+from sparkloom_protos.v1.production_pb2 import AliasInfo, Evidence
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.tenancy.records import (
     AliasChange,
@@ -39,24 +39,45 @@ SignatureOf = Callable[[ModelRecord, InferenceOptions], Signature]
 class Aliases:
     """One owner's. A change is one write of one record. Its command's id keeps it from being made twice."""
 
-    def __init__(self, namespace: Namespace, signature_of: SignatureOf, tenant: str, person: str) -> None:
-        """The tenant and the person are who makes the changes."""
+    def __init__(
+        self, namespace: Namespace, signature_of: SignatureOf, tenant: str, person: str, note: str = ""
+    ) -> None:
+        """The tenant and the person are who makes the changes, and the note says why."""
         self._namespace = namespace
-        self._author = (tenant, person)
+        self._author = (tenant, person, note)
         self._signature_of = signature_of
 
-    def set(self, model_id: str, alias: str, command_id: str, *, force: bool) -> AliasRecord:
+    def before_setting(self, model_id: str, alias: str, command_id: str, *, force: bool) -> AliasRecord:
+        """The alias as it is. Raises if it could not be pointed at the model."""
         with self._namespace.lock:
             model = self._namespace.model(model_id)
             if not model.name:
                 raise PlanError("Only a stored model can have an alias. Train or upload it with a name.")
             key = alias_id(model.name, alias)
             record = self._namespace.aliases.get(key) or AliasRecord(key, model.name, alias)
-            if record.model_id == model.id or record.was_changed_by(command_id):
-                return record
-            if record.model_id and not force:
+            if record.model_id and not force and not record.needs_no_change(model_id, command_id):
                 self._check_move(record, model)
-            return self._save(record, [*record.model_ids, model.id], "set", command_id)
+            return record
+
+    def set(self, model_id: str, alias: str, command_id: str, *, force: bool) -> AliasRecord:
+        with self._namespace.lock:
+            record = self.before_setting(model_id, alias, command_id, force=force)
+            if record.needs_no_change(model_id, command_id):
+                return record
+            return self._save(record, [*record.model_ids, model_id], "set", command_id)
+
+    def promote(
+        self, compared: AliasRecord, model_id: str, evidence: Evidence, command_id: str, *, force: bool
+    ) -> AliasRecord:
+        """`compared` is the alias as it was before the evidence was gathered."""
+        with self._namespace.lock:
+            if len((self._namespace.aliases.get(compared.id) or compared).history) != len(compared.history):
+                raise SparkloomError(
+                    f"{compared.title} was changed while the versions were compared, so it was left as it is "
+                    "now. Try again, to compare with its present version."
+                )
+            record = self.before_setting(model_id, compared.alias, command_id, force=force)
+            return self._save(record, [*record.model_ids, model_id], "set", command_id, evidence)
 
     def roll_back(self, name: str, alias: str, command_id: str, *, force: bool) -> AliasRecord:
         with self._namespace.lock:
@@ -132,9 +153,23 @@ class Aliases:
             return f"would read the columns ({columns}) in place of ({earlier})."
         return ""
 
-    def _save(self, record: AliasRecord, model_ids: list[str], action: str, command_id: str) -> AliasRecord:
+    def _save(
+        self,
+        record: AliasRecord,
+        model_ids: list[str],
+        action: str,
+        command_id: str,
+        evidence: Evidence | None = None,
+    ) -> AliasRecord:
         model = self._namespace.model(model_ids[-1]) if model_ids else None
-        change = AliasChange(action, model.version if model else 0, time.time(), command_id, *self._author)
+        change = AliasChange(
+            action,
+            model.version if model else 0,
+            time.time(),
+            command_id,
+            *self._author,
+            evidence or Evidence(),
+        )
         changed = replace(record, model_ids=model_ids, history=[*record.history, change])
         self._namespace.aliases.save(changed)
         return changed
@@ -144,6 +179,12 @@ def describe_alias(record: AliasRecord) -> AliasInfo:
     info = AliasInfo(name=record.name, alias=record.alias, version=record.history[-1].version)
     for each in record.history:
         info.history.add(
-            action=each.action, version=each.version, at=each.at, tenant=each.tenant, person=each.person
+            action=each.action,
+            version=each.version,
+            at=each.at,
+            tenant=each.tenant,
+            person=each.person,
+            note=each.note,
+            evidence=each.evidence if each.evidence.metric else None,
         )
     return info

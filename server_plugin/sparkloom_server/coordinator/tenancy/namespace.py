@@ -26,7 +26,7 @@ from sparkloom_server.coordinator.tenancy.records import (
 from sparkloom_server.store.layout import MODELS, OWNERS, owner_folder
 from sparkloom_server.store.store import Files, Store
 
-FILES, SNAPSHOTS, UPLOADS, WORK = "files", "snapshots", "uploads", "work"
+FILES, SNAPSHOTS, UPLOADS, WORK, RESULTS = "files", "snapshots", "uploads", "work", "results"
 _USAGE = "usage.json"
 
 
@@ -54,6 +54,9 @@ class Namespace:
 
     def work_folder(self, name: str) -> str:
         return f"{self.folder}/{WORK}/{name}"
+
+    def results_file(self, model_id: str) -> str:
+        return f"{self.folder}/{RESULTS}/{model_id}.json"
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -100,6 +103,7 @@ class Namespace:
                 raise PlanError(
                     f"{record.title} is in use by {' and '.join(users)}. Move or drop that first."
                 )
+            self.store.delete(self.results_file(record.id))
             self.models.save(replace(record, deleted_at=time.time()))
 
     def add_export(self, model_id: str, name: str, files: Files) -> None:
@@ -138,7 +142,7 @@ class Namespace:
             *(files for record in models for files in record.every_files),
             *({"": record.seen_rows} for record in models if record.seen_rows),
         ]
-        folders = {f"{self.folder}/{WORK}", f"{self.folder}/{UPLOADS}"}
+        folders = {f"{self.folder}/{kind}" for kind in (WORK, UPLOADS, RESULTS)}
         folders |= {part.snapshot.folder for part in parts if part.snapshot}
         folders |= {part.failures for part in parts if isinstance(part, Scoring) and part.failures}
         named = {file.path: file.size for files in every_files for file in files.values()}

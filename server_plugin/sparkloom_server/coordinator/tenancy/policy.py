@@ -35,7 +35,7 @@ TRUST = f"Its operator can set {PREFIX}allowUserCode=true, or {PREFIX}tenant.<na
 _READERS_COMMANDS = frozenset(
     {
         *("check_cluster", "evaluate_dataset", "export_model", "import_model", "open_endpoint"),
-        *("plan_training", "register_model"),
+        *("compare", "plan_training", "register_model"),
     }
 )
 

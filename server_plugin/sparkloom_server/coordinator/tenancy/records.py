@@ -13,6 +13,8 @@ import msgspec
 
 from sparkloom_protos.errors import CorruptFileError, PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_protos.v1.models_pb2 import ModelRef
+from sparkloom_protos.v1.production_pb2 import Evidence
 from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.store.store import Files, Store, StoredFile
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -51,6 +53,12 @@ class ModelRecord(msgspec.Struct, frozen=True):
     def is_from_hub(self) -> bool:
         return not self.name and "://" not in self.base_model
 
+    @property
+    def reference(self) -> ModelRef:
+        """Of a record from `Access.usable_model`. It has an owner only if that is another tenant."""
+        owner, slash, own_id = self.id.rpartition("/")
+        return ModelRef(id=own_id, owner=owner if slash else None)
+
     def require_weights(self, action: str) -> None:
         if self.model_spec.endpoint:
             raise PlanError(
@@ -82,6 +90,9 @@ class AliasChange:
     command_id: str
     tenant: str
     person: str
+    note: str = ""
+    # Empty unless it was a promotion.
+    evidence: Evidence = field(default_factory=Evidence)
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,9 @@ class AliasRecord:
 
     def was_changed_by(self, command_id: str) -> bool:
         return any(change.command_id == command_id for change in self.history)
+
+    def needs_no_change(self, model_id: str, command_id: str) -> bool:
+        return self.model_id == model_id or self.was_changed_by(command_id)
 
 
 def alias_id(name: str, alias: str) -> str:

@@ -8,15 +8,16 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
+from sparkloom_server.inference.evaluation import FinishEvaluation, ResampleTallies
 from sparkloom_server.inference.mistakes import JudgeRows
 from sparkloom_server.inference.model_process.wire import PackedWork
 from sparkloom_server.inference.prediction import Predict
 from sparkloom_server.inference.splitting import SplitTexts
+from sparkloom_server.inference.tallying import TallyRows
 from sparkloom_server.store import codec
 from sparkloom_server.store.store import Store
 
-Work = Predict | TallyRows | FinishEvaluation | SplitTexts | JudgeRows
+Work = Predict | TallyRows | FinishEvaluation | ResampleTallies | SplitTexts | JudgeRows
 
 
 def pack(work: Work) -> PackedWork:

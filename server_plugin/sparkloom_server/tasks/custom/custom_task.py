@@ -100,6 +100,9 @@ class CustomTask(TrainableTask[user_code_pb2.CustomTask]):
     def scorer(self) -> Metrics:  # type: ignore[override]
         return SingleLabel.scorer if self._classifies else Metrics()
 
+    def loss_terms(self) -> object:
+        return super().loss_terms(), self.spec.loss_name, self.spec.loss_code
+
     def predictor(self, options: InferenceOptions) -> Predictor:
         declared = self.spec.output_schema or self.spec.HasField("output_fn")
         head = None if declared else self.head

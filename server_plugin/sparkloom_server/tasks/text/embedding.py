@@ -105,6 +105,9 @@ class Embedding(EmbeddingModel):
     def scorer(self) -> Metrics:  # type: ignore[override]
         return CorrelationMetrics() if self.spec.score else RetrievalMetrics(self.scale)
 
+    def loss_terms(self) -> object:
+        return self.scale
+
     def encode(self, rows: pa.Table) -> Encoded:
         """A lone column of texts gives each example one negative, and any others a list of them."""
         negatives = negatives_of(rows)

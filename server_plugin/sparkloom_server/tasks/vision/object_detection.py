@@ -182,6 +182,9 @@ class ObjectDetection(ImageTask[vision_tasks_pb2.ObjectDetection]):
                 return None
             raise
 
+    def loss_terms(self) -> object:
+        return super().loss_terms(), self.folder.config.get("model_type")
+
     def tally(self, engine: Engine, batch: Batch) -> Tally:
         """One image at a time: the model's loss divides by the boxes in a batch, so it does not add up."""
         tally: Tally = {"loss": 0.0, "images": []}

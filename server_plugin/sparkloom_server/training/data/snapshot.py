@@ -16,6 +16,7 @@ from pyspark import TaskContext
 from sparkloom_protos.errors import DataError
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.executor.failures import errors_on_the_wire
+from sparkloom_server.inference.cells import ROW_HASH
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import named_as_in
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block, without_missing
@@ -24,8 +25,6 @@ from sparkloom_server.tasks.label_summary import LabelSummary, summarise
 from sparkloom_server.training.data.row_keys import CLASSES, INPUTS, WHOLE, ClassCounts, input_keys
 
 MAX_CLASSES = 100_000
-# A column beside the roles: Spark's hash of each row.
-ROW_HASH = "_hash"
 _BLOCK_BYTES = 8 << 20
 
 

@@ -38,6 +38,9 @@ REST = {
     "Command.evaluate_dataset": {},
     "Command.score": {},
     "Command.set_alias": {"alias": "live"},
+    "Command.promote": {"alias": "proven"},
+    "Command.compare": {},
+    "Query.results": {},
     "Command.create_function": {"name": "mine"},
     "Command.register_model": {"name": "in_session"},
     **{f"Operator.{kind}": {} for kind in ("chunk_rows", "nearest", "duplicates", "judge_labels")},
@@ -66,6 +69,7 @@ NAMING = {
 }
 READERS_MAY = {
     "check_cluster",
+    "compare",
     "evaluate_dataset",
     "export_model",
     "import_model",
@@ -109,6 +113,7 @@ def probes(kind, things, owner=None):
             request.sha256 = things.file
         for name in path[:-1]:
             part = getattr(part, name)
+            part = part.add() if hasattr(part, "add") else part
         if path:
             setattr(part, path[-1], getattr(things, what))
             if owner and "owner" in part.DESCRIPTOR.fields_by_name:

@@ -5,10 +5,11 @@ import pyarrow as pa
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.evaluation import FinishEvaluation, TallyRows
+from sparkloom_server.inference.evaluation import FinishEvaluation
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.model_process.work import pack, unpack
 from sparkloom_server.inference.prediction import Predict
+from sparkloom_server.inference.tallying import TallyRows
 from sparkloom_server.store.arrow_streams import read_table
 from sparkloom_server.store.layout import open_format
 
