@@ -22,15 +22,15 @@ from tests.topics import topic_rows
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-# The tests of confinement run these two.
-FIRST_HOUR, PRODUCTION = DOCS / "first-hour.md", DOCS / "production.md"
+# The tests of confinement run these three.
+FIRST_HOUR, PRODUCTION, FUNCTIONS = DOCS / "first-hour.md", DOCS / "production.md", DOCS / "functions.md"
 # The other guides go on from this one.
 TRAINING = DOCS / "training.md"
 # test_receipts_guide.py runs it.
 RECEIPTS = DOCS / "receipts.md"
 # test_search_guides.py runs these two.
 SEARCH, MATCHING = DOCS / "search.md", DOCS / "matching.md"
-RUN_ELSEWHERE = (FIRST_HOUR, PRODUCTION, TRAINING, RECEIPTS, SEARCH, MATCHING)
+RUN_ELSEWHERE = (FIRST_HOUR, PRODUCTION, FUNCTIONS, TRAINING, RECEIPTS, SEARCH, MATCHING)
 TEAMS = dict(pd.read_csv(ROOT / "examples/demo_messages.csv").itertuples(index=False))
 
 # What a sample may use without making it.
@@ -53,9 +53,9 @@ def samples_of(page):
     return [sample for sample, _ in steps_of(page)]
 
 
-def steps_of(page):
-    """Each sample fenced as `python`, with the output that is shown right after it, or "" if none is."""
-    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+def steps_of(page, language="python"):
+    """Each sample fenced as `language`, with the output that is shown right after it, or "" if none is."""
+    pattern = rf"^```{language}\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
     return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
