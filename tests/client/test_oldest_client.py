@@ -84,6 +84,12 @@ def test_a_search(server, served):
     assert result.stdout == "1.0 [False, True, True]\n", result.stderr
 
 
+def test_a_command_reads_a_query(server, served):
+    command = [PYTHON, "-m", "sparkloom", "predict", "endpoint:vectors", "--remote", server.url, "--query"]
+    result = subprocess.run([*command, "SELECT 'abb' AS text"], capture_output=True, text=True, timeout=200)
+    assert result.stdout == '{"text": "abb", "prediction": [1.0, 2.0, 0.0]}\n', result.stderr
+
+
 def test_the_main_job(warm_url, tmp_path):
     given = json.dumps([warm_url, tiny_encoder().as_uri(), topic_rows(120)])
     result = subprocess.run(
