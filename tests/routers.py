@@ -19,6 +19,8 @@ def router(*unknown, labels=LABELS, broken=None):
     """A folder. It counts the topics' words, but for the `unknown` ones. The `broken` one gives NaN."""
     tokenizer = word_pieces()
     config = tiny_config("bert", tokenizer, tags=labels, num_hidden_layers=1, classifier_dropout=0.0)
+    # Most vectors are 0, and would otherwise magnify the least step of training.
+    config.layer_norm_eps = 1e-3
     model = transformers.AutoModelForSequenceClassification.from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.fill_(name.endswith("LayerNorm.weight"))

@@ -197,7 +197,7 @@ class Loom:
             models: Handles, stored models' names, hub ids or URIs. The first is the baseline.
             data: Labelled rows, as in `Model.evaluate`. They are read once.
             by: A column. The figures are also given for each of its values.
-            metric: The one that decides, and is shown for each slice. By default, the task's main one.
+            metric: The metric that decides, and is shown for each slice. By default, the task's main one.
             generate: As in `Model.evaluate`, like the other options.
         """
         if isinstance(models, str) or not isinstance(models, Sequence) or len(models) < 2:

@@ -26,7 +26,7 @@ sparkloom compare router:1,router:2,router:3 --table support.held_out --metric f
 
 def add_commands(root: Parser) -> None:
     parser = root.command("compare", compare, "MODEL,MODEL FILE", examples=_EXAMPLES)
-    text = f"Two or more, the baseline first. Each is: {model_flags.MODEL_HELP}"
+    text = "Two or more, the baseline first: stored models, hub ids, URIs or endpoint:NAME."
     parser.add_argument("models", metavar="MODEL,MODEL", type=flags.listed(str), help=text)
     sources.add_source(parser)
     add_comparing_flags(parser)

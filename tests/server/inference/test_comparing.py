@@ -11,7 +11,8 @@ from sparkloom.data.tables import as_arrow
 from tests.comparing import near
 from tests.routers import logits_by_hand, router, tickets, weak_router
 from tests.served import refusal, usual
-from tests.server.tasks.text.text_models import causal, sentences, tagger, whole_words
+from tests.server.tasks.jobs import train
+from tests.server.tasks.text.text_models import causal, encoder, sentences, tagger, tiny, whole_words
 from tests.topics import LABELS, topic_rows
 
 ROWS = tickets(150)
@@ -124,6 +125,27 @@ def test_it_says_which_rows_a_model_was_trained_on(loom, pair, topics, topics_jo
     assert found.model_counts[1]["trained_rows"] == topics_job.info()["counts"]["examples"]
 
 
+def test_a_metric_of_the_users_own_decides_and_a_slice_may_be_too_poor_for_it(loom):
+    def metrics_fn(predictions, labels):
+        found = [each for each, label in zip(predictions, labels, strict=True) if label == "places"]
+        return {"places_error": sum(each["scores"][2]["score"] < 0.4 for each in found) / len(found)}
+
+    options = {"task": sl.TextClassification(), "metrics_fn": metrics_fn, "optimizer": sl.SGD(lr=1e-6)}
+    models = [train(loom, each, tickets(9, seed=5), **options)[1] for each in (weak_router(), router())]
+    found = loom.compare(models, ROWS, by="label", metric="places_error")
+    assert (found.figures[1]["difference"], found.figures[1]["verdict"]) == (-1, "better")
+    assert found.slices["people"] == [] != found.slices["places"]
+
+
+def test_embedding_models_rank_one_sample_whatever_their_tokenizers(loom):
+    folders = encoder(), tiny("bert", "AutoModel", whole_words)
+    texts = [f"{text} {number:b}" for number, text in enumerate(sentences(2100, longest=2))]
+    rows = {"text": texts, "text_pair": texts[::-1]}
+    with pytest.warns(sl.EvaluationWarning, match="100 of 2,100 rows were left out"):
+        found = loom.compare([loom.pretrained(each.as_uri(), task=sl.Embedding()) for each in folders], rows)
+    assert {each["rows"] for each in found.figures} == {2000} and found.figures[1]["low"] is not None
+
+
 def test_an_endpoint_is_asked_many_rows_at_once_and_compared_by_its_texts(loom, served):
     rows = [{"prompt": f"row {n}", "completion": f"ROW {n}", "odd": n % 2 == 1} for n in range(40)]
     served.seconds = 0.02
@@ -138,7 +160,10 @@ def test_an_endpoint_is_asked_many_rows_at_once_and_compared_by_its_texts(loom, 
         39,
         "better",
     )
-    assert list(found.slices) == [False, True] and len(served.texts) == 40 and served.most_in_flight > 2
+    assert list(found.slices) == [False, True] and served.most_in_flight > 2
+    # After a refusal, a probe may ask whether the endpoint answers at all.
+    asked = sorted(text for text in served.texts if text.startswith("row "))
+    assert asked == sorted(row["prompt"] for row in rows)
 
 
 def test_what_cannot_be_compared_is_refused(loom, pair):

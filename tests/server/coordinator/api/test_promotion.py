@@ -83,7 +83,8 @@ def test_any_other_is_refused_with_the_comparison(loom, release, folder, rows, w
 
 
 def test_rows_that_a_version_was_trained_on_are_no_evidence(loom, release):
-    _, candidate = train(loom, router(), ROWS, task=sl.TextClassification(), name=release.first.name)
+    options = {"task": sl.TextClassification(), "optimizer": sl.SGD(lr=1e-6)}
+    _, candidate = train(loom, router(), ROWS, name=release.first.name, **options)
     with pytest.raises(sl.NotBetterError, match="No row is left to compare on"):
         candidate.set_alias("production", if_better_on=ROWS)
     with pytest.warns(

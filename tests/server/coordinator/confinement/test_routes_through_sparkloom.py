@@ -65,6 +65,7 @@ TAKERS = {
     "train": train,
     "validate": lambda s, frame: train(s, topic_rows(9), validation=frame),
     "evaluate": lambda s, frame: s.model.evaluate(frame),
+    "compare": lambda s, frame: s.loom.compare([s.model, s.model], frame),
     "score": score,
     "transform": lambda s, frame: s.model.transform(frame),
     "an operator": lambda s, frame: operator_frame("spread_rows", {"partitions": 2}, rows=frame),

@@ -8,6 +8,7 @@ from sparkloom_protos.v1.tasks_pb2 import Task
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.tenancy.results import keep_result, kept_results
+from sparkloom_server.store.layout import owner_folder
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import ModelSpec
 from tests.routers import router, tickets
@@ -29,6 +30,21 @@ def test_nothing_of_the_data_passes_through_a_shared_model_and_a_reader_keeps_no
     reader = office.member("ada", "rita", "reader")
     assert reader.compare(["lent-router", "lent-router"], tickets(24)).person == "rita"
     assert [each.fingerprint for each in reader.model("lent-router").results()] == [own.fingerprint]
+
+
+def test_over_the_quota_a_result_is_given_and_not_kept(office):
+    small = office["small"]
+    model = small.upload(router(), name="over-quota", progress=False)
+    filler = office.server.store / owner_folder("small") / "results/filler.json"
+    filler.parent.mkdir(exist_ok=True)
+    filler.write_bytes(bytes(1_000_000))
+    try:
+        with pytest.warns(sl.EvaluationWarning, match="not kept.*maxStoredGb"):
+            assert model.evaluate(tickets(9))["accuracy"] == 1
+        assert model.results() == []
+    finally:
+        filler.unlink()
+        model.delete()
 
 
 def test_only_the_latest_twenty_are_kept_and_they_count_as_stored(tmp_path):
