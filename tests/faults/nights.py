@@ -110,7 +110,7 @@ def _info(job):
 
 
 def _await(job, moment):
-    until(lambda: moment(info := _info(job)) or info["finished_at"], _STUCK_SECONDS)
+    until(lambda: moment(info := _info(job)) or "finished_at" in info, _STUCK_SECONDS)
 
 
 def _kill(server, victim, chance):

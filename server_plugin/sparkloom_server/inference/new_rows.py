@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,8 +16,9 @@ from sparkloom_server.inference.scoring import RETRIED
 from sparkloom_server.store import codec
 from sparkloom_server.store.tables import Block
 
-# What is known of a key: whether the output has it, how many of the input's rows do, and whether they differ.
-SCORED, COPIES, DIFFER = "scored", "copies", "differ"
+# Whether the output has a row's key, and whether its inputs differ from those of the last row with that key.
+# The second is null for a key's first row.
+SCORED, DIFFERS = "scored", "differs"
 _LONGEST_SHOWN = 200
 
 
@@ -30,7 +32,7 @@ class NewRows:
 
 @dataclass(frozen=True)
 class CopyNewRows:
-    """It gets a row for each key: the snapshot's columns, and then SCORED, COPIES and DIFFER."""
+    """It gets the snapshot's columns, and then SCORED and DIFFERS."""
 
     environment: Environment
     copy: Callable[[Iterator[pa.RecordBatch]], list[Block]]
@@ -44,27 +46,23 @@ class CopyNewRows:
         yield pa.record_batch({"result": [codec.encode(found)]})
 
     def _new(self, batch: pa.RecordBatch, found: NewRows) -> pa.RecordBatch:
-        new = batch.filter(pc.invert(batch[SCORED]))
-        self._check_keys(new)
-        copies = _total(new[COPIES])
-        found.already_scored_rows += _total(batch[COPIES]) - copies
-        found.repeated_rows += copies - len(new)
-        found.retried_rows += _total(new[RETRIED])
-        return new.drop_columns([SCORED, COPIES, DIFFER])
+        lacking = batch.filter(pc.invert(batch[SCORED]))
+        self._check_keys(lacking)
+        new = lacking.filter(lacking[DIFFERS].is_null())
+        found.already_scored_rows += len(batch) - len(lacking)
+        found.repeated_rows += len(lacking) - len(new)
+        found.retried_rows += new[RETRIED].true_count
+        return new.drop_columns([SCORED, DIFFERS])
 
     def _check_keys(self, rows: pa.RecordBatch) -> None:
         keys = rows.select(range(len(self.key))).rename_columns(self.key)
-        if any(map(all, zip(*(each.is_null().to_pylist() for each in keys.columns), strict=True))):
+        if reduce(pc.and_, map(pc.is_null, keys.columns)).true_count:
             raise DataError(
                 f"A row's key ({', '.join(self.key)}) is null, so a later run could not tell it from "
                 "another. Filter such rows out, or choose another key."
             )
-        for example in keys.filter(rows[DIFFER])[:1].to_pylist():
+        for example in keys.filter(rows[DIFFERS])[:1].to_pylist():
             raise DataError(
                 f"Rows with different inputs have the key {str(example)[:_LONGEST_SHOWN]}, and the output "
                 "holds each key once. Add a column to the key, or keep one row for each."
             )
-
-
-def _total(values: pa.Array) -> int:
-    return pc.sum(values, min_count=0).as_py()

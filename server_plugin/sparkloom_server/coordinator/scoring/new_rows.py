@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import reduce
 
 from pyspark.sql.connect import functions
 from pyspark.sql.connect.dataframe import DataFrame
+from pyspark.sql.connect.window import Window
 
 from sparkloom_protos.columns import quoted
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.new_rows import COPIES, DIFFER, SCORED, CopyNewRows, NewRows
+from sparkloom_server.inference.new_rows import DIFFERS, SCORED, CopyNewRows, NewRows
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN, RETRIED
 from sparkloom_server.store import codec
 from sparkloom_server.store.tables import StoredTable, put_table
@@ -25,49 +25,35 @@ def copy_new_rows(
 ) -> tuple[StoredTable, dict[str, int]]:
     """`rows` has the key's columns first. Each of `earlier` has keys, and predictions or errors for them.
 
-    One grouping does it all. A join would compute the input again to count it, and treats nulls otherwise.
+    One sort brings each key's rows together, with what is known of it first. A join would need a second pass
+    to find repeated keys, and would compute the input again to count it.
     """
     fields, col = rows.schema.toNullable().fields, functions.col
     keys, inputs = fields[: len(key)], [field.name for field in fields[len(key) :]]
-    names = [field.name for field in keys]
-    digest = functions.xxhash64(functions.struct(*(col(name).cast("string") for name in inputs)))
-    tagged = [
-        rows.select(*names, functions.struct(*inputs).alias("inputs"), digest.alias("digest")).withColumn(
-            SCORED, functions.lit(None).cast("boolean")
-        ),
-        *(
-            frame.select(
-                # For a key's collation, which a file does not keep.
-                *(
-                    col(quoted(name)).cast(to.dataType).alias(to.name)
-                    for name, to in zip(key, keys, strict=True)
-                ),
-                col(OUTPUT_COLUMN)["error"].isNull().alias(SCORED),
-            )
-            for frame in earlier
-        ),
-    ]
-    by_key = (
-        reduce(lambda first, second: first.unionByName(second, allowMissingColumns=True), tagged)
-        .groupBy(*names)
-        .agg(
-            functions.first("inputs", ignorenulls=True).alias("inputs"),
-            functions.max(SCORED).alias(SCORED),
-            functions.count("digest").alias(COPIES),
-            (functions.min("digest") != functions.max("digest")).alias(DIFFER),
+    digest = functions.xxhash64(*(col(name).cast("string") for name in inputs))
+    tagged = rows.withColumns({"digest": digest, SCORED: functions.lit(None).cast("boolean")})
+    for frame in earlier:
+        # For a key's collation, which a file does not keep.
+        typed = (
+            col(quoted(name)).cast(to.dataType).alias(to.name) for name, to in zip(key, keys, strict=True)
         )
-        .where(col(COPIES) > 0)
+        known = frame.select(*typed, col(OUTPUT_COLUMN)["error"].isNull().alias(SCORED))
+        tagged = tagged.unionByName(known, allowMissingColumns=True)
+    by_key = Window.partitionBy(*(field.name for field in keys)).orderBy(col(SCORED).desc_nulls_last())
+    so_far = by_key.rowsBetween(Window.unboundedPreceding, Window.currentRow)
+    told = tagged.withColumns(
+        {"known": functions.first(SCORED).over(so_far), "before": functions.lag("digest").over(by_key)}
     )
-    scored = col(SCORED).eqNullSafe(True)
+    scored = col("known").eqNullSafe(True)
     columns = {
-        **{name: functions.when(~scored, col(name)) for name in names},
-        **{name: functions.when(~scored, col("inputs")[name]) for name in inputs},
-        RETRIED: col(SCORED).eqNullSafe(False),
+        **{name: functions.when(~scored, col(name)) for name in rows.columns},
+        RETRIED: col("known").eqNullSafe(False),
         SCORED: scored,
-        COPIES: col(COPIES),
-        DIFFER: col(DIFFER),
+        DIFFERS: col("before") != col("digest"),
     }
-    chosen = by_key.select(*(column.alias(name) for name, column in columns.items()))
+    chosen = told.where(col("digest").isNotNull()).select(
+        *(each.alias(name) for name, each in columns.items())
+    )
     copy = CopyNewRows(environment, CopyEveryRow(environment, folder).copy, key)
     results = plans.collect(plans.map_in_arrow(chosen, columns, copy, plans.RESULT_COLUMN))
     parts: list[NewRows] = [codec.decode(row["result"], NewRows) for row in results]

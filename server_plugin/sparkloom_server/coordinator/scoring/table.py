@@ -34,13 +34,15 @@ from sparkloom_server.coordinator.tenancy.identity import Caller
 _PART = r"`(?:[^`]|``)+`|\w+"
 _OWN_CATALOG, _CATALOGS = "spark_catalog", "spark.sql.catalog."
 _VIEW = "sparkloom_scored"
+_MOST_BROADCAST = 100_000
 _FORGETS = "Without a metastore, a server forgets its tables when it stops."
 _NOT_ANALYSED = "Error occurred during query planning"
 
 
 def full_name(session: SparkSession, name: str) -> str:
     """What `name` means in this session, so that it means the same in any other."""
-    if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", name := name.strip()):
+    # Spark would put a setting's value in place of ${...}, even in backticks.
+    if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", name := name.strip()) or "${" in name:
         raise PlanError(
             f"to_table must be a table's name, such as support.scored, not {name[:200]!r}. Put a part with "
             "other characters in backticks."
@@ -119,8 +121,13 @@ class CatalogTable:
         )
         listed = ", ".join(map(quoted, wanted if wanted.keys() <= found.keys() else found))
         self._rehearse(f"INSERT INTO {self._name} ({listed}) SELECT {listed} FROM {self._name}")
-        # Other columns may be someone's data, or the job's own input.
-        require_columns(self._shown, found, wanted, may_have_more=not overwrite)
+        require_columns(self._shown, found, wanted, may_have_more=True)
+        # They may be someone's data, or the job's own input.
+        if overwrite and (others := found.keys() - wanted.keys()):
+            raise PlanError(
+                f"overwrite would delete the other columns of {self._shown} ({', '.join(sorted(others))}). "
+                "Choose another table, or empty this one yourself."
+            )
 
     def _rehearse(self, statement: str) -> None:
         self._services.check_sql(self._caller, statement)
@@ -148,13 +155,16 @@ class CatalogTable:
         # For a key's collation, which a file does not keep.
         rows.withColumns(typed).createOrReplaceTempView(_VIEW)
         same = " AND ".join(f"fresh.{quoted(name)} <=> kept.{quoted(name)}" for name in key)
-        lacking = "" if overwrite else f" LEFT ANTI JOIN {self._name} kept ON {same}"
+        # Few rows are looked for in one scan of the table, with no shuffle of its keys.
+        join = "BROADCAST" if count <= _MOST_BROADCAST else "MERGE"
+        matched = f"{self._name} kept LEFT SEMI JOIN {_VIEW} fresh ON {same}"
+        written = f"(SELECT /*+ {join}(fresh) */ * FROM {matched}) kept"
+        lacking = "" if overwrite else f" LEFT ANTI JOIN {written} ON {same}"
         listed, mode = ", ".join(map(quoted, columns)), "OVERWRITE" if overwrite else "INTO"
         insert = f"INSERT {mode} {self._name} ({listed}) SELECT {listed} FROM {_VIEW} fresh{lacking}"
         self._services.check_sql(self._caller, insert)
         self._run(insert, cancelled)
-        written = f"{self._name} kept LEFT SEMI JOIN {_VIEW} fresh ON {same}"
-        found = self._run(f"SELECT /*+ MERGE(fresh) */ count(*) AS n FROM {written}", cancelled)[0]["n"]
+        found = self._run(f"SELECT count(*) AS n FROM {written}", cancelled)[0]["n"]
         if found < count:
             raise UnreachableError(
                 f"{self._shown} has only {found:,} of the {count:,} rows that were written"

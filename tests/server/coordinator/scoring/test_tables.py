@@ -31,7 +31,7 @@ def test_a_table_keeps_its_format_its_partitions_and_its_other_columns(loom, tab
     scored = table.add(ROWS[:3]).wait()
     assert sorted(map(tuple, scored.select("id", "source").collect())) == [(n, "nightly") for n in range(3)]
     assert all("/ID=" in file and file.endswith(".orc") for file in scored.inputFiles())
-    with pytest.raises(sl.PlanError, match=r"has the columns \(source, prediction, id\)"):
+    with pytest.raises(sl.PlanError, match=r"would delete the other columns of .* \(source\)"):
         table.submit(ROWS, overwrite=True)
 
 
@@ -56,6 +56,7 @@ def test_a_name_means_what_it_does_in_the_session_and_stays_a_name(server, topic
         loom.spark.conf.set("spark.sql.catalog.mine", "org.example.Catalog")
         for name, message in [
             ("t; DROP TABLE nightly.select", "must be a table's name"),
+            ("`${system:user.name}`", "must be a table's name"),
             ("nowhere.t", "SCHEMA_NOT_FOUND"),
             ("seen", "Spark cannot write to"),
             ("mine.db.t", "set up in your session"),
