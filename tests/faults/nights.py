@@ -1,4 +1,4 @@
-"""Scores a growing table each night, amid kills, into a folder and a table: python -m tests.faults.nights"""
+"""Scores a growing table each night, amid kills, to a folder and a table: python -m tests.faults.nights"""
 
 import argparse
 import random
@@ -7,6 +7,8 @@ import time
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import product
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ from pyspark.sql import functions
 import sparkloom as sl
 from tests.faults import scoring
 from tests.faults.recipe import CONF
+from tests.faults.soak import kill
 from tests.server.coordinator.scoring.outputs import Folder, Table
 from tests.servers import serving, serving_through_gateway, until
 from tests.topics import tiny_classifier
@@ -22,12 +25,12 @@ from tests.topics import tiny_classifier
 _STUCK_SECONDS = 400
 # So that the table outlives the server.
 METASTORE = {"spark.sql.catalogImplementation": "hive"}
-# Each kill comes a moment after a job is seen at one of these.
-_MOMENTS = {
-    "starting": lambda info: True,
-    "scoring": lambda info: info["step"] > 0,
-    "ending": lambda info: info["step"] == info["total_steps"],
-}
+# Each kill comes just after a job is seen to have begun, to have scored a row, or to have scored them all.
+_MOMENTS = [
+    lambda info: True,
+    lambda info: info["step"] > 0,
+    lambda info: info["step"] == info["total_steps"],
+]
 
 
 def main():
@@ -49,49 +52,45 @@ def main():
             else serving(folder, master=master, conf=spark | own)
         )
         with start as server, sl.connect(server.url) as loom:
-            faults = run_nights(server, loom, arguments.nights, arguments.rows, random.Random(arguments.seed))
+            kinds = [["executor"], ["gateway"] if arguments.gateway else ["server", "server", "coordinator"]]
+            chance = random.Random(arguments.seed)
+            faults = run_nights(server, loom, arguments.nights, arguments.rows, chance, kinds)
     print(f"Each key is there once, in both, after {time.monotonic() - began:.0f} s. Kills: {dict(faults)}")
 
 
-def run_nights(server, loom, nights, rows, chance):
-    model = loom.upload(tiny_classifier(), name="nightly", progress=False)
+def run_nights(server, loom, nights, rows, chance, kinds):
+    """Each job meets one victim of each of the `kinds`."""
+    model, faults = loom.upload(tiny_classifier(), name="nightly", progress=False), Counter()
     outputs = [Folder(loom, model, server.folder / "scored"), Table(loom, model, "scored")]
-    ours = ["gateway", "gateway"] if hasattr(server, "upstream") else ["server", "coordinator"]
-    faults = Counter()
 
     def tickets(night):
         """One new row in a thousand has no text until the next night."""
         late = functions.expr(f"id % 1000 = 7 AND id >= {(night - 1) * rows} AND {night < nights}")
-        return scoring.texts(loom.spark, night * rows, 2).withColumn(
-            "text", functions.when(~late, functions.col("text"))
-        )
+        texts = scoring.texts(loom.spark, night * rows, 2)
+        return texts.withColumn("text", functions.when(~late, texts["text"]))
 
-    for night in range(1, nights + 1):
-        for output in outputs:
-            job = output.submit(
-                tickets(night), incremental=True, logits=True, **chance.choice([{}, {"max_failed": 0.01}])
-            )
-            victims = ["executor", chance.choice([ours[0], *ours])]
-            chance.shuffle(victims)
-            for victim, moment in zip(
-                victims, sorted(chance.choices(list(_MOMENTS), k=2), key=list(_MOMENTS).index), strict=True
-            ):
-                _await(job, _MOMENTS[moment])
-                time.sleep(chance.uniform(0, 2 if moment == "ending" and "to_table" in output.to else 0.3))
-                activity = _info(job)["activity"] or "ended"
-                _kill(server, victim, chance)
-                faults[victim] += 1
-                print(f"Night {night}, {type(output).__name__}: killed {victim} while {activity}", flush=True)
-            # As a scheduler might, it sometimes gives the job up and runs a new one.
-            if chance.random() < 0.4:
-                _info(job)
-                job.cancel()
-                until(lambda: _info(job)["status"] in ("cancelled", "succeeded"), _STUCK_SECONDS)  # noqa: B023
-                faults["given up"] += 1
-                job = output.submit(tickets(night), incremental=True, logits=True)
-            job.wait(timeout=_STUCK_SECONDS, progress=False)
-            wanted = [row.id for row in tickets(night).dropna().select("id").collect()]
-            assert sorted(output.read()["id"].to_pylist()) == wanted
+    for night, output in product(range(1, nights + 1), outputs):
+        submit = partial(output.submit, tickets(night), incremental=True, logits=True)
+        job = submit(max_failed=chance.choice([None, 0.01]))
+        victims = [chance.choice(each) for each in chance.sample(kinds, len(kinds))]
+        for victim, moment in zip(victims, sorted(chance.choices(range(3), k=len(kinds))), strict=True):
+            _await(job, _MOMENTS[moment])
+            time.sleep(chance.uniform(0, 1.5 if moment == 2 and isinstance(output, Table) else 0.2))
+            activity = _info(job)["activity"] or "ended"
+            _kill(server, victim, chance)
+            faults[victim] += 1
+            print(f"Night {night}, {type(output).__name__}: killed {victim} while {activity}", flush=True)
+        # As a scheduler might, it sometimes gives the job up and runs a new one.
+        if chance.random() < 0.4:
+            _info(job)
+            job.cancel()
+            _await(job, lambda info: False)
+            job = submit()
+            faults["given up"] += 1
+        job.wait(timeout=_STUCK_SECONDS, progress=False)
+        assert sorted(output.read()["id"].to_pylist()) == sorted(
+            tickets(night).dropna().toArrow()["id"].to_pylist()
+        )
     undisturbed = server.folder / "undisturbed"
     loom.score(model, tickets(nights), to=undisturbed, key="id", logits=True).wait(progress=False)
     for output in outputs:
@@ -114,18 +113,12 @@ def _await(job, moment):
 
 
 def _kill(server, victim, chance):
-    if victim in ("server", "gateway"):
-        server.kill()
-        server.start()
+    if victim != "executor":
+        kill(server, victim, chance)
         return
-    spark = getattr(server, "upstream", server)
-    found = (
-        (lambda: spark.descendants("CoarseGrainedExecutorBackend"))
-        if victim == "executor"
-        else server.coordinators
-    )
+    executors = partial(getattr(server, "upstream", server).descendants, "CoarseGrainedExecutorBackend")
     with suppress(psutil.NoSuchProcess):
-        chance.choice(until(found)).kill()
+        chance.choice(until(executors)).kill()
 
 
 if __name__ == "__main__":

@@ -65,6 +65,20 @@ def test_a_scoring_job_replaces_a_folder_on_s3(on_s3, s3):
     assert (mark, len(parts), sorted(keys)) == ("_SUCCESS", 4, list(range(256)))
 
 
+def test_a_folder_and_a_table_grow_with_a_store_on_s3(on_s3, s3):
+    model, to = on_s3.upload(tiny_classifier(), name="on-s3", progress=False), Store(s3("scored/nights"))
+    rows = scoring.texts(on_s3.spark, 96)
+    first = rows.limit(64).selectExpr("id", "IF(id = 3, null, text) AS text")
+    for frame, options in [(first, {}), (rows, {"incremental": True, "max_failed": 0})]:
+        for output in ({"to": to.uri}, {"to_table": "nights"}):
+            job = on_s3.score(model, frame, key="id", **output, **options)
+            until(lambda: "finished_at" in job.info())  # noqa: B023
+            assert job.status == "succeeded", job.logs()
+    files = [pq.read_table(pa.BufferReader(to.read(name))) for name in to.list("") if name[0] != "_"]
+    for scored in (pa.concat_tables(files), job.wait(progress=False).toArrow()):
+        assert sorted(scored["id"].to_pylist()) == list(range(96))
+
+
 def test_two_gangs_at_once_on_s3_and_a_lost_executor(on_s3, gate, tmp_path, undisturbed):
     gates = [gate, Gate(tmp_path / "other")]
     jobs = [train(on_s3, exchange="gang", collate_fn=each.hook) for each in gates]

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 from pyspark.errors import PySparkException
@@ -75,6 +76,16 @@ def test_only_the_rows_that_are_needed_are_sent_and_equal_ones_once(loom, big, s
     for some in (lambda frame: frame.where("id < 5"), lambda frame: frame.limit(5)):
         served.calls.clear()
         assert len(some(big.transform(table(loom, 5000, 1))).collect()) == 5 and once_each(served, 5)
+
+
+@pytest.mark.filterwarnings("ignore::sparkloom.ScoringWarning")
+def test_an_incremental_job_pays_only_for_new_rows_and_for_those_that_failed(loom, big, served, tmp_path):
+    add = partial(loom.score, big, to=tmp_path / "out", key="id", incremental=True)
+    served.reset(0, lambda call: call.text == "row 7" and refusal(400, "The prompt is too long"))
+    assert add(table(loom, 20)).wait(timeout=120, progress=False).count() == 19
+    served.reset()
+    assert is_whole(add(table(loom, 22)).wait(timeout=120, progress=False), 22)
+    assert sorted(served.texts) == ["row 20", "row 21", "row 7"]
 
 
 def test_images_go_from_a_column_and_from_a_job(loom, big, served, tmp_path):
