@@ -19,7 +19,7 @@ from sparkloom_server.coordinator.scoring.failures import failed_rows
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import Scoring, Training
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring, Training
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.training.submission import TrainingKind
 from sparkloom_server.inference.endpoints.spending import Spent

@@ -21,7 +21,7 @@ from sparkloom_server.coordinator.ingest.teaching import Teaching
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import Snapshot
+from sparkloom_server.coordinator.tenancy.job_parts import Snapshot
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.cells import ROW_HASH
 from sparkloom_server.store import codec

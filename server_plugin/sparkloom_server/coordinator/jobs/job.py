@@ -15,7 +15,8 @@ from sparkloom_protos.v1.jobs_pb2 import Failure, JobInfo, Round
 from sparkloom_server.coordinator.jobs.job_log import JobLog
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Interrupted
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Part
+from sparkloom_server.coordinator.tenancy.job_parts import Part
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 
 

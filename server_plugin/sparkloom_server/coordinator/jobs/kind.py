@@ -19,7 +19,8 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.stages import StageLauncher, Stages
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, P, Part, Snapshot
+from sparkloom_server.coordinator.tenancy.job_parts import P, Part, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.outputs import Outputs
 
 

@@ -24,15 +24,8 @@ from sparkloom_server.coordinator.jobs.runner import Runner, labelled
 from sparkloom_server.coordinator.tenancy import limits
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import (
-    CANCELLED,
-    FAILED,
-    QUEUED,
-    SUBMITTING,
-    SUCCEEDED,
-    Part,
-    Scoring,
-)
+from sparkloom_server.coordinator.tenancy.job_parts import Part, Scoring
+from sparkloom_server.coordinator.tenancy.job_records import CANCELLED, FAILED, QUEUED, SUBMITTING, SUCCEEDED
 from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.coordinator.tenancy.roots import Location
 

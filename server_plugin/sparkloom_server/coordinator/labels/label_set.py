@@ -9,7 +9,7 @@ import pyarrow as pa
 from sparkloom_server.coordinator.labels.data_labels import data_labels, doubts_about
 from sparkloom_server.coordinator.labels.head_matching import LabelChoice, match_head, match_one_output
 from sparkloom_server.coordinator.labels.target_scale import for_regression, unscaled_warnings
-from sparkloom_server.coordinator.tenancy.job_records import Snapshot
+from sparkloom_server.coordinator.tenancy.job_parts import Snapshot
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.tasks.heads.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from sparkloom_server.tasks.labels import Labels, class_type

@@ -13,7 +13,8 @@ import msgspec
 
 from sparkloom_protos.errors import StoreError
 from sparkloom_server.coordinator.jobs.job import Job
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Scoring, last_scorings
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, last_scorings
 from sparkloom_server.coordinator.tenancy.namespace import (
     FILES,
     RESULTS,

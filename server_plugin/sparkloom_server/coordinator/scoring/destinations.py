@@ -13,7 +13,7 @@ from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.table import opened_table
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.identity import Caller
-from sparkloom_server.coordinator.tenancy.job_records import Scoring
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
 from sparkloom_server.inference.scored_files import split_files
 from sparkloom_server.inference.scoring import as_parquet
 from sparkloom_server.store.store import Store

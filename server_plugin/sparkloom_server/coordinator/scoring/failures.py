@@ -11,7 +11,7 @@ from pyspark.sql.connect.session import SparkSession
 
 from sparkloom_protos.errors import NotFoundError, TooManyFailedError
 from sparkloom_server.coordinator.scoring.files import frame_of
-from sparkloom_server.coordinator.tenancy.job_records import Scoring
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
 from sparkloom_server.store.pieces import Piece
 from sparkloom_server.store.store import Store
 

@@ -17,7 +17,8 @@ from sparkloom_server.coordinator.scoring.inputs import refuse_input_in, refuse_
 from sparkloom_server.coordinator.scoring.new_rows import copy_new_rows
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.table import opened_table
-from sparkloom_server.coordinator.tenancy.job_records import Scoring, last_scorings
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
+from sparkloom_server.coordinator.tenancy.job_records import last_scorings
 from sparkloom_server.coordinator.tenancy.roots import Roots
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 from sparkloom_server.spark_versions import spark_type

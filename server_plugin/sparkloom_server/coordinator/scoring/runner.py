@@ -24,7 +24,7 @@ from sparkloom_server.coordinator.scoring.keys import output_schema
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.endpoints import with_current_endpoint
-from sparkloom_server.coordinator.tenancy.job_records import Scoring
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.inference.endpoint_scoring import score_on_endpoint
 from sparkloom_server.inference.loaded import ModelOnExecutor

@@ -21,7 +21,8 @@ from sparkloom_server.coordinator.scoring.runner import ScoringStep, prediction_
 from sparkloom_server.coordinator.scoring.table import full_name
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.tenancy import limits, policy
-from sparkloom_server.coordinator.tenancy.job_records import Part, Scoring, ScoringJob, Snapshot
+from sparkloom_server.coordinator.tenancy.job_parts import Part, Scoring, Snapshot
+from sparkloom_server.coordinator.tenancy.job_records import ScoringJob
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.tenancy.roots import Roots

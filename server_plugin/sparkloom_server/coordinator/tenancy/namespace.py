@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from sparkloom_protos.errors import NotFoundError, PlanError
 from sparkloom_protos.v1.models_pb2 import ModelInfo
-from sparkloom_server.coordinator.tenancy.job_records import JobRecord, Scoring, job_types
+from sparkloom_server.coordinator.tenancy.job_parts import Scoring
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord, job_types
 from sparkloom_server.coordinator.tenancy.receipts import Receipts
 from sparkloom_server.coordinator.tenancy.records import (
     AliasRecord,

@@ -13,7 +13,7 @@ from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.memory.room import Room
 from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import Stages
-from sparkloom_server.coordinator.tenancy.job_records import Prepared
+from sparkloom_server.coordinator.tenancy.job_parts import Prepared
 from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.memory_planning import demand_of, settle
 from sparkloom_server.coordinator.training.progress import Progress

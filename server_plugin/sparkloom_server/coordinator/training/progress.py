@@ -5,7 +5,7 @@ from __future__ import annotations
 from sparkloom_protos.errors import CorruptFileError, SparkloomError
 from sparkloom_protos.v1.jobs_pb2 import Round
 from sparkloom_server.coordinator.jobs.kind import Step
-from sparkloom_server.coordinator.tenancy.job_records import Training
+from sparkloom_server.coordinator.tenancy.job_parts import Training
 from sparkloom_server.training.checkpoints import CHECKPOINTS
 from sparkloom_server.training.rounds import EarlyStopping
 from sparkloom_server.training.run import Checkpoint, Run

@@ -12,7 +12,7 @@ from sparkloom_protos.v1.models_pb2 import ModelRef
 from sparkloom_protos.v1.training_pb2 import Train
 from sparkloom_server.coordinator.spark.stages import Stages
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import Snapshot, Training
+from sparkloom_server.coordinator.tenancy.job_parts import Snapshot, Training
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.training.progress import Progress

@@ -18,7 +18,8 @@ from sparkloom_server.coordinator.memory import fitting
 from sparkloom_server.coordinator.memory.room import Surveyor
 from sparkloom_server.coordinator.tenancy import policy
 from sparkloom_server.coordinator.tenancy.access import Access
-from sparkloom_server.coordinator.tenancy.job_records import Part, Snapshot, Training, TrainingJob
+from sparkloom_server.coordinator.tenancy.job_parts import Part, Snapshot, Training
+from sparkloom_server.coordinator.tenancy.job_records import TrainingJob
 from sparkloom_server.coordinator.tenancy.namespace import SNAPSHOTS, Namespace
 from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.memory_planning import Forecast

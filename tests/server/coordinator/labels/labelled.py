@@ -9,7 +9,7 @@ import torch
 from sparkloom_protos.v1.training_pb2 import LoRA, ModelOptions, TrainingOptions
 from sparkloom_server.coordinator.ingest.snapshots import with_unseen
 from sparkloom_server.coordinator.labels.label_set import choose_labels
-from sparkloom_server.coordinator.tenancy.job_records import Snapshot
+from sparkloom_server.coordinator.tenancy.job_parts import Snapshot
 from sparkloom_server.evaluation.tallies import add_tallies, tally_examples
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.evaluation import report
