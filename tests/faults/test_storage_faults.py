@@ -14,6 +14,7 @@ from sparkloom_server.store.layout import open_format
 from sparkloom_server.store.store import Store
 from tests.faults.conftest import unavailable
 from tests.faults.recipe import CONF, Outcome, train, weights_of
+from tests.server.coordinator.scoring.outputs import Folder
 from tests.servers import Server, serving, until
 from tests.topics import topic_rows
 
@@ -145,3 +146,13 @@ def test_collection_and_expired_sessions_spare_a_running_job(forgetful, gate, un
         # Of three models and a copy of the base, the two that were not deleted remain, and still load.
         until(lambda: not folders("snapshots") and not folders("work") and len(folders("files")) == 2)
         assert [len(weights_of(model)) for model in loom.models()] == [len(undisturbed.weights)] * 2
+
+        # An output's last job keeps its failed rows, by which the next one knows that they are not new.
+        output = Folder(loom, loom.models()[0], forgetful.folder / "scored")
+        rows = [{"id": 0, "text": "cat"}, {"id": 1, "text": None}]
+        with pytest.warns(sl.ScoringWarning):
+            first, last = output.add(rows), output.add(rows, max_failed=0)
+        until(lambda: len(folders("snapshots")) == 1)
+        assert last.failed_rows().count() == 1
+        with pytest.raises(PySparkException, match="no longer kept"):
+            first.failed_rows().count()

@@ -19,6 +19,7 @@ from sparkloom.tasks import Task, roles_of
 from sparkloom_protos.errors import PlanError
 
 USUAL = "text label by metric generate"
+_JOINED = "compare takes two or more models joined by commas, as in router:1,router:2."
 _EXAMPLES = """\
 sparkloom compare router@production,router:2 held_out.csv --by region
 sparkloom compare router:1,router:2,router:3 --table support.held_out --metric f1 --json"""
@@ -28,6 +29,7 @@ def add_commands(root: Parser) -> None:
     parser = root.command("compare", compare, "MODEL,MODEL FILE", examples=_EXAMPLES)
     text = "Two or more, the baseline first: stored models, hub ids, URIs or endpoint:NAME."
     parser.add_argument("models", metavar="MODEL,MODEL", type=flags.listed(str), help=text)
+    parser.operand_advice = _JOINED
     sources.add_source(parser)
     add_comparing_flags(parser)
     model_flags.add_hub_flags(parser, task=True)
@@ -48,7 +50,7 @@ def add_comparing_flags(parser: Parser) -> None:
 def compare(arguments: Arguments) -> None:
     """Print some models' metrics on the same rows, and how surely each differs from the first."""
     if len(arguments.models) < 2:
-        raise PlanError("compare takes two or more models joined by commas, as in router:1,router:2.")
+        raise PlanError(_JOINED)
     task, roles = inference.evaluated_task(arguments)
     source = sources.source_of(arguments)
     models = [_open(arguments, name, task) for name in arguments.models]

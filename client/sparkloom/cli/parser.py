@@ -36,6 +36,7 @@ class Parser(argparse.ArgumentParser):
 
     # For each task, the help of its flags. They are shown if --help follows --task.
     task_help: Mapping[str, Mapping[str, str]] = {}
+    operand_advice = "Put quotes around a value with spaces."
 
     def __init__(self, *, examples: str = "", **options: Any) -> None:
         super().__init__(
@@ -93,7 +94,7 @@ class Parser(argparse.ArgumentParser):
         for flag in (each.partition("=")[0] for each in unknown if each.startswith("--")):
             self.error(f"there is no flag {flag}. {suggest(flag.replace('_', '-'), self.flags)}")
         if unknown:
-            self.error(f"{unknown[0]!r} was not expected. Put quotes around a value with spaces.")
+            self.error(f"{unknown[0]!r} was not expected. {self.operand_advice}")
         return parsed, unknown
 
     def _match_arguments_partial(self, actions: Any, arg_strings_pattern: str) -> list[int]:

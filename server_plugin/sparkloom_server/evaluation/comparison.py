@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ from sparkloom_server.evaluation.tallies import Evaluable, Tally, add_tallies
 from sparkloom_server.evaluation.texts import text_metrics
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
+# Two of these cannot differ by more than 1.
+_SHARE = re.compile(r"(\w+_)?(accuracy|f1|precision|recall|exact_match|auc|map|mrr|ndcg|rouge\w*)(@\d+)?")
 Measure = Callable[[Evaluable, Tally], dict[str, float]]
 
 
@@ -75,7 +78,8 @@ def _add_difference(figure: Figure, first: Resampled, model: Resampled, inputs: 
     replicates = [ours.get(name, math.nan) - theirs.get(name, math.nan) for theirs, ours in pairs]
     figure.difference, figure.verdict = figure.value - baseline, UNCLEAR
     if (half := margin(baseline, figure.value, replicates, inputs)) is not None:
-        figure.low, figure.high = figure.difference - half, figure.difference + half
+        most = 1 if _SHARE.fullmatch(name) and 0 <= baseline <= 1 and 0 <= figure.value <= 1 else math.inf
+        figure.low, figure.high = max(-most, figure.difference - half), min(most, figure.difference + half)
         if abs(figure.difference) > half:
             figure.verdict = BETTER if (figure.difference > 0) == greater_is_better(name) else WORSE
 

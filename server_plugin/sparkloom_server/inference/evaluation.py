@@ -142,10 +142,5 @@ def report(
             f"The model has no label {listed(unknown)}. Such labels occur {total:,} time(s). They count as "
             f"wrong, and are left out of the loss. {suggest(str(unknown[0]), task.labels.names)}"
         )
-    for names in filter(None, map(class_names_of, schema)):
-        if not task.labels.goes_by_name(names):
-            evaluation.warnings.append(
-                f"The data's classes ({listed(names)}) are not named as the model's "
-                f"({listed(task.labels.names)}), so they were matched by number. Check their order."
-            )
+    evaluation.warnings.extend(filter(None, map(task.labels.numbering_warning, map(class_names_of, schema))))
     return evaluation

@@ -66,6 +66,7 @@ def test_a_file_may_follow_the_flags():
     ("line", "message"),
     [
         ("evaluate topics", "a FILE, --table or --query"),
+        ("compare topics:1 topics:2 a.csv", "joined by commas"),
         ("predict topics a.csv --table t", "only one"),
         ("predict topics --table t --input cat", "only one"),
         ("score topics --table t --query q --key id --to /x", "only one"),

@@ -64,7 +64,7 @@ def with_wins(rows, wins):
 def test_rows_that_all_say_the_same_give_no_less_than_the_exact_interval(rows, wins):
     figure, exact = deciding_figures(with_wins(rows, wins))[1], stats.binomtest(wins, rows).proportion_ci()
     assert figure.low <= exact.low and figure.high >= exact.high
-    assert figure.high - figure.low < 15 / rows
+    assert figure.high - figure.low < 15 / rows and figure.high <= 1
 
 
 def test_a_handful_of_wins_is_no_evidence_as_in_the_sign_test():
