@@ -24,7 +24,7 @@ PYTHON_HINTS = {
     "add_or_replace": (
         "Pass incremental=True to add the keys that it lacks, or overwrite=True to delete all that it holds."
     ),
-    "allow_failed": "Its failed_rows() has them. To accept them, resume it with a larger max_failed.",
+    "allow_failed": "job.failed_rows() has them. To accept them, call job.resume with a larger max_failed.",
 }
 
 

@@ -32,7 +32,7 @@ class ReadFiles:
         with errors_on_the_wire():
             for number in (number for batch in numbers for number in batch.column(0).to_pylist()):
                 with self.store.opened(self.paths[number]) as file:
-                    for batch in pq.ParquetFile(file).iter_batches(columns=columns, use_threads=False):
+                    for batch in _parquet(file).iter_batches(columns=columns, use_threads=False):
                         yield batch.select(self.schema.names).cast(self.schema)
 
 
@@ -41,8 +41,13 @@ def split_files(store: Store, names: list[str], drafts: str, channel: Channel) -
     found = {}
     for name in names:
         with store.opened(name) as file:
-            good, failed = split_by_failure(pq.ParquetFile(file).read())
+            good, failed = split_by_failure(_parquet(file).read())
         # Even without rows, since it replaces the file.
         store.make_durable(draft := store.put(drafts, as_parquet(good)).path)
         found[name] = draft, put_rows(store, drafts, failed)
     return found
+
+
+def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
+    """Spark may have written it again, with timestamps that nanoseconds cannot all hold."""
+    return pq.ParquetFile(file, coerce_int96_timestamp_unit="us")

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from sparkloom_server.coordinator.jobs.kind import Step
 from sparkloom_server.coordinator.scoring.files import frame_of
+from sparkloom_server.coordinator.scoring.keys import spark_columns
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.table import opened_table
 from sparkloom_server.coordinator.spark.stages import Stages
@@ -117,6 +118,9 @@ class TableDestination(Destination):
         self.check()
         job.activity = f"writing to {part.to}"
         with opened_table(step.services, Caller(job.record.owner, "", job.record.person), part.to) as table:
+            # It may have been dropped or forgotten since. The next job adds the rows that it lost.
+            if not table.exists():
+                table.create(spark_columns(schema))
             rows = frame_of(table.session, self.output.store, self.output.held(), schema, part.workers)
             table.write(
                 rows, part.committed - part.counts["failed_rows"], job.cancelled, overwrite=part.overwrite

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.session import SparkSession
 
 from sparkloom_protos.errors import PlanError
-from sparkloom_server.coordinator.scoring.keys import require_columns
+from sparkloom_server.coordinator.scoring.keys import require_columns, spark_columns
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.inference.scored_files import ReadFiles
@@ -61,7 +60,7 @@ class EarlierFiles:
             with self._output.store.opened(name) as file:
                 parquet = pq.ParquetFile(file)
                 found, footer = types_of(parquet.schema_arrow), parquet.metadata
-        except (pa.ArrowException, TypeError):
+        except (pa.ArrowException, TypeError, ValueError, KeyError):
             raise PlanError(
                 f"{self._output.shown_as} holds {name}, which is no Parquet file of predictions. Choose a "
                 "folder that is new, or that a scoring job has filled."
@@ -77,5 +76,5 @@ class EarlierFiles:
         return any(rows and not (known and known.null_count == rows) for known, rows in errors)
 
 
-def types_of(fields: Iterable[pa.Field]) -> dict[str, str]:
-    return {field.name: spark_type(field.type).simpleString() for field in fields}
+def types_of(schema: pa.Schema) -> dict[str, str]:
+    return {field.name: field.dataType.simpleString() for field in spark_columns(schema)}

@@ -7,21 +7,19 @@ from dataclasses import dataclass
 import pyarrow as pa
 from msgspec.structs import replace
 from pyspark.sql.connect.dataframe import DataFrame
-from pyspark.sql.types import StructField, StructType
 
 from sparkloom_server.coordinator.ingest.snapshots import copy_every_row
 from sparkloom_server.coordinator.jobs.kind import Services, Submission
 from sparkloom_server.coordinator.scoring.failures import failed_rows
 from sparkloom_server.coordinator.scoring.files import EarlierFiles, frame_of, keys_and_errors, types_of
 from sparkloom_server.coordinator.scoring.inputs import refuse_input_in, refuse_unknown_input
+from sparkloom_server.coordinator.scoring.keys import spark_columns
 from sparkloom_server.coordinator.scoring.new_rows import copy_new_rows
 from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.table import opened_table
 from sparkloom_server.coordinator.tenancy.job_parts import Scoring
 from sparkloom_server.coordinator.tenancy.job_records import last_scorings
 from sparkloom_server.coordinator.tenancy.roots import Roots
-from sparkloom_server.inference.scoring import OUTPUT_COLUMN
-from sparkloom_server.spark_versions import spark_type
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import StoredTable
 
@@ -55,9 +53,7 @@ class Intake:
 
     def for_table(self) -> tuple[Scoring, StoredTable]:
         part, session = self.part, self.frame.sparkSession
-        kinds = [field.dataType for field in self.frame.schema.fields[: len(part.key)]]
-        kinds.append(spark_type(part.arrow_schema.field(OUTPUT_COLUMN).type))
-        columns = StructType(list(map(StructField, [*part.key, OUTPUT_COLUMN], kinds)))
+        columns = spark_columns(part.arrow_schema)
         with opened_table(self.services, self.submission.caller, part.to) as table:
             table.require_same_catalog(session)
             if existed := table.exists():

@@ -75,6 +75,13 @@ def with_key_types(schema: pa.Schema, key: dict[str, types.DataType]) -> pa.Sche
     return schema.with_metadata({SPARK_SCHEMA: fields.json()})
 
 
+def spark_columns(output: pa.Schema) -> types.StructType:
+    """As Spark would read a file of that schema."""
+    if described := (output.metadata or {}).get(SPARK_SCHEMA):
+        return types.StructType.fromJson(json.loads(described))
+    return spark_versions.spark_type(pa.struct(output))
+
+
 def output_schema(snapshot: pa.Schema, key: list[str], prediction: pa.DataType) -> pa.Schema:
     fields = json.loads(snapshot.metadata[SPARK_SCHEMA])
     fields["fields"].append(

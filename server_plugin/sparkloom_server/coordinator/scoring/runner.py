@@ -80,9 +80,7 @@ class ScoringStep(Step[Scoring]):
         if failed := part.counts["failed_rows"]:
             where = f"{OUTPUT_COLUMN}.error says why."
             if part.holds_keys_once:
-                where = (
-                    f"They were left out, and an incremental run tries them again. One's error: {part.error}"
-                )
+                where = f"They were left out for an incremental job to try again. One error: {part.error}"
             self.warn(f"{failed:,} row(s) could not be scored. {where}")
         if cut := part.counts["truncated_rows"]:
             self.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
@@ -91,9 +89,7 @@ class ScoringStep(Step[Scoring]):
     def _fail_for_every_row(self) -> NoReturn:
         """Forgets the pieces, so that a resumed job tries each row again."""
         part = self.part
-        lost = {
-            name: 0 for name in part.counts if name in ("failed_rows", "failed_again_rows", "truncated_rows")
-        }
+        lost = dict.fromkeys(part.counts.keys() & {"failed_rows", "failed_again_rows", "truncated_rows"}, 0)
         self.update(done=[], unwritten=[], moving=[], counts=part.counts | lost, failures="")
         self._destination.output.discard_drafts(held_too=True)
         raise DataError(
@@ -150,11 +146,8 @@ class ScoringStep(Step[Scoring]):
             has_long_tail = bool(stage.done) and table.rows - job.step > max(
                 stage.tasks, speed * _LONGEST_TAIL_SECONDS
             )
-            if (
-                self.services.admission.should_pause(job)
-                or has_long_tail
-                or failures.failures_left(self.part) < 0
-            ):
+            is_lost = failures.failures_left(self.part) < 0
+            if self.services.admission.should_pause(job) or has_long_tail or is_lost:
                 stage.ask_to_stop()
 
         if self.part.model_spec.endpoint:

@@ -35,7 +35,7 @@ _PART = r"`(?:[^`]|``)+`|\w+"
 _OWN_CATALOG, _CATALOGS = "spark_catalog", "spark.sql.catalog."
 _VIEW = "sparkloom_scored"
 _MOST_BROADCAST = 100_000
-_FORGETS = "Without a metastore, a server forgets its tables when it stops."
+_POOL = "spark.scheduler.pool"
 _NOT_ANALYSED = "Error occurred during query planning"
 
 
@@ -69,14 +69,14 @@ class CatalogTable:
     def __init__(self, services: Services, caller: Caller, session: SparkSession, name: str) -> None:
         self._services, self._caller, self.session = services, caller, session
         self._shown, self._name = name, quoted(*_parts(name))
-        self._pool = ("spark.scheduler.pool", f"sparkloom-{caller.user}")
         settings = {
+            _POOL: f"sparkloom-{caller.user}",
             "spark.sql.variable.substitute": "false",
             "spark.sql.sources.partitionOverwriteMode": "static",
             # Hadoop commits all that lies in an attempt's folder, even what a killed write has left there.
             "mapreduce.job.application.attempt.id": str(random.SystemRandom().randrange(1, 2**31)),
         }
-        for setting in (*settings.items(), self._pool):
+        for setting in settings.items():
             with suppress(AnalysisException):  # A service may forbid it, and then has a format with a log.
                 session.conf.set(*setting)
 
@@ -108,9 +108,9 @@ class CatalogTable:
                 raise
             folder = re.search(r"location ('.+?')", str(error))
             raise PlanError(
-                f"Spark's catalog has no table {self._shown}, but its folder holds files. {_FORGETS} To go "
-                f"on with these files, run: CREATE TABLE {self._shown} USING parquet LOCATION "
-                f"{folder[1] if folder else '...'}"
+                f"Spark's catalog has no table {self._shown}, but its folder holds files. Without a "
+                "metastore, a server forgets its tables when it stops. To go on with these files, run: "
+                f"CREATE TABLE {self._shown} USING parquet LOCATION {folder[1] if folder else '...'}"
             ) from None
 
     def require_fit(self, columns: StructType, *, overwrite: bool) -> None:
@@ -147,8 +147,6 @@ class CatalogTable:
 
     def write(self, rows: DataFrame, count: int, cancelled: threading.Event, *, overwrite: bool) -> None:
         """Returns once the table has each of the `count` keys exactly once."""
-        if not self.exists():
-            raise DataError(f"The table {self._shown} is gone. {_FORGETS} Restore it, and resume the job.")
         *key, _ = columns = rows.columns
         types = {field.name.lower(): field.dataType for field in self._schema().toNullable()}
         typed = {name: functions.col(quoted(name)).cast(types[name.lower()]) for name in key}
@@ -183,10 +181,10 @@ class CatalogTable:
         result = in_background(lambda: plans.collect(self.session.sql(query)))
         while wait([result], timeout=1).not_done:
             with suppress(PySparkException):
+                if cancelled.is_set():
+                    self.session.interruptAll()
                 # To Spark, a session whose query is running is idle, and may expire.
-                self.session.interruptAll() if cancelled.is_set() else self.session.conf.get(
-                    self._pool[0], ""
-                )
+                self.session.conf.get(_POOL, "")
         try:
             return result.result()
         except PySparkException as error:

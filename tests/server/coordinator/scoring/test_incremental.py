@@ -146,9 +146,16 @@ def test_the_failed_rows_of_a_plain_job_give_way_to_their_second_try(loom, folde
 
 
 def test_a_folder_that_spark_has_compacted_is_added_to(loom, folder, tmp_path):
-    first = ended(folder.submit(with_nulls(ROWS[:10], 3), to=tmp_path / "first")).wait()
-    first.select("prediction", "id").coalesce(1).write.parquet(str(folder.path))
-    assert sorted(row.id for row in folder.add(ROWS[:15]).wait().collect()) == list(range(15))
+    def rows(given):
+        times = ("timestamp'1500-01-01 01:02:03.000004' AS at", "interval '3' minute AS took")
+        return loom.spark.createDataFrame(given).selectExpr("*", *times)
+
+    key = ["id", "at", "took"]
+    first = ended(folder.submit(rows(with_nulls(ROWS[:10], 3)), to=tmp_path / "first", key=key)).wait()
+    writer = first.select("prediction", *key).coalesce(1).write
+    writer.option("int96RebaseMode", "CORRECTED").parquet(str(folder.path))
+    scored = folder.add(rows(ROWS[:15]), key=key).wait().select(*key)
+    assert (scored.count(), scored.intersect(rows(ROWS[:15]).select(*key)).count()) == (15, 15)
 
 
 def test_a_folder_that_holds_something_else_is_refused(folder):

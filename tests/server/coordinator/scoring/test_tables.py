@@ -77,6 +77,15 @@ def test_a_table_that_the_catalog_has_forgotten_says_how_to_go_on(loom, table, t
     assert table.add(ROWS[:8]).info()["counts"]["rows"] == 3
 
 
+@pytest.mark.filterwarnings("ignore::sparkloom.ScoringWarning")
+def test_a_table_that_is_gone_when_its_rows_are_ready_is_made_again(loom, table):
+    job = table.submit([*ROWS[:3], {"id": 9, "text": None}], incremental=True, max_failed=0)
+    with pytest.raises(sl.TooManyFailedError):
+        ended(job)
+    loom.spark.sql(f"DROP TABLE {table.name}")
+    assert ended(job.resume(max_failed=1)).wait().count() == 3
+
+
 def test_a_job_has_one_output(loom, topics, tmp_path):
     for to in ({}, {"to": tmp_path, "to_table": "t"}):
         with pytest.raises(sl.PlanError, match="needs one output"):
