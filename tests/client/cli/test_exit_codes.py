@@ -88,5 +88,10 @@ def test_an_endpoint_that_fails(cli, served):
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_command_that_is_stopped_names_the_job_that_goes_on(cli, topics_job, monkeypatch, stop, code):
     monkeypatch.setattr(sl.Job, "_follow", lambda *_: signal.raise_signal(stop))
-    result = cli(f"jobs watch {topics_job.id}")
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        result = cli(f"jobs watch {topics_job.id}")
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert result.code == code and f"sparkloom jobs watch {topics_job.id}" in result.err

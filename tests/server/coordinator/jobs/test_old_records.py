@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from sparkloom_server.coordinator.migration.records import job_from_format_1
-from sparkloom_server.coordinator.scoring.keys import SPARK_SCHEMA, output_metadata
+from sparkloom_server.coordinator.scoring.keys import SPARK_SCHEMA, output_schema
 from sparkloom_server.coordinator.tenancy.job_records import job_types
 from sparkloom_server.coordinator.training.planning import resolve
 from sparkloom_server.store import codec
@@ -76,6 +76,6 @@ def test_a_half_done_scoring_job_gets_its_keys_types():
     record = migrated(old)
     [part] = record.parts
     assert (part.committed, part.ended, record.describe().output) == (7, False, old["scoring"]["to"])
-    footer = output_metadata(pa.ipc.read_schema(pa.py_buffer(part.snapshot.schema)), pa.int32())
+    footer = output_schema(part.snapshot.arrow_schema, part.key, pa.int32()).metadata
     fields = {each["name"]: each["type"] for each in json.loads(footer[SPARK_SCHEMA])["fields"]}
     assert fields == {"age": "interval day to second", "prediction": "integer"}

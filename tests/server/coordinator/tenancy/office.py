@@ -48,6 +48,7 @@ class Office:
             "tenant.coder.allowUserCode": "true",
             "tenant.rooted.allowedRoots": folder / "rooted",
             "tenant.visitor.allowedRoots": folder / "visitor",
+            "tenant.thrifty.maxStoredGb": 0.0005,
             "tenant.small.maxStoredGb": 1.5 * sum(file.stat().st_size for file in tagger().iterdir()) / 1e9,
         }
         conf = {f"spark.sparkloom.{name}": value for name, value in settings.items()}

@@ -33,9 +33,8 @@ def test_nothing_of_the_data_passes_through_a_shared_model_and_a_reader_keeps_no
 
 
 def test_over_the_quota_a_result_is_given_and_not_kept(office):
-    small = office["small"]
-    model = small.upload(router(), name="over-quota", progress=False)
-    filler = office.server.store / owner_folder("small") / "results/filler.json"
+    model = office["thrifty"].upload(router(), name="over-quota", progress=False)
+    filler = office.server.store / owner_folder("thrifty") / "results/filler.json"
     filler.parent.mkdir(exist_ok=True)
     filler.write_bytes(bytes(1_000_000))
     try:
