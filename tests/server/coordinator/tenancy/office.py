@@ -19,7 +19,7 @@ TURN_SECONDS = 2
 
 
 class Office:
-    """`boss` is an admin, `few` has small quotas on jobs and `small` on storage, and two have roots.
+    """`boss` is an admin, `few` has quotas on jobs, `small` and `thrifty` on storage, and two have roots.
 
     All are confined but `coder`.
     """
