@@ -71,11 +71,12 @@ def _expire_job(job: Job, cutoff: float) -> None:
 
 
 def _expire_failed_rows(jobs: list[Job], cutoff: float) -> None:
-    """Those of an output's last job stay, for the next one."""
+    """Those of an output's last jobs stay, for the next one."""
     by_owner: dict[str, list[JobRecord]] = {}
     for job in jobs:
         by_owner.setdefault(job.record.owner, []).append(job.record)
-    needed = {part.failures for records in by_owner.values() for part in last_scorings(records).values()}
+    lasts = (parts for records in by_owner.values() for parts in last_scorings(records).values())
+    needed = {part.failures for parts in lasts for part in parts}
     for job in jobs:
         with job.lock:
             for part in job.record.parts_of(Scoring):

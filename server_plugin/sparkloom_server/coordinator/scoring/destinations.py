@@ -116,6 +116,8 @@ class TableDestination(Destination):
         if not (part.has_predictions or part.overwrite):
             return
         self.check()
+        with job.unless_cancelled():
+            step.update(claimed=True)
         job.activity = f"writing to {part.to}"
         with opened_table(step.services, Caller(job.record.owner, "", job.record.person), part.to) as table:
             # It may have been dropped or forgotten since. The next job adds the rows that it lost.

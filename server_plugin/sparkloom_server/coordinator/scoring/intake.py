@@ -96,17 +96,11 @@ class Intake:
 
     def _copy_new(self, earlier: list[DataFrame]) -> tuple[Scoring, StoredTable]:
         part, namespace = self.part, self.submission.access.namespace
-        last = last_scorings(namespace.jobs.readable()).get(part.place)
-        # Without the output, or with another, its last job says nothing of this one's rows.
-        if (
-            earlier
-            and last
-            and last.failures
-            and last.schema
-            and types_of(last.arrow_schema) == types_of(part.arrow_schema)
-        ):
-            schema = keys_and_errors(part.arrow_schema)
-            earlier = [*earlier, failed_rows(self.frame.sparkSession, namespace.store, last, schema)]
+        session, schema = self.frame.sparkSession, part.arrow_schema
+        # Without the output, or with another, its last jobs say nothing of this one's rows.
+        for last in last_scorings(namespace.jobs.readable()).get(part.place, ()) if earlier else ():
+            if last.failures and last.schema and types_of(last.arrow_schema) == types_of(schema):
+                earlier.append(failed_rows(session, namespace.store, last, keys_and_errors(schema)))
         environment = self.services.launcher.environment
         table, counts = copy_new_rows(environment, self.folder, self.frame, part.key, earlier)
         return replace(part, counts={**counts, "failed_again_rows": 0}), table

@@ -188,7 +188,7 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
     max_failed: float | None = None
     # The output's, as a serialized Arrow schema.
     schema: bytes = b""
-    # Whether it has made the folder ready for its files, which are in view from then on.
+    # Whether it has begun to show its rows. A folder has been made ready for them.
     claimed: bool = False
     # The folder's files that hold failed rows of a job that was not incremental.
     with_failures: list[str] = []

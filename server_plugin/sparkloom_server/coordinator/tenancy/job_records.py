@@ -100,10 +100,19 @@ class ScoringJob(JobRecord, frozen=True, tag="score"):
     pass
 
 
-def last_scorings(records: Iterable[JobRecord]) -> dict[str, Scoring]:
-    """By place, the last that succeeded. The next one there knows its failed rows from new ones."""
-    succeeded = sorted((each for each in records if each.status == SUCCEEDED), key=attrgetter("finished_at"))
-    return {part.place: part for record in succeeded for part in record.parts_of(Scoring)}
+def last_scorings(records: Iterable[JobRecord]) -> dict[str, list[Scoring]]:
+    """By place, those whose failed rows are not new to the next job there.
+
+    They are the last that succeeded, and any since that ended early but had begun to show their rows.
+    """
+    found: dict[str, list[Scoring]] = {}
+    for record in sorted((each for each in records if each.finished), key=attrgetter("finished_at")):
+        for part in record.parts_of(Scoring):
+            if record.status == SUCCEEDED:
+                found[part.place] = [part]
+            elif part.claimed:
+                found.setdefault(part.place, []).append(part)
+    return found
 
 
 def job_types() -> Any:

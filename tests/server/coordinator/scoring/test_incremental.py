@@ -8,7 +8,7 @@ import pytest
 
 import sparkloom as sl
 from tests.comparing import near
-from tests.server.coordinator.scoring.outputs import ROWS, ended
+from tests.server.coordinator.scoring.outputs import ROWS, Folder, ended
 from tests.server.coordinator.scoring.test_keys import KEPT, described
 from tests.servers import contents_of
 from tests.topics import tiny_classifier, tiny_encoder
@@ -63,6 +63,17 @@ def test_a_failed_row_is_tried_again_and_fails_no_later_night(output):
         [0, 1, 2, 3, *range(5, 21)],
         [4],
     )
+
+
+def test_the_failed_rows_of_a_job_that_was_cut_short_are_not_new_either(loom, served, tmp_path):
+    output = Folder(loom, loom.endpoint("big"), tmp_path / "out")
+    rows = [{"id": number, "prompt": None if number < 2 else f"row {number}"} for number in range(60)]
+    job = output.submit(rows, incremental=True, token_budget=40, workers=1)
+    with pytest.raises(sl.BudgetError):
+        ended(job)
+    assert job.failed_rows().count() == 2
+    assert counts(output.add(rows, max_failed=0), "retried", "failed") == (2, 2)
+    assert output.ids() == list(range(2, 60))
 
 
 def test_another_type_is_refused_before_any_work(loom, output):
