@@ -70,8 +70,8 @@ def run_nights(server, loom, nights, rows, chance, kinds):
         return texts.withColumn("text", functions.when(~late, texts["text"]))
 
     for night, output in product(range(1, nights + 1), outputs):
-        submit = partial(output.submit, tickets(night), incremental=True, logits=True)
-        job = submit(max_failed=chance.choice([None, 0.01]))
+        submit = partial(output.submit, incremental=True, logits=True)
+        job = submit(tickets(night), max_failed=chance.choice([None, 0.01]))
         victims = [chance.choice(each) for each in chance.sample(kinds, len(kinds))]
         for victim, moment in zip(victims, sorted(chance.choices(range(3), k=len(kinds))), strict=True):
             _await(job, _MOMENTS[moment])
@@ -85,7 +85,7 @@ def run_nights(server, loom, nights, rows, chance, kinds):
             _info(job)
             job.cancel()
             _await(job, lambda info: False)
-            job = submit()
+            job = submit(tickets(night))
             faults["given up"] += 1
         job.wait(timeout=_STUCK_SECONDS, progress=False)
         assert sorted(output.read()["id"].to_pylist()) == sorted(

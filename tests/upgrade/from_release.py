@@ -240,6 +240,12 @@ def test_the_release_refuses_a_migrated_store_until_its_operator_goes_back(
         assert released_client(owner, program.holdings) == (["cancelled", "succeeded"], ["base", "topics"])
 
 
+def loss_on_release(model, rows):
+    """Asked as for a model without a version, since that server cannot keep a result."""
+    model._info.version = 0
+    return model.evaluate(rows)["loss"]
+
+
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
 def test_a_model_that_could_see_keeps_what_it_learned_from_text(kind, tmp_path):
     """The release opened Qwen3.5's language model alone, whose weights have other names."""
@@ -252,7 +258,7 @@ def test_a_model_that_could_see_keeps_what_it_learned_from_text(kind, tmp_path):
         sl.connect(server.url) as loom,
     ):
         base = seeing_folder(kind).as_uri()
-        before = loom.train(base, rows, name="tuned", **options).wait(progress=False).evaluate(rows)["loss"]
+        before = loss_on_release(loom.train(base, rows, name="tuned", **options).wait(progress=False), rows)
         assert before < 0.9 * loom.pretrained(base).evaluate(rows)["loss"]
         job = loom.train(base, rows, **options | {"max_steps": 10**6})
         until(lambda: job.info().get("checkpoint_step"))
