@@ -34,8 +34,7 @@ def batches(frame: DataFrame) -> Iterator[pa.Table]:
 
 
 def _kept(frame: DataFrame) -> DataFrame:
-    with spark.as_active(frame.sparkSession):
-        return frame.localCheckpoint(storageLevel=StorageLevel.DISK_ONLY)
+    return spark.checkpoint(frame, StorageLevel.DISK_ONLY)
 
 
 def _bytes(cells: Column, kind: types.DataType) -> Column:

@@ -267,10 +267,10 @@ def arrow_frame(session: SparkSession, table: pa.Table) -> DataFrame:
     return _union(frames)
 
 
-def checkpoint(frame: DataFrame) -> DataFrame:
+def checkpoint(frame: DataFrame, level: Any = None) -> DataFrame:
     """Computes the rows now. Executors keep them for as long as some DataFrame reads the result."""
     with as_active(frame.sparkSession):
-        return frame.localCheckpoint()
+        return frame.localCheckpoint(storageLevel=level)
 
 
 @contextmanager

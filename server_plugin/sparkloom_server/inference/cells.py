@@ -115,7 +115,7 @@ def hash_sum(batch: pa.Table) -> int:
 
 
 def fingerprint(total: int) -> str:
-    """As a training job's: neither the order of the rows nor their partitions change it."""
+    """From the sum of the rows' hashes, so neither their order nor their partitions change it."""
     return f"{total % 2**64:016x}"
 
 

@@ -23,7 +23,7 @@ from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.identity import Caller
 from sparkloom_server.coordinator.tenancy.job_parts import Snapshot
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.cells import ROW_HASH
+from sparkloom_server.inference.cells import ROW_HASH, fingerprint
 from sparkloom_server.store import codec
 from sparkloom_server.store.class_names import class_names_of
 from sparkloom_server.store.tables import Block, StoredTable, put_table
@@ -149,13 +149,13 @@ def _copy(
     classes = Counter[Any]()
     for part in parts:
         classes.update(dict(part.classes))
-    fingerprint = f"{sum(part.hash_sum for part in parts) % 2**64:016x}"
+    hash_sum = sum(part.hash_sum for part in parts)
     store, folder = copy.environment.store, copy.folder
     return Snapshot(
         folder,
         columns,
         copy.schema.serialize().to_pybytes(),
-        replace(put_table(store, folder, blocks), fingerprint=fingerprint),
+        replace(put_table(store, folder, blocks), fingerprint=fingerprint(hash_sum)),
         classes=list(classes.items()),
         skipped_rows=skipped,
         class_names=class_names_of(copy.schema.field(copy.class_role)) if copy.class_role else [],

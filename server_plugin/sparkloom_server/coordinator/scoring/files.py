@@ -40,7 +40,7 @@ class EarlierFiles:
     """What a folder holds, by its files' footers."""
 
     def __init__(self, output: Output, schema: pa.Schema) -> None:
-        self._output, self._schema = output, schema
+        self._output, self._wanted = output, types_of(schema)
         self.names: list[str] = []
         self._has_failures: dict[str, bool] = {}
 
@@ -65,7 +65,7 @@ class EarlierFiles:
                 f"{self._output.shown_as} holds {name}, which is no Parquet file of predictions. Choose a "
                 "folder that is new, or that a scoring job has filled."
             ) from None
-        require_columns(self._output.shown_as, found, types_of(self._schema), may_have_more=False)
+        require_columns(self._output.shown_as, found, self._wanted, may_have_more=False)
         groups = map(footer.row_group, range(footer.num_row_groups))
         errors = (
             (group.column(number).statistics, group.num_rows)
