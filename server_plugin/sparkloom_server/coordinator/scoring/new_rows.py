@@ -30,7 +30,10 @@ def copy_new_rows(
     """
     fields, col = rows.schema.toNullable().fields, functions.col
     keys, inputs = fields[: len(key)], [field.name for field in fields[len(key) :]]
-    digest = functions.xxhash64(*(col(name).cast("string") for name in inputs))
+    # Spark's hash skips a null, so it alone would not say which input is missing.
+    digest = functions.xxhash64(
+        *(part for name in inputs for part in (col(name).isNull(), col(name).cast("string")))
+    )
     tagged = rows.withColumns({"digest": digest, SCORED: functions.lit(None).cast("boolean")})
     for frame in earlier:
         # For a key's collation, which a file does not keep.

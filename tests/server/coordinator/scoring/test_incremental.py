@@ -132,6 +132,13 @@ def test_a_key_that_repeats_is_scored_once_unless_its_rows_differ(loom, folder):
     assert [path.name for path in folder.path.glob("_*")] == ["_SUCCESS"]
 
 
+def test_rows_that_differ_only_in_which_input_is_null_differ(loom, folder):
+    rows = loom.spark.createDataFrame([(1, "cat", None), (1, None, "cat")], "id int, a string, b string")
+    model = loom.pretrained(tiny_classifier().as_uri(), task=sl.TextClassification(text="a", text_pair="b"))
+    with pytest.raises(sl.DataError, match="different inputs"):
+        folder.add(rows, model)
+
+
 def test_a_key_of_any_type_is_known_again(loom, output):
     kinds = [each for each in KEPT if "parse_json" not in each]
     columns = {f"`k {number}.x`": each for number, each in enumerate(kinds)}
