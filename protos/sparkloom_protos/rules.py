@@ -101,6 +101,7 @@ RULES: dict[str, Rule] = {
     "mine_negatives": Rule(lambda value: value <= 64, "from 0 to 64"),
     "seed": Rule(lambda value: value < 2**63, "below 2**63"),
     **dict.fromkeys(("validation_fraction", "mlm_probability"), FRACTION),
+    **dict.fromkeys(("Cascade.agreement", "Cascade.confidence", "Recall.recall"), FRACTION),
     **dict.fromkeys(("threshold", "min_p"), PROBABILITY),
     **dict.fromkeys(
         ("top_p", "typical_p", "effort"), Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")

@@ -1,3 +1,4 @@
+from sparkloom_protos.v1 import cascades_pb2 as _cascades_pb2
 from sparkloom_protos.v1 import chunks_pb2 as _chunks_pb2
 from sparkloom_protos.v1 import comparisons_pb2 as _comparisons_pb2
 from sparkloom_protos.v1 import endpoints_pb2 as _endpoints_pb2
@@ -24,7 +25,7 @@ class Peer(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training", "set_alias", "rollback", "drop_alias", "create_function", "drop_function", "score", "evaluate_dataset", "register_model", "open_endpoint", "compare", "promote")
+    __slots__ = ("client", "id", "train", "cancel_job", "resume_job", "delete_job", "import_model", "delete_model", "export_model", "upload_chunk", "finish_upload", "share_model", "check_cluster", "plan_training", "set_alias", "rollback", "drop_alias", "create_function", "drop_function", "score", "evaluate_dataset", "register_model", "open_endpoint", "compare", "promote", "cascade")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +51,7 @@ class Command(_message.Message):
     OPEN_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     COMPARE_FIELD_NUMBER: _ClassVar[int]
     PROMOTE_FIELD_NUMBER: _ClassVar[int]
+    CASCADE_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     id: str
     train: _training_pb2.Train
@@ -75,7 +77,8 @@ class Command(_message.Message):
     open_endpoint: _endpoints_pb2.OpenEndpoint
     compare: _comparisons_pb2.Compare
     promote: _comparisons_pb2.Promote
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., register_model: _Optional[_Union[_production_pb2.RegisterModel, _Mapping]] = ..., open_endpoint: _Optional[_Union[_endpoints_pb2.OpenEndpoint, _Mapping]] = ..., compare: _Optional[_Union[_comparisons_pb2.Compare, _Mapping]] = ..., promote: _Optional[_Union[_comparisons_pb2.Promote, _Mapping]] = ...) -> None: ...
+    cascade: _cascades_pb2.Cascade
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., register_model: _Optional[_Union[_production_pb2.RegisterModel, _Mapping]] = ..., open_endpoint: _Optional[_Union[_endpoints_pb2.OpenEndpoint, _Mapping]] = ..., compare: _Optional[_Union[_comparisons_pb2.Compare, _Mapping]] = ..., promote: _Optional[_Union[_comparisons_pb2.Promote, _Mapping]] = ..., cascade: _Optional[_Union[_cascades_pb2.Cascade, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread", "endpoints", "results")

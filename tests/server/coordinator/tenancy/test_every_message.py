@@ -37,6 +37,7 @@ REST = {
     "Call.call": {"arguments": [COLUMN]},
     "Command.evaluate_dataset": {},
     "Command.score": {},
+    "Command.cascade": {},
     "Command.set_alias": {"alias": "live"},
     "Command.promote": {"alias": "proven"},
     "Command.compare": {},
