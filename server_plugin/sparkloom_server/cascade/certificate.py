@@ -106,7 +106,7 @@ def allowed(share: float, rows: int) -> int:
 
 
 def tolerated(allowance: int, rate: float, doubt: float) -> int:
-    """The most mistakes that a sample may show if at most `allowance` are to be unseen. -1 if none will do."""
+    """The most mistakes that a sample may show if at most `allowance` are to be unseen, or else -1."""
     return int(nbinom.ppf(doubt, allowance + 1, 1 - rate)) - 1 if 0 < rate < 1 else -1
 
 
