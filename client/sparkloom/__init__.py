@@ -27,6 +27,7 @@ from sparkloom.tasks.custom_task import CustomTask
 from sparkloom.tasks.language_models import CausalLM, Preference, Seq2Seq
 from sparkloom.tasks.media import ImageClassification, ImageEmbedding, ObjectDetection, SpeechRecognition
 from sparkloom.tasks.sentence_models import Embedding, Reranking
+from sparkloom.tasks.students import ProbeClassification
 from sparkloom.tasks.text import (
     MaskedLM,
     QuestionAnswering,
@@ -101,6 +102,7 @@ __all__ = [
     "PredictOptions",
     "PredictionWarning",
     "Preference",
+    "ProbeClassification",
     "QuestionAnswering",
     "Reranking",
     "ScoringJob",

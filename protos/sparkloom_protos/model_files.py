@@ -18,6 +18,8 @@ _SAFETENSORS = re.compile(rf"{_FOLDER}model(-\d+-of-\d+)?\.safetensors")
 _PICKLED = re.compile(rf"{_FOLDER}pytorch_model(-\d+-of-\d+)?\.bin")
 _CODE = re.compile(r"\w+\.py")
 _ADAPTER_CONFIG = "adapter_config.json"
+# In a cascade's student: the classifier on the embedding model's vectors.
+PROBE_FILE = "probe.safetensors"
 
 
 def select_model_files(
@@ -42,7 +44,7 @@ def select_model_files(
         raise PlanError(
             "The model has no model.safetensors or pytorch_model.bin. Save it with save_pretrained."
         )
-    return settings + found
+    return settings + found + [PROBE_FILE] * (PROBE_FILE in names)
 
 
 def _weights(names: list[str], usual: re.Pattern[str], whole: str, read: Callable[[str], bytes]) -> list[str]:

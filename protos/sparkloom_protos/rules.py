@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 
 from sparkloom_protos.errors import PlanError, suggest
+from sparkloom_protos.v1.tasks_pb2 import ProbeClassification
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
 
 CHUNK_BYTES = 8 << 20
@@ -156,6 +157,13 @@ _ERROR_RATES = ("wer", "cer")
 
 def shuffles(options: TrainingOptions) -> bool:
     return options.shuffle or not options.HasField("shuffle")
+
+
+def probe_roles(spec: ProbeClassification) -> dict[str, str]:
+    """From each role that a student reads to its column, in the order of a call's arguments."""
+    more = {f"text_{number}": column for number, column in enumerate(spec.more_texts, 3)}
+    columns = {"text": spec.text, "text_pair": spec.text_pair, **more, "image": spec.image}
+    return {role: column for role, column in columns.items() if column}
 
 
 def greater_is_better(metric: str) -> bool:

@@ -41,6 +41,7 @@ NOT_OPTIONS = {
     Settings: {"validation_fraction"},
     sl.ImageClassification: {"problem_type"},
     sl.Embedding: {"more_negatives"},
+    sl.ProbeClassification: {"embedding", "image_embedding", "more_texts"},
 }
 # Stored tasks hold one value here, so the rest of a list goes into another field.
 CONTINUED = {(sl.Embedding, "negative"): "more_negatives"}

@@ -23,6 +23,7 @@ from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import put_block, put_table
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
+from sparkloom_server.tasks.saved_task import read_saved
 from sparkloom_server.training.data.encoding import RowsToEncode, block_starts
 from sparkloom_server.training.exchanges.gang import GangWorker
 from sparkloom_server.training.exchanges.process_group import ProcessGroup
@@ -111,6 +112,8 @@ class WholeJob:
 
 def pretrained(store, message, folder):
     spec = ModelSpec(message, put_folder(store, folder, "models"))
+    saved = read_saved(spec.folder(store))
+    spec = replace(spec, task=saved.task_for(message), labels=saved.labels_for(message))
     (task := open_task(spec, store)).settle_pretrained()
     return replace(spec, task=spec.settled_by(task), labels=task.labels)
 

@@ -16,7 +16,7 @@ TASKS = {kind.replace("_", "-"): task for kind, task in sorted(Task._kinds().ite
 
 def class_of(task: tasks_pb2.Task) -> type[Task]:
     """The class that has the task's traits. A task of a newer server has the usual ones."""
-    return TASKS.get(task_name(task), Task)
+    return TASKS.get(task_name(task), Task)._for(spec_of(task))
 
 
 def spec_of(task: tasks_pb2.Task) -> Any:

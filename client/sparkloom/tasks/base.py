@@ -57,6 +57,11 @@ class Task(Options):
     _pipeline_tag: ClassVar[str | None] = None
 
     @classmethod
+    def _for(cls, spec: Any) -> type[Task]:
+        """The class with the traits of one model, where those depend on its message."""
+        return cls
+
+    @classmethod
     def _roles(cls) -> dict[str, Role]:
         fields = getattr(cls, "__dataclass_fields__", {}).values()
         return {field.name: field.metadata["role"] for field in fields if "role" in field.metadata}

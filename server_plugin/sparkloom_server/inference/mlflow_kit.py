@@ -95,8 +95,9 @@ def _requirements(task: InferenceTask[Any]) -> list[str]:
 
 
 def _inputs(task: InferenceTask[Any]) -> list[dict[str, Any]]:
+    usual = {} if task.reads_any_type else _INPUTS
     return [
-        {**_INPUTS.get(role, _ANY), "name": column, "required": role not in NULLABLE_ROLES}
+        {**usual.get(role, _ANY), "name": column, "required": role not in NULLABLE_ROLES}
         for role, column in task.input_columns().items()
     ]
 

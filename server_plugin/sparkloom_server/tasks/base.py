@@ -103,6 +103,8 @@ class InferenceTask(ABC, Generic[Spec]):
     generates_text: ClassVar[bool] = False
     # Whether it has a `judge`, and so serves `mistakes`.
     judges_labels: bool = False
+    # Whether its columns may be of other types than their roles suggest, such as numbers or chats for text.
+    reads_any_type: ClassVar[bool] = False
     # The field of InferenceOptions that stands in for its message's `max_length`.
     length_option: ClassVar[str | None] = None
     # Makes a function of the user's code that an option holds. Only executors set it, in `open_task`.

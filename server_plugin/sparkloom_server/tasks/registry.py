@@ -28,6 +28,13 @@ def kind_of(message: tasks_pb2.Task) -> str:
     return kind
 
 
+def embedder_of(message: tasks_pb2.Task) -> tasks_pb2.Task | None:
+    """The task of the embedding model that this one is built on, if it has one."""
+    spec = getattr(message, message.WhichOneof("kind") or "", message)
+    kind = "embedder" in spec.DESCRIPTOR.oneofs_by_name and spec.WhichOneof("embedder")
+    return tasks_pb2.Task(**{kind: getattr(spec, kind)}) if kind else None
+
+
 def infer_task(
     config: Mapping[str, Any], file_names: list[str], read_json: Callable[[str], Any] = lambda _: None
 ) -> tasks_pb2.Task:

@@ -15,7 +15,7 @@ from sparkloom_protos.v1.user_code_pb2 import Code
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.store import codec
 from sparkloom_server.tasks.labels import Labels
-from sparkloom_server.tasks.registry import kind_of, task_class
+from sparkloom_server.tasks.registry import embedder_of, kind_of, task_class
 
 # The fields of tasks' messages that shape a prediction, unlike columns and the options of training.
 _SHAPING = {
@@ -43,6 +43,10 @@ class SavedTask:
             kind = self.task.WhichOneof("kind")
             # The file holds no code to build a module with.
             return self.task if kind and task_class(kind).has_base_model else given
+        if embedder_of(self.task) and kind_of(given) == kind_of(self.task):
+            # Only its columns can be changed.
+            (task := copy.deepcopy(self.task)).MergeFrom(given)
+            return task
         task = inheriting(given, self.task)
         if self._names_alike(given):
             own, saved = _spec(task), _spec(self.task)
@@ -96,7 +100,7 @@ def read_saved(folder: ModelFolder) -> SavedTask:
 
 def inheriting(given: Task, earlier: Task) -> Task:
     """`given`, with what shaped the earlier model's predictions wherever it names nothing itself."""
-    merged = copy.deepcopy(given)
+    merged, earlier = copy.deepcopy(given), embedder_of(earlier) or earlier
     if kind_of(given) == earlier.WhichOneof("kind"):
         own = _spec(merged)
         for name, value in shaping_settings(earlier).items():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tests.server.tasks.audio import recordings
+from tests.server.tasks.students import student_folder
 from tests.server.tasks.text import text_models
 from tests.server.tasks.vision import pictures
 from tests.topics import TOPIC_WORDS, tiny_encoder, topic_rows
@@ -264,4 +265,10 @@ IMAGE_EMBEDDING = replace(
     fields={"image": "photo"},
     model=lambda: pictures.tiny_image_model("convnext"),
 )
-PREDICTING = {case.kind: case for case in (ZERO_SHOT, IMAGE_EMBEDDING)}
+STUDENT = replace(
+    CASES["text-classification"],
+    kind="probe-classification",
+    fields={"text": "body"},
+    model=lambda: student_folder(tiny_encoder(), ["text"]),
+)
+PREDICTING = {case.kind: case for case in (ZERO_SHOT, IMAGE_EMBEDDING, STUDENT)}

@@ -10,12 +10,14 @@ import torch
 import transformers
 from PIL import Image
 
+from sparkloom_server.tasks.labels import Labels
 from tests.server.tasks.audio import recordings
-from tests.server.tasks.cases import CASES, IMAGE_EMBEDDING, ZERO_SHOT, Case, small_network
+from tests.server.tasks.cases import CASES, IMAGE_EMBEDDING, STUDENT, ZERO_SHOT, Case, small_network
 from tests.server.tasks.jobs import weights_in
+from tests.server.tasks.students import logits_of, student_folder
 from tests.server.tasks.text import text_models
 from tests.server.tasks.vision import pictures
-from tests.topics import LABELS
+from tests.topics import LABELS, tiny_encoder
 
 LONG = " " + " ".join(text_models.sentences(8, seed=1))
 
@@ -182,6 +184,18 @@ def _zero_shot(folder, texts):
     return [each["scores"][0] for each in answers]
 
 
+def _probed(folder, texts):
+    """The embedding model's files are unchanged, so its settings are only in ours."""
+    from sentence_transformers import SentenceTransformer
+
+    saved = json.loads((folder / "sparkloom_task.json").read_text())["task"]["probe_classification"]
+    model = SentenceTransformer(str(folder), device="cpu")
+    model.max_seq_length = saved["embedding"]["max_length"]
+    return _best_scores(
+        None, logits_of(folder, model.encode(texts, prompt=saved["embedding"]["text_prompt"]))
+    )
+
+
 def _own_module(folder, points):
     (network := small_network()).load_state_dict(weights_in(folder))
     return _best_scores(None, network(torch.tensor(points)))
@@ -314,6 +328,19 @@ TRIPS = {
             0
         ].tolist(),
         base=IMAGE_EMBEDDING.model,
+    ),
+    "probe-classification": Trip(
+        STUDENT,
+        {},
+        _probed,
+        _score,
+        row=_longer("body"),
+        base=lambda: student_folder(
+            tiny_encoder(),
+            ["text"],
+            Labels([30, 10, 20], "int32"),
+            embedding={"text_prompt": _PROMPT, "max_length": 9},
+        ),
     ),
     "custom-task": Trip(CASES["custom-task"], {}, _own_module, _score),
 }

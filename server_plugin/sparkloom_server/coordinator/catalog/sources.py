@@ -30,8 +30,8 @@ from sparkloom_server.store import codec
 from sparkloom_server.store.progress import doing
 from sparkloom_server.store.store import Files, Store
 from sparkloom_server.tasks.model_spec import ModelSpec
-from sparkloom_server.tasks.registry import infer_task
-from sparkloom_server.tasks.saved_task import read_saved
+from sparkloom_server.tasks.registry import embedder_of, infer_task
+from sparkloom_server.tasks.saved_task import SavedTask, read_saved
 
 # From a file's name to its content.
 _Chunks = Callable[[str], Iterator[bytes]]
@@ -48,6 +48,8 @@ class Base:
     files: Files
     description: str
     trust_remote_code: bool = False
+    # Of a stored model whose files alone do not say what it is.
+    saved: SavedTask | None = None
 
 
 class Sources:
@@ -56,14 +58,14 @@ class Sources:
         self.conversions = Conversions(config, launcher)
 
     def for_training(self, access: Access, source: models_pb2.ModelSource, options: ModelOptions) -> Base:
-        base = self._open(access, source, weights=not options.from_scratch)
+        base = self.open(access, source, weights=not options.from_scratch)
         if options.HasField("tokenizer"):
             base = self._with_tokenizer(access, base, options.tokenizer)
         check_references(self._config.for_tenant(access.tenant), access.namespace.store, base.files, options)
         return base
 
     def _with_tokenizer(self, access: Access, base: Base, source: models_pb2.ModelSource) -> Base:
-        other = self._open(access, source, weights=False).files
+        other = self.open(access, source, weights=False).files
         files = {name: file for name, file in base.files.items() if not _TOKENIZER_FILE.match(name)}
         files |= {name: file for name, file in other.items() if _TOKENIZER_FILE.match(name)}
         if "config.json" in other:
@@ -86,7 +88,7 @@ class Sources:
         return Outline({})
 
     def import_model(self, access: Access, request: models_pb2.ImportModel) -> ModelRecord:
-        namespace, base = access.namespace, self._open(access, request.source, weights=True)
+        namespace, base = access.namespace, self.open(access, request.source, weights=True)
         model_spec = admitted(access.config, namespace.store, base, request.task)
         # The same files and task get the same id, so that workers' caches serve every script that asks.
         model_id = hashlib.sha256(codec.encode(model_spec)).hexdigest()[:32]
@@ -97,7 +99,7 @@ class Sources:
         namespace.models.save(record)
         return record
 
-    def _open(self, access: Access, source: models_pb2.ModelSource, *, weights: bool) -> Base:
+    def open(self, access: Access, source: models_pb2.ModelSource, *, weights: bool) -> Base:
         namespace, trusted = access.namespace, source.trust_remote_code
         match source.WhichOneof("kind"):
             case "hub":
@@ -112,7 +114,10 @@ class Sources:
                 name, files = record.title, self.conversions.weights(home, record)
                 if home is not namespace:
                     files, name = self._copy_files(namespace, files), f"{home.owner}/{name}"
-                return Base(files, name, model_spec.trust_remote_code)
+                saved = (
+                    SavedTask(model_spec.task, model_spec.labels) if embedder_of(model_spec.task) else None
+                )
+                return Base(files, name, model_spec.trust_remote_code, saved)
             case "folder_uri":
                 files = self._copy(namespace, *self._list_folder(access, source.folder_uri, weights, trusted))
                 return Base(files, source.folder_uri, trusted)
@@ -172,14 +177,14 @@ def admitted(config: Config, store: Store, base: Base, given: tasks_pb2.Task) ->
 def as_it_is(store: Store, base: Base, given: tasks_pb2.Task) -> ModelSpec:
     """The model_spec of a model that is used without training."""
     model_spec = ModelSpec(given, base.files, trust_remote_code=base.trust_remote_code)
-    saved = read_saved(folder := model_spec.folder(store))
+    folder = model_spec.folder(store)
+    saved = base.saved or read_saved(folder)
     message = saved.task_for(given)
     if message.WhichOneof("kind") is None:
         message = infer_task(folder.config, folder.names, folder.read_json)
-    model_spec = replace(model_spec, task=message)
+    model_spec = replace(model_spec, task=message, labels=saved.labels_for(message))
     task = model_spec.plan(store)
     if not {"config.json", "modules.json"} & base.files.keys() and task.has_base_model:
         raise PlanError("The model has no config.json. Save it with save_pretrained.")
     task.settle_pretrained()
-    labels = saved.labels_for(message) or task.labels
-    return replace(model_spec, task=model_spec.settled_by(task), labels=labels)
+    return replace(model_spec, task=model_spec.settled_by(task), labels=model_spec.labels or task.labels)

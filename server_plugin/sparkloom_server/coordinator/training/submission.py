@@ -29,7 +29,7 @@ from sparkloom_server.tasks.base import TrainableTask, trainable
 from sparkloom_server.tasks.heads.kinds import REGRESSION
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
-from sparkloom_server.tasks.registry import kind_of, task_class
+from sparkloom_server.tasks.registry import embedder_of, kind_of, task_class
 from sparkloom_server.tasks.saved_task import SavedTask, inheriting, read_saved
 from sparkloom_server.training.profile import profile_job
 
@@ -121,7 +121,9 @@ class TrainingKind(Kind):
             if plan.model.HasField("stored")
             else read_saved(model_spec.folder(access.namespace.store))
         )
-        return base.description, replace(model_spec, task=inheriting(plan.task, earlier.task)), earlier.labels
+        # A student's labels are its probe's, and not those of a head that its encoder may still have.
+        labels = None if embedder_of(earlier.task) else earlier.labels
+        return base.description, replace(model_spec, task=inheriting(plan.task, earlier.task)), labels
 
     def _ready(
         self,

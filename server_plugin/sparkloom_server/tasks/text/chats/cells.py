@@ -67,17 +67,24 @@ def filled_chats(template: PromptTemplate, rows: pa.Table) -> list[Chat]:
 
 
 def _cells(column: pa.ChunkedArray) -> list[list[Part]]:
-    kind, values = column.type, column.to_pylist(maps_as_pydicts="lossy")
+    kind = column.type
+    return [parts_of_cell(cell, kind) for cell in column.to_pylist(maps_as_pydicts="lossy")]
+
+
+def parts_of_cell(cell: Any, kind: pa.DataType) -> list[Part]:
     if pa.types.is_struct(kind) and kind.names == CELL_TYPE.names:
-        return [cell_parts(*cell.values()) for cell in values]
+        return cell_parts(*cell.values())
     # A SQL function is given its arguments with the types that they have.
     if _is_bytes(kind):
-        return [cell_parts(None if is_binary(cell) else cell_text(cell), [cell]) for cell in values]
-    if _is_file(kind.value_type if is_list(kind) else kind):
-        listed = values if is_list(kind) else ([cell] for cell in values)
-        files = ([each["bytes"] if isinstance(each, dict) else each for each in cell] for cell in listed)
-        return [cell_parts(None, cell) for cell in files]
-    return [cell_parts(cell_text(_as_in_spark(cell, kind)), None) for cell in values]
+        return cell_parts(None if is_binary(cell) else cell_text(cell), [cell])
+    if holds_files(kind):
+        listed = cell if is_list(kind) else [cell]
+        return cell_parts(None, [each["bytes"] if isinstance(each, dict) else each for each in listed])
+    return cell_parts(cell_text(_as_in_spark(cell, kind)), None)
+
+
+def holds_files(kind: pa.DataType) -> bool:
+    return _is_file(kind.value_type if is_list(kind) else kind)
 
 
 def _is_bytes(kind: pa.DataType) -> bool:

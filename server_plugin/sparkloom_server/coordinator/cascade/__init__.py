@@ -1,0 +1,1 @@
+"""Scoring jobs in which a student answers in a large model's place."""
