@@ -55,7 +55,7 @@ def reference():
     keywords += [sl.ChunkOptions, sl.NearestOptions, sl.DuplicateOptions, sl.MistakeOptions]
     options, tasks = [*keywords, *kinds_of(sl.LoRA, sl.Optimizer, sl.Strategy)], kinds_of(sl.Task)
     errors = kinds_of(sl.SparkloomError, Warning)
-    first = [sl.connect, sl.Loom, sl.Job, sl.ScoringJob, sl.Model]
+    first = [sl.connect, sl.Loom, sl.Job, sl.ScoringJob, sl.CascadeJob, sl.Model]
     others = [each for each in exported if each not in (*first, *options, *tasks, *errors)]
     stages = [ml.Estimator, ml.EstimatorOptions, ml.Transformer, ml.OutputOptions]
     return {

@@ -1,5 +1,7 @@
 """Fine-tune and run Hugging Face models on a Spark cluster, from a client with no torch and no JVM."""
 
+from sparkloom.cascade_report import CascadeReport
+from sparkloom.cascades import CascadeJob, CascadeOptions
 from sparkloom.comparison import Comparison
 from sparkloom.connection import connect
 from sparkloom.data.media import image_folder
@@ -16,7 +18,7 @@ from sparkloom.model import Model
 from sparkloom.options.lora import LoRA
 from sparkloom.options.optimizers import SGD, Adafactor, Adam, AdamW, Optimizer
 from sparkloom.options.strategies import AllReduce, DiLoCo, FedAdam, FedAvg, Strategy
-from sparkloom.scoring import ScoringJob, ScoringWarning
+from sparkloom.scoring import ScoreOptions, ScoringJob, ScoringWarning
 from sparkloom.search.chunks import ChunkOptions
 from sparkloom.search.metrics import search_metrics
 from sparkloom.search.options import DuplicateOptions, NearestOptions
@@ -66,6 +68,9 @@ __all__ = [
     "AllReduce",
     "BudgetError",
     "BusyError",
+    "CascadeJob",
+    "CascadeOptions",
+    "CascadeReport",
     "CausalLM",
     "ChunkOptions",
     "Comparison",
@@ -105,6 +110,7 @@ __all__ = [
     "ProbeClassification",
     "QuestionAnswering",
     "Reranking",
+    "ScoreOptions",
     "ScoringJob",
     "ScoringWarning",
     "Seq2Seq",

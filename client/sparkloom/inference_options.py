@@ -60,7 +60,8 @@ class GenerateOptions(TypedDict, total=False):
     typical_p: float | None
     """Samples from the most typical tokens, up to this total probability."""
     seed: int | None
-    """Makes a sample depend only on the model, the options and the prompt."""
+    """Makes a sample depend only on the model, the options and the prompt. In a scoring job with an
+    agreement, it picks the rows that teach and test the student."""
     num_beams: int | None
     """Above 1, a beam search of this width."""
     length_penalty: float | None

@@ -191,7 +191,14 @@ class Job(Generic[Result]):
     def _repr_html_(self) -> str:
         with suppress(SparkloomError):  # What was last known is better than a traceback.
             self._info = self._link.query_once(_SHOW_SECONDS, job=self._reference).job
+        return self._html()
+
+    def _html(self) -> str:
         return notebook.job_html(self._info)
+
+    def _summary(self) -> str:
+        """A line for whoever watched it succeed."""
+        return ""
 
     def _refresh(self) -> jobs_pb2.JobInfo:
         self._info = self._link.query(job=self._reference).job
@@ -217,6 +224,7 @@ class Job(Generic[Result]):
         with JobProgress(self.name, shown=progress) as display:
             self._follow(deadline, display)
         self._raise_unless_succeeded()
+        display.say(self._summary())
         return self._result()
 
     def _result(self) -> Any:

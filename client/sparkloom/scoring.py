@@ -11,13 +11,36 @@ from urllib.request import url2pathname
 
 from sparkloom.data import tables
 from sparkloom.data.inputs import refuse_paths, without_absent
+from sparkloom.inference_options import PredictOptions
 from sparkloom.job import Job
 from sparkloom.model import Model
 from sparkloom.options.messages import build
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import DataFrame, SparkSession, source_frame
 from sparkloom_protos.errors import PlanError
-from sparkloom_protos.v1 import jobs_pb2, production_pb2
+from sparkloom_protos.v1 import cascades_pb2, jobs_pb2, production_pb2
+
+
+class ScoreOptions(PredictOptions, total=False):
+    """The options of `score`."""
+
+    to: str | os.PathLike[str] | None
+    """A folder on the cluster, under a root that the operator allows. It gets Parquet files."""
+    to_table: str | None
+    """In place of a folder, a table of Spark's catalog. It is made if it is missing."""
+    input_columns: str | Sequence[str] | None
+    """As in `Model.transform`."""
+    incremental: bool
+    """Scores only the keys that the output lacks, and adds them."""
+    overwrite: bool
+    """Replaces what the output holds, unless that is the input."""
+    max_failed: float | None
+    """Fails the job, and writes nothing, if more of the new rows fail. Below 1 it is a share of them, and
+    otherwise a number."""
+    workers: int | None
+    """The most slots to use. By default all, or as many as an endpoint needs."""
+    token_budget: int | None
+    """For an endpoint: the job stops when it has spent this many tokens."""
 
 
 class ScoringWarning(UserWarning):
@@ -55,10 +78,6 @@ class ScoringJob(Job[DataFrame]):
         return session.table(self.output)
 
 
-def attach(link: Link, info: jobs_pb2.JobInfo) -> Job[Any]:
-    return (ScoringJob if info.HasField("output") else Job)(link, info)
-
-
 def refuse_overwriting(source: str | os.PathLike[str], to: str, *, overwrite: bool) -> None:
     """For rows that the client reads, since the server cannot know their file. The two may share a disk."""
     if not overwrite or not to.startswith(("/", "file:")):
@@ -74,13 +93,20 @@ def refuse_overwriting(source: str | os.PathLike[str], to: str, *, overwrite: bo
 
 
 def start_scoring(
-    link: Link, model: Model, data: Any, values: dict[str, Any], options: Mapping[str, Any]
-) -> ScoringJob:
-    """`values` are fields of the Score message."""
-    call, job_id = model._call("predict", options), uuid.uuid4().hex
-    plan = build(
-        production_pb2.Score, {**values, "model": call.model, "options": call.options}, owner="score"
-    )
+    link: Link,
+    model: Model,
+    data: Any,
+    key: str | Sequence[str],
+    options: Mapping[str, Any],
+    cascade: cascades_pb2.Cascade | None,
+) -> jobs_pb2.JobInfo:
+    of_model = {name: value for name, value in options.items() if name in PredictOptions.__annotations__}
+    values = {name: value for name, value in options.items() if name not in of_model}
+    if isinstance(values.get("to"), os.PathLike):
+        values["to"] = os.fspath(values["to"])
+    call, job_id = model._call("predict", of_model), uuid.uuid4().hex
+    values |= {"key": key, "model": call.model, "options": call.options}
+    plan = build(production_pb2.Score, values, owner="score")
     if isinstance(data, os.PathLike):
         refuse_overwriting(data, plan.to, overwrite=plan.overwrite)
     wanted: Sequence[str] = list(plan.input_columns) or model._inputs(call)
@@ -93,6 +119,9 @@ def start_scoring(
             refuse_paths(frame, wanted[0])
         plan.input_columns[:] = without_absent(wanted, optional, frame.columns)
         plan.data.CopyFrom(tables.table_message(session, frame))
-        return link.command(job_id, session, shown=True, score=plan).job
+        if cascade is None:
+            return link.command(job_id, session, shown=True, score=plan).job
+        cascade.score.CopyFrom(plan)
+        return link.command(job_id, session, shown=True, cascade=cascade).job
 
-    return ScoringJob(link, link.in_session(submit, tables.session_of(data)), submitted=True)
+    return link.in_session(submit, tables.session_of(data))

@@ -14,7 +14,7 @@ from sparkloom.display.text import text_table
 from sparkloom.inference_options import PredictOptions
 from sparkloom.loom import Loom
 from sparkloom.model import Model
-from sparkloom.scoring import refuse_overwriting
+from sparkloom.scoring import ScoreOptions, refuse_overwriting
 from sparkloom_protos.errors import PlanError
 
 _OF_THE_JOB = ("to", "to_table", "key", "incremental", "overwrite", "max_failed", "workers", "token_budget")
@@ -36,7 +36,8 @@ def add_commands(root: Parser) -> None:
     inference.add_model_flags(parser, INPUT_ROLES)
     inference.add_inference_flags(parser)
     group = parser.add_argument_group("the job")
-    flags.add_options(group, Loom.score, _OF_THE_JOB)
+    flags.add_options(group, Loom.score, ["key"])
+    flags.add_options(group, ScoreOptions, [name for name in _OF_THE_JOB if name != "key"])
     jobs.add_waiting_flags(parser, detach=True)
     parser.keep_help_short(f"{inference.USUAL} {' '.join(_OF_THE_JOB)}")
 

@@ -29,16 +29,18 @@ class Listing(list[Handle]):
         return panel(f"{self._title}: {len(self):,}", table(summaries.without_lone_owner(rows)))
 
 
-def job_html(job: JobInfo) -> str:
+def job_html(job: JobInfo, report: str = "") -> str:
     details = summaries.job_details(job)
     title = f"Job {details.pop('name')}: {details.pop('status')}"
     step, total = details.pop("step"), details.pop("total_steps")
-    bar = f'<progress value="{step}" max="{total}"></progress> step {step:,} of {total:,}' if total else ""
+    done = f"{summaries.step_unit(job)} {step:,} of {total:,}"
+    bar = f'<progress value="{step}" max="{total}"></progress> {done}' if total else ""
     settings = fields(summaries.settings_of(job.settings)) if job.HasField("settings") else ""
     return panel(
         title,
         bar,
         fields(details),
+        report,
         bullets([*job.warnings, *job.notes]),
         settings and f"<details><summary>Settings</summary>{settings}</details>",
     )

@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sparkloom.display.summaries import step_unit
 from sparkloom.display.text import printable
 from sparkloom_protos.errors import SparkloomError
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
@@ -112,18 +113,19 @@ class JobProgress:
         self._shown = shown
         self._bar = progress_bar(name, shown=shown, unit="step", smoothing=0.1, bar_format=_BEFORE_TRAINING)
         self._notes_shown = 0
-        self._training = False
+        self._unit = ""
 
     def show(self, job: JobInfo) -> None:
-        for note in job.notes[self._notes_shown :] if self._shown else ():
-            self._bar.write(f"sparkloom: {printable(note)}", file=sys.stderr)
+        for note in job.notes[self._notes_shown :]:
+            self.say(note)
         self._notes_shown = len(job.notes)
         if self._bar.disable:
             return
-        if job.step and not self._training:
+        unit = step_unit(job)
+        if (job.step or self._unit) and (unit != self._unit or (job.output and job.step < self._bar.n)):
             # The time spent in the queue, and steps taken before we attached, would spoil the estimate.
-            self._training, self._bar.bar_format = True, None
-            self._bar.unit = "row" if job.output else "step"
+            self._bar.unit = self._unit = unit
+            self._bar.bar_format = None
             self._bar.reset(job.total_steps)
             self._bar.initial = self._bar.n = self._bar.last_print_n = job.step
         # A job that stopped early is complete all the same.
@@ -132,6 +134,10 @@ class JobProgress:
         loss = f"loss {job.loss:.4f}" if job.HasField("loss") else ""
         activity = "" if job.activity == "training" else job.activity or job.status
         self._bar.set_postfix_str(", ".join(filter(None, (loss, activity))))
+
+    def say(self, text: str) -> None:
+        if text and self._shown and sys.stderr is not None:
+            self._bar.write(f"sparkloom: {printable(text)}", file=sys.stderr)
 
     def show_outage(self) -> None:
         if not self._bar.disable:

@@ -41,6 +41,12 @@ def settings_of(settings: Message) -> dict[str, Any]:
     return values
 
 
+def step_unit(job: JobInfo) -> str:
+    if job.HasField("cascade") and not job.cascade.HasField("spared_rows"):
+        return "prediction"
+    return "row" if job.output else "step"
+
+
 def job_row(job: JobInfo) -> dict[str, Any]:
     return {
         "id": job.id,

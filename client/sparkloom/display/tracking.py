@@ -44,7 +44,7 @@ def series(history: History) -> dict[str, dict[int, float]]:
 
 
 def plot(job: JobInfo, history: History) -> Any:
-    pyplot = _optional("matplotlib.pyplot", "notebook")
+    pyplot = optional_module("matplotlib.pyplot", "notebook")
     curves = series(history)
     if not curves:
         raise NotFoundError(f"Job {job.id} has not finished a round, so there is nothing to plot.")
@@ -113,7 +113,7 @@ def register_with_mlflow(
     client, experiment_id = _mlflow_experiment(experiment, tracking_uri)
     tags = {"sparkloom.model": summaries.full_name(model), "sparkloom.model_id": model.id}
     with tempfile.TemporaryDirectory() as scratch:
-        _optional("mlflow.pyfunc", "mlflow")
+        optional_module("mlflow.pyfunc", "mlflow")
         _save_mlflow_model(download(Path(scratch, "files")), folder := Path(scratch, "model"))
         run = client.create_run(experiment_id, tags=tags, run_name=summaries.model_title(model)).info
         client.log_artifacts(run.run_id, str(folder), "model")
@@ -171,13 +171,13 @@ def _without_advice() -> Iterator[None]:
 
 def _mlflow_experiment(name: str, tracking_uri: str | None) -> tuple[Any, str]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    client = _optional("mlflow", "mlflow").MlflowClient(tracking_uri)
+    client = optional_module("mlflow", "mlflow").MlflowClient(tracking_uri)
     found = client.get_experiment_by_name(name)
     return client, found.experiment_id if found else client.create_experiment(name)
 
 
 def to_tensorboard(job: JobInfo, history: History, log_dir: str | os.PathLike[str]) -> Path:
-    writer_type = _optional("tensorboard.summary", "tensorboard").Writer
+    writer_type = optional_module("tensorboard.summary", "tensorboard").Writer
     folder = Path(log_dir).expanduser() / f"{job.name}-{job.id[:8]}"
     earlier = list(folder.glob("events.out.tfevents.*"))
     writer = writer_type(str(folder))
@@ -192,7 +192,7 @@ def to_tensorboard(job: JobInfo, history: History, log_dir: str | os.PathLike[st
     return folder
 
 
-def _optional(module: str, extra: str) -> Any:
+def optional_module(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
