@@ -148,7 +148,7 @@ class CascadeReport:
             if place < _MOST_CLASSES_SHOWN or each["promised"]
         ]
         left_out = len(self.classes) - len(table)
-        remarks = [f"These are the worst of {len(self.classes):,} classes."] if left_out else []
+        remarks = [f"The worst classes come first, and {left_out:,} more are not shown."] if left_out else []
         unless = ", unless its recall is promised" if promises else ", and not a promise"
         return table, [*remarks, f"A class's agreement is an estimate{unless}."]
 

@@ -89,7 +89,8 @@ def cascade_message(
         return None, others
     given["agreement"] = agreement
     for name in ("agreement", "confidence"):
-        _check_share(name, given.get(name))
+        if name in given:
+            _check_share(name, given[name])
     if "recall" in given:
         given["recall"] = _recalls(given["recall"])
     student = given.pop("student", None)
@@ -107,8 +108,6 @@ def _recalls(recall: Any) -> list[cascades_pb2.Recall]:
         label = key.item() if hasattr(key, "item") else key  # A numpy scalar.
         if not isinstance(label, str | int | float):
             raise PlanError(f"Each key of recall must be one class, not {label!r:.80}.")
-        if share is None:
-            raise PlanError(f"The recall of {label!r:.80} must be a number, not None.")
         _check_share(f"The recall of {label!r:.80}", share)
         values = {"label": as_json("recall", label), "recall": share}
         recalls.append(build(cascades_pb2.Recall, values, owner="score"))
@@ -116,13 +115,12 @@ def _recalls(recall: Any) -> list[cascades_pb2.Recall]:
 
 
 def _check_share(name: str, value: Any) -> None:
-    """The two likely mistakes get their own words. The rules of the protocol refuse the rest."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        return
+        raise PlanError(f"{name} must be a number, not {value!r:.80}.")
     if value == 1:
         raise PlanError(
             f"{name} must be below 1, such as 0.99. To be certain, the large model must answer every row, "
             "as it does in a job without an agreement."
         )
-    if 1 < float(value) <= 100:
-        raise PlanError(f"{name} must be between 0 and 1, such as 0.95 for 95%, not {value!r}.")
+    if value <= 0 or not value < 1:
+        raise PlanError(f"{name} must be between 0 and 1, such as 0.95 for 95%, not {value!r:.80}.")

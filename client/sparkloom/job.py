@@ -158,10 +158,13 @@ class Job(Generic[Result]):
         Ctrl-C and `timeout`, in seconds, stop the waiting, not the job.
         """
         try:
-            return self._wait(timeout, progress)
+            result: Result = self._wait(timeout, progress)
         except KeyboardInterrupt:
             print(f"sparkloom: {STILL_RUNS} {PYTHON_HINTS['attach_job'].format(self.id)}", file=sys.stderr)
             raise
+        if progress and sys.stderr is not None and (summary := self._summary()):
+            print(f"sparkloom: {summary}", file=sys.stderr)
+        return result
 
     def cancel(self) -> None:
         """Stops the job, and keeps its last checkpoint. A job that has ended is left as it is."""
@@ -224,7 +227,6 @@ class Job(Generic[Result]):
         with JobProgress(self.name, shown=progress) as display:
             self._follow(deadline, display)
         self._raise_unless_succeeded()
-        display.say(self._summary())
         return self._result()
 
     def _result(self) -> Any:

@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -19,6 +19,9 @@ from sparkloom.transport.link import Link
 from sparkloom.transport.spark import DataFrame, SparkSession, source_frame
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import cascades_pb2, jobs_pb2, production_pb2
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class ScoreOptions(PredictOptions, total=False):
@@ -64,6 +67,10 @@ class ScoringJob(Job[DataFrame]):
     def failed_rows(self) -> DataFrame:
         """The key and `prediction` of each row that has failed so far. `prediction.error` says why."""
         return self._link.in_session(lambda session: source_frame(session, "failed_rows", self._reference))
+
+    def plot(self) -> Figure:
+        """Only a job with an `agreement` has a plot."""
+        raise PlanError(f"Job {self.id} scores rows without an agreement, so there is nothing to plot.")
 
     def _result(self) -> DataFrame:
         if self._info.output_is_table:

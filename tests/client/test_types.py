@@ -120,7 +120,8 @@ def test_evaluate_has_a_key_for_each_column_of_a_task():
     ("method", "options"),
     [
         *((each, sl.TrainOptions) for each in (sl.Loom.train, sl.Loom.sweep, ml.Estimator.__init__)),
-        *((each, sl.PredictOptions) for each in (sl.Loom.score, sl.Loom.create_function, sl.Model.__call__)),
+        *((each, sl.PredictOptions) for each in (sl.Loom.create_function, sl.Model.__call__)),
+        (sl.Loom.score, sl.CascadeOptions),
         *(
             (getattr(sl.Model, name), sl.PredictOptions)
             for name in ("predict", "transform", "generate", "register")
@@ -137,7 +138,7 @@ def test_help_and_the_signature_show_each_option(method, options):
 
 
 def test_each_option_has_a_description_of_its_own():
-    for options in (ml.EstimatorOptions, sl.PredictOptions):
+    for options in (ml.EstimatorOptions, sl.PredictOptions, sl.CascadeOptions):
         texts = list(described(options).values())
         assert len(set(texts)) == len(texts)
         assert not {each.__doc__ for each in (options, *options.__orig_bases__, *MESSAGES)} & set(texts)

@@ -44,6 +44,15 @@ model.show()  # wrong
 scoring = loom.score("topics@production", news, to=Path("scored"), key="id", all_scores=True)
 assert_type(scoring.wait(), DataFrame)
 assert_type(scoring.resume().wait(), DataFrame)
+cascade = loom.score(model, news, to="s3a://corp/scored", key="id", agreement=0.95, recall={3: 0.99}, seed=0)
+assert_type(cascade.resume().report().certified, float | None)
+assert_type(cascade.student, sl.Model)
+assert_type(cascade.wait(), DataFrame)
+assert_type(loom.score(model, news, to_table="scored", key="id", agreement=0.9, **asking), sl.CascadeJob)
+assert_type(loom.score(model, news, to_table="scored", key="id", **asking), sl.ScoringJob)
+scoring.report()  # wrong
+loom.score(model, news, to="s3a://corp/scored", key="id", confidence=0.99)  # wrong
+loom.score(model, news, to="s3a://corp/scored", key="id", agreement=0.9, recall=0.99)  # wrong
 loom.job("3f2a").wait().show()
 loom.score(model, news, to="s3a://corp/scored", key="id", threshold="high")  # wrong
 loom.score(model, news, to="s3a://corp/scored")  # wrong

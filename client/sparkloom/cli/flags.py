@@ -7,6 +7,7 @@ import csv
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -39,6 +40,15 @@ def json_value(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"""{text!r} is not JSON, such as '{{"name": 2}}'""") from None
 
 
+def class_and_share(text: str) -> tuple[str, float]:
+    """A class may hold "=", and a number cannot."""
+    label, equals, share = text.rpartition("=")
+    with suppress(ValueError):
+        if equals:
+            return label, float(share)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a class and a share, such as fraud=0.99")
+
+
 def listed(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     """Reads a,b,c or, for values that hold commas, a JSON array."""
 
@@ -54,6 +64,8 @@ def listed(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 _SPECIAL: dict[str, dict[str, Any]] = {
     "sync_every": {"type": steps, "metavar": "N"},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
+    "recall": {"type": class_and_share, "action": "append", "metavar": "CLASS=X"},
+    "student": {"metavar": "MODEL"},
 }
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from sparkloom.cascade_report import CascadeReport
 from sparkloom.cli import console, flags, writing
+from sparkloom.cli.files.writers import open_output, require_folder
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
@@ -16,16 +19,18 @@ from sparkloom.transport import fetching
 from sparkloom_protos.errors import PlanError
 
 _LIMITS = ("token_budget", "max_failed")
+_PICTURES = (".png", ".svg", ".pdf")
 _EXAMPLES = """\
 sparkloom jobs
 sparkloom jobs watch 3f2a
-sparkloom jobs show 3f2a --json"""
+sparkloom jobs show 3f2a --json
+sparkloom jobs plot 3f2a --output job.png"""
 
 
 def add_commands(root: Parser) -> None:
     parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
     commands = [parser, parser.command("list", list_jobs)]
-    for run in (watch, show, logs, examples, failed_rows, cancel, resume, delete):
+    for run in (watch, show, plot, logs, examples, failed_rows, cancel, resume, delete):
         command = parser.command(run.__name__.replace("_", "-"), run, "ID")
         command.add_argument("id", metavar="ID", help="The job's id, or a unique prefix of it.")
         if run in (watch, examples, resume):
@@ -34,6 +39,9 @@ def add_commands(root: Parser) -> None:
             flags.add_options(command, Job.resume, _LIMITS)
         if run is failed_rows:
             writing.add_output_flags(command)
+        if run is plot:
+            text = f"The extension sets the format: {', '.join(_PICTURES)}."
+            command.add_argument("-o", "--output", metavar="FILE", required=True, help=text)
         if run is logs:
             command.add_argument("-f", "--follow", action="store_true", help="Goes on until the job ends.")
         commands.append(command)
@@ -77,7 +85,18 @@ def follow(job: Job[object], arguments: Arguments) -> None:
         counts = _of_scoring(counts)
     summary = {made: details[made], "job": job.id, **counts, "loss": details["loss"]}
     validated = {f"eval_{name}": value for name, value in details["metrics"].items()}
-    console.show(arguments, details, text_fields(summary | validated))
+    values, report = _report(job)
+    console.show(
+        arguments, details | values, "\n\n".join(filter(None, [text_fields(summary | validated), report]))
+    )
+
+
+def _report(job: Job[object]) -> tuple[dict[str, Any], str]:
+    """A cascade's, as values and as text."""
+    if not job._info.HasField("cascade"):
+        return {}, ""
+    report = CascadeReport(job._info)
+    return {"cascade": report.to_dict()}, repr(report)
 
 
 def _of_scoring(counts: dict[str, int]) -> dict[str, int]:
@@ -102,17 +121,31 @@ def watch(arguments: Arguments) -> None:
 
 
 def show(arguments: Arguments) -> None:
-    """Print a job's state, settings, notes and history."""
+    """Print a job's state, settings, notes, and its history or its report."""
     job = _job(arguments)
     info, history = job._info, job.history()
     details = {**summaries.job_details(info), "settings": summaries.settings_of(info.settings)}
+    values, report = _report(job)
     parts = (
         text_fields(details),
+        report,
         "\n".join([*info.notes, *info.warnings]),
         text_table([summaries.round_row(entry) for entry in history]),
     )
     more = {"notes": list(info.notes), "warnings": list(info.warnings), "history": history}
-    console.show(arguments, details | more, "\n\n".join(filter(None, parts)))
+    console.show(arguments, details | values | more, "\n\n".join(filter(None, parts)))
+
+
+def plot(arguments: Arguments) -> None:
+    """Save a picture of a training job's loss and metrics, or of a cascade's agreement against its cost."""
+    ending = Path(arguments.output).suffix.lower()
+    if ending not in _PICTURES:
+        raise PlanError(f"Cannot write {arguments.output!r}. End its name in {', '.join(_PICTURES)}.")
+    require_folder(arguments.output)
+    figure = _job(arguments).plot()
+    with open_output(arguments.output) as stream:
+        figure.savefig(stream, format=ending[1:], dpi=150)
+    console.show(arguments, {"saved": arguments.output}, "")
 
 
 def logs(arguments: Arguments) -> None:

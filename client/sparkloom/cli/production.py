@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from sparkloom import plans
+from sparkloom.cascades import NEED_AGREEMENT, CascadeOptions, cascade_message
 from sparkloom.cli import console, flags, inference, jobs, model_flags, predicting, reading, sources
 from sparkloom.cli.cluster import ClusterSource
 from sparkloom.cli.columns import INPUT_ROLES
@@ -21,7 +23,9 @@ _OF_THE_JOB = ("to", "to_table", "key", "incremental", "overwrite", "max_failed"
 _EXAMPLES = {
     "score": """\
 sparkloom score router@production --table tickets --key id --to-table scored --incremental --max-failed 0.01
-sparkloom score router:2 tickets.csv --key id --to s3a://corp/scored --overwrite --detach""",
+sparkloom score router:2 tickets.csv --key id --to s3a://corp/scored --overwrite --detach
+sparkloom score endpoint:big tickets.csv --key id --to-table sorted --agreement 0.95 --recall fraud=0.99 \\
+    --template "Which team handles this? {body}" --choices billing,cards,fraud""",
     "functions": """\
 sparkloom functions create route router@production --all-scores
 sparkloom functions drop route""",
@@ -38,8 +42,11 @@ def add_commands(root: Parser) -> None:
     group = parser.add_argument_group("the job")
     flags.add_options(group, Loom.score, ["key"])
     flags.add_options(group, ScoreOptions, [name for name in _OF_THE_JOB if name != "key"])
+    group = parser.add_argument_group("a small model in a large one's place")
+    flags.add_options(group, Loom.score, ["agreement"])
+    flags.add_options(group, CascadeOptions, NEED_AGREEMENT)
     jobs.add_waiting_flags(parser, detach=True)
-    parser.keep_help_short(f"{inference.USUAL} {' '.join(_OF_THE_JOB)}")
+    parser.keep_help_short(f"{inference.USUAL} {' '.join(_OF_THE_JOB)} agreement recall")
 
     parser = root.command("functions", list_functions, "[COMMAND]", examples=_EXAMPLES["functions"])
     parser.command("list", list_functions)
@@ -67,6 +74,7 @@ def score(arguments: Arguments) -> None:
         )
     jobs.refuse_detaching_from_local(arguments)
     task, options, columns = inference.checked_options(arguments, "score")
+    options |= _cascade_options(arguments)
     source = sources.source_of(arguments)
     if "to" in arguments and (file := getattr(arguments, "file", "-")) != "-":
         refuse_overwriting(file, arguments.to, overwrite=getattr(arguments, "overwrite", False))
@@ -80,6 +88,19 @@ def score(arguments: Arguments) -> None:
     else:
         data, names = _read(model, arguments, inputs)
     jobs.follow(loom.score(model, data, input_columns=names, **options), arguments)
+
+
+def _cascade_options(arguments: Arguments) -> dict[str, Any]:
+    """Checks them before a server starts or a file is read."""
+    options = flags.given(arguments, ("agreement", *NEED_AGREEMENT))
+    if "recall" in options:
+        options["recall"] = dict(arguments.recall)
+        if len(options["recall"]) < len(arguments.recall):
+            raise PlanError("--recall names a class twice.")
+    if "student" in options:
+        options["student"] = model_flags.model_name(arguments.student).removesuffix(":latest")
+    cascade_message(options.get("agreement"), options, plans.model_source)
+    return options
 
 
 def _read(model: Model, arguments: Arguments, inputs: list[tuple[str, str]]) -> tuple[pa.Table, list[str]]:

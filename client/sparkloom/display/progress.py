@@ -116,13 +116,15 @@ class JobProgress:
         self._unit = ""
 
     def show(self, job: JobInfo) -> None:
-        for note in job.notes[self._notes_shown :]:
-            self.say(note)
+        for note in job.notes[self._notes_shown :] if self._shown else ():
+            self._bar.write(f"sparkloom: {printable(note)}", file=sys.stderr)
         self._notes_shown = len(job.notes)
         if self._bar.disable:
             return
         unit = step_unit(job)
-        if (job.step or self._unit) and (unit != self._unit or (job.output and job.step < self._bar.n)):
+        # A cascade counts predictions, and then starts again with the rows that it writes.
+        again = job.HasField("cascade") and job.step < self._bar.n
+        if again or (unit != self._unit and (job.step or self._unit)):
             # The time spent in the queue, and steps taken before we attached, would spoil the estimate.
             self._bar.unit = self._unit = unit
             self._bar.bar_format = None
@@ -134,10 +136,6 @@ class JobProgress:
         loss = f"loss {job.loss:.4f}" if job.HasField("loss") else ""
         activity = "" if job.activity == "training" else job.activity or job.status
         self._bar.set_postfix_str(", ".join(filter(None, (loss, activity))))
-
-    def say(self, text: str) -> None:
-        if text and self._shown and sys.stderr is not None:
-            self._bar.write(f"sparkloom: {printable(text)}", file=sys.stderr)
 
     def show_outage(self) -> None:
         if not self._bar.disable:
