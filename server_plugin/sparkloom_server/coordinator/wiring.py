@@ -22,6 +22,7 @@ from sparkloom_server.coordinator.api.search import SearchHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
 from sparkloom_server.coordinator.api.session_functions import SessionFunctions
 from sparkloom_server.coordinator.api.udfs import Udfs
+from sparkloom_server.coordinator.cascade.submission import CascadeKind
 from sparkloom_server.coordinator.catalog.sources import Sources
 from sparkloom_server.coordinator.confinement import questions
 from sparkloom_server.coordinator.confinement.guard import Guard
@@ -39,7 +40,7 @@ from sparkloom_server.coordinator.tenancy.outputs import Outputs
 from sparkloom_server.coordinator.training.submission import TrainingKind
 from sparkloom_server.executor.environment import Environment
 
-JOB_KINDS: list[type[Kind]] = [TrainingKind, ScoringKind]
+JOB_KINDS: list[type[Kind]] = [TrainingKind, ScoringKind, CascadeKind]
 
 
 class Coordinator:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
@@ -26,8 +26,9 @@ from sparkloom_server.store.tables import TableReader
 
 # Together they hold four times the worker's part of the calls in flight.
 _CHUNKS, _CHUNKS_A_PART = 16, 4
-# Behind one slow chunk, so many may wait to be written.
-_MOST_WAITING = 1024
+# Behind one slow chunk, so many for each running one may wait to be written.
+_WAITING = 64
+T = TypeVar("T")
 
 
 def score_on_endpoint(
@@ -54,34 +55,37 @@ def score_on_endpoint(
         raise pipeline.failure
 
 
-class Pipeline:
+class Pipeline(Generic[T]):
     def __init__(
         self,
         model: ModelOnExecutor,
         options: InferenceOptions,
         workers: int,
         allowance: float,
-        score: Callable[[int, int], pa.Table],
+        score: Callable[[int, int], T],
         stopping: Callable[[], bool],
+        *,
+        row_by_row: bool = False,
     ) -> None:
+        """`row_by_row` has just one chunk, of one row, for each call that may be in flight."""
         endpoint, self._score, self._stopping = model.model_spec.endpoint, score, stopping
         assert endpoint
         config, self._name = endpoint.config, endpoint.name
-        self._size = rows_a_call(endpoint, options) * math.ceil(
-            config.max_concurrent / workers / _CHUNKS_A_PART
-        )
+        calls = config.max_concurrent / workers
+        size = rows_a_call(endpoint, options) * math.ceil(calls / _CHUNKS_A_PART)
+        self._size, self._chunks = (1, max(1, int(calls))) if row_by_row else (size, _CHUNKS)
         self._meter, self._allowance = calls_for(model).meter, allowance
         self._before, self._rows_asked = self._meter.total, 0
         # Raised only once the other chunks have been written, since they are paid for.
         self.failure: BaseException | None = None
 
-    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, T]]:
         """In order, each with its first row. They end early at a stop, the allowance or a failure."""
-        waiting: deque[tuple[int, Future[pa.Table]]] = deque()
-        running: dict[Future[pa.Table], int] = {}
-        with ThreadPoolExecutor(_CHUNKS) as threads:
+        waiting: deque[tuple[int, Future[T]]] = deque()
+        running: dict[Future[T], int] = {}
+        with ThreadPoolExecutor(self._chunks) as threads:
             while True:
-                while start < stop and len(running) < _CHUNKS and len(waiting) < _MOST_WAITING:
+                while start < stop and len(running) < self._chunks and len(waiting) < self._chunks * _WAITING:
                     size = int(min(self._size, stop - start, self._affordable(sum(running.values()))))
                     if size < 1 or self._stopping() or self.failure:
                         break

@@ -60,7 +60,7 @@ class ScoreRows:
         # Here, where the job can show how far the fetch has come.
         cached_folder(channel.store, self.model_files)
         reader = TableReader(channel.store, self.table)
-        most = min(_MOST_CHUNK_ROWS, max(1, _MOST_CHUNK_BYTES * reader.rows // reader.size))
+        most = most_chunk_rows(self.table)
 
         def scored(start: int, stop: int) -> _Scored:
             for first, end in chunks(start, stop, most, on_gpu=has_gpu()):
@@ -139,6 +139,10 @@ def put_rows(store: Store, folder: str, rows: pa.Table) -> str:
         return ""
     store.make_durable(path := store.put(folder, as_parquet(rows)).path)
     return path
+
+
+def most_chunk_rows(table: StoredTable) -> int:
+    return min(_MOST_CHUNK_ROWS, max(1, _MOST_CHUNK_BYTES * table.rows // table.size))
 
 
 def chunks(

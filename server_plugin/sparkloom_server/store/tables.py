@@ -58,6 +58,14 @@ class TableReader:
         pieces = spans(self.block_rows, start, stop)
         return pa.concat_tables(self.block(number)[self.within(number, *span)] for number, *span in pieces)
 
+    def take(self, rows: np.ndarray) -> pa.Table:
+        """Those with these numbers, which rise."""
+        ends = np.cumsum(self.block_rows)
+        blocks, starts = np.searchsorted(ends, rows, side="right"), ends - self.block_rows
+        return pa.concat_tables(
+            self.block(int(n)).take(rows[blocks == n] - starts[n]) for n in np.unique(blocks)
+        )
+
     def within(self, number: int, first: int, last: int) -> builtins.slice:
         """The same share of a block, if `block_rows` is only an estimate of its size."""
         real, listed = len(self.block(number)), int(self.block_rows[number])

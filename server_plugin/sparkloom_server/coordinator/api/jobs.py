@@ -175,7 +175,7 @@ def _endpoint_usage(spent: dict[str, Spent]) -> list[EndpointUsage]:
 
 def _stored_bytes(job: Job) -> int:
     """Its copy of the data, and its working files."""
-    snapshots = [part.snapshot for part in job.record.parts if part.snapshot]
+    snapshots = {part.snapshot.folder: part.snapshot for part in job.record.parts if part.snapshot}.values()
     copied = sum(table.size for each in snapshots for table in (each.training, each.validation) if table)
     folders = map(job.namespace.work_folder, job.record.work_folders)
     return copied + sum(map(job.namespace.bytes_in, folders))

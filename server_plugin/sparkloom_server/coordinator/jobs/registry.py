@@ -161,7 +161,8 @@ class Jobs:
                 )
             widest = max(job.record.parts, key=lambda part: part.slots)
             self.require_room(job.record.owner, widest.workers, widest.shards)
-            part = job.record.current
+            # A cascade's limits are those of its scoring step.
+            part = job.record.parts[-1]
             part = part.with_token_budget(token_budget) if token_budget else part
             part = part if max_failed is None else part.with_max_failed(max_failed)
             # So that no submission takes the output between the check and the change.

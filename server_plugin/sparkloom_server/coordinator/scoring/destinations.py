@@ -47,7 +47,7 @@ class FolderDestination(Destination):
     def keep(self) -> None:
         part = self._step.part
         # Held until then, a job that fails for its rows leaves the folder as it was.
-        if part.has_predictions and part.max_failed is None and not part.with_failures:
+        if part.has_predictions and part.max_failed is None and not (part.with_failures or part.shows_at_end):
             self._open()
         self.output.keep(part.moving, in_view=self._step.part.claimed)
         if self._step.part.claimed:

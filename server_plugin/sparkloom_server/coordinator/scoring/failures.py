@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.session import SparkSession
 
-from sparkloom_protos.errors import NotFoundError, TooManyFailedError
+from sparkloom_protos.errors import DataError, NotFoundError, TooManyFailedError
 from sparkloom_server.coordinator.scoring.files import frame_of
 from sparkloom_server.coordinator.tenancy.job_parts import Scoring
 from sparkloom_server.store.pieces import Piece
@@ -61,6 +61,17 @@ def require_few_failures(part: Scoring, job_id: str) -> None:
             remedy="allow_failed",
             value=job_id,
         )
+
+
+def nothing_scored(part: Scoring) -> DataError | None:
+    """The error of a job that has gone through all its rows in vain."""
+    has_own_limit = part.holds_keys_once and part.max_failed is not None and not part.overwrite
+    if part.has_predictions or has_own_limit or not new_rows(part):
+        return None
+    return DataError(
+        f"None of the {part.counts['rows']:,} row(s) could be scored, so nothing was written to "
+        f"{part.to}. One row's error: {part.error}"
+    )
 
 
 def _newly_failed(part: Scoring) -> int:

@@ -6,19 +6,17 @@ from a worker that was given up for lost is never seen, and a move that a crash 
 
 from __future__ import annotations
 
-import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import pyarrow as pa
-from msgspec.structs import replace
 
-from sparkloom_protos.errors import BudgetError, DataError, UnreachableError
+from sparkloom_protos.errors import UnreachableError
 from sparkloom_server.coordinator.jobs.kind import Services, Step
 from sparkloom_server.coordinator.scoring import failures
+from sparkloom_server.coordinator.scoring.dealing import Deal, tokens_left
 from sparkloom_server.coordinator.scoring.destinations import Destination, FolderDestination, TableDestination
 from sparkloom_server.coordinator.scoring.keys import output_schema
 from sparkloom_server.coordinator.spark.stage_view import Stage
@@ -32,13 +30,14 @@ from sparkloom_server.inference.loans import loan_of
 from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN, ScoreRows
-from sparkloom_server.store.pieces import Piece, Range, dealt, gaps, joined, size_of
+from sparkloom_server.store.pieces import Piece, Range, gaps, joined, size_of
 
-# Once a worker has ended, the rest of the rows are dealt out anew if they would take longer than this.
-_LONGEST_TAIL_SECONDS = 4
+# Runs a stage of these calls.
+Run = Callable[[list[Any]], object]
 
 
 class ScoringStep(Step[Scoring]):
+    activity = "scoring"
     _whole = False
 
     @cached_property
@@ -73,9 +72,9 @@ class ScoringStep(Step[Scoring]):
                 raise UnreachableError("The workers ended without a piece")
         part = self.part
         failures.require_few_failures(part, self.job.record.id)
-        has_own_limit = part.holds_keys_once and part.max_failed is not None and not part.overwrite
-        if failures.new_rows(part) and not part.has_predictions and not has_own_limit:
-            self._fail_for_every_row()
+        if error := failures.nothing_scored(part):
+            self._forget_pieces()
+            raise error
         destination.finish(stages, self._output_schema)
         if failed := part.counts["failed_rows"]:
             where = f"{OUTPUT_COLUMN}.error says why."
@@ -86,16 +85,12 @@ class ScoringStep(Step[Scoring]):
             self.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
         self._whole = True
 
-    def _fail_for_every_row(self) -> NoReturn:
-        """Forgets the pieces, so that a resumed job tries each row again."""
+    def _forget_pieces(self) -> None:
+        """So that a resumed job tries each row again."""
         part = self.part
         lost = dict.fromkeys(part.counts.keys() & {"failed_rows", "failed_again_rows", "truncated_rows"}, 0)
         self.update(done=[], unwritten=[], moving=[], counts=part.counts | lost, failures="")
         self._destination.output.discard_drafts(held_too=True)
-        raise DataError(
-            f"None of the {part.counts['rows']:,} row(s) could be scored, so nothing was written to "
-            f"{part.to}. One row's error: {part.error}"
-        )
 
     @property
     def _output_schema(self) -> pa.Schema:
@@ -104,16 +99,15 @@ class ScoringStep(Step[Scoring]):
 
     @property
     def _predict(self) -> Predict:
-        return _predict(self.services, self.job.record.owner, self.part, self.job.record.id)
+        return predict_of(self.services, self.job.record.owner, self.part, self.job.record.id)
 
     def _run_stage(self, stages: Stages) -> None:
         job, table, output = self.job, self.snapshot.training, self._destination.output
         if not self.part.failures:
             self.update(failures=job.namespace.new_folder(SNAPSHOTS))
-        left, began_with = gaps(self.part.done, table.rows), self.part.committed
-        workers, cluster = self.part.workers, self.services.cluster
-        slots = workers if cluster.dynamic_allocation else max(1, cluster.slots)
-        shares = dealt(left, min(workers, slots, size_of(left)))
+        deal = Deal(
+            self.services, job, gaps(self.part.done, table.rows), self.part.workers, self.part.committed
+        )
         work = ScoreRows(
             pack(self._predict),
             self.part.model_spec.files,
@@ -125,58 +119,25 @@ class ScoringStep(Step[Scoring]):
             self._output_schema.metadata,
             self.part.failures,
             not self.part.holds_keys_once,
-            failures.failures_left(self.part) / len(shares),
+            failures.failures_left(self.part) / len(deal.shares),
         )
-        counted_at = time.monotonic()
 
         def watch(stage: Stage) -> None:
-            nonlocal counted_at
-            job.activity = stage.activity("scoring") if stage.started else "waiting for a free slot"
             self._commit(stage.take_events(Piece))
-            if time.monotonic() - counted_at > max(0.5, stage.tasks / 16):
-                counted_at = time.monotonic()
-                reported = sum(
-                    size_of(shares[task])
-                    if task in stage.done and not (stage.stopping or self.part.model_spec.endpoint)
-                    else stage.step_of(task)
-                    for task in stage.started
-                )
-                job.step = max(job.step, min(table.rows, began_with + reported))
-            speed = (job.step - began_with) / max(stage.seconds_since_first_start, 1e-3)
-            has_long_tail = bool(stage.done) and table.rows - job.step > max(
-                stage.tasks, speed * _LONGEST_TAIL_SECONDS
-            )
-            is_lost = failures.failures_left(self.part) < 0
-            if self.services.admission.should_pause(job) or has_long_tail or is_lost:
+            deal.follow(stage, self.activity, may_end_early=bool(self.part.model_spec.endpoint))
+            if failures.failures_left(self.part) < 0:
                 stage.ask_to_stop()
 
-        if self.part.model_spec.endpoint:
-            self._run_on_endpoint(work, shares, partial(stages.run, result_type=None, watch=watch))
-        else:
-            stages.run([partial(work, ranges) for ranges in shares], None, watch=watch)
+        self.run_workers(work, deal.shares, partial(stages.run, result_type=None, watch=watch))
         job.step = self.part.committed
 
-    def _run_on_endpoint(self, work: ScoreRows, shares: list[list[Range]], run: Callable[[Any], Any]) -> None:
-        """Each worker gets an equal part of what is left of the budget."""
-        budget, spent = self.part.token_budget or math.inf, self._count_tokens()
-        if spent >= budget:
-            raise BudgetError(
-                f"The job has spent {spent:,} tokens of its budget of {budget:,}, on {self.part.committed:,} "
-                f"of {self.part.counts['rows']:,} rows. To go on, resume it with a larger token_budget."
-            )
-        allowance = (budget - spent) / len(shares)
-        try:
-            run([partial(score_on_endpoint, work, ranges, len(shares), allowance) for ranges in shares])
-        finally:
-            self._count_tokens()
-
-    def _count_tokens(self) -> int:
-        """Also those of answers that were lost before they were committed."""
-        spent = self.job.namespace.receipts.of_job(self.job.record.id)
-        tokens = {"prompt_tokens": spent.prompt_tokens, "completion_tokens": spent.completion_tokens}
-        with self.job.lock:
-            self.job.amend(replace(self.part, counts=self.part.counts | tokens))
-        return spent.tokens
+    def run_workers(self, work: ScoreRows, shares: list[list[Range]], run: Run) -> None:
+        if not self.part.model_spec.endpoint:
+            run([partial(work, ranges) for ranges in shares])
+            return
+        with tokens_left(self.job, self.id, self.part.committed) as left:
+            count = len(shares)
+            run([partial(score_on_endpoint, work, ranges, count, left / count) for ranges in shares])
 
     def _commit(self, offered: list[Piece]) -> None:
         job, part, done, pieces = self.job, self.part, self.part.done, []
@@ -205,11 +166,14 @@ class ScoringStep(Step[Scoring]):
 
 
 def prediction_type(services: Services, owner: str, part: Scoring) -> pa.DataType:
-    predict, task = _predict(services, owner, part), part.model_spec.plan(services.launcher.environment.store)
+    predict, task = (
+        predict_of(services, owner, part),
+        part.model_spec.plan(services.launcher.environment.store),
+    )
     return predict.type_with(predictor_for(task, predict.method, predict.options))
 
 
-def _predict(services: Services, owner: str, part: Scoring, job_id: str = "") -> Predict:
+def predict_of(services: Services, owner: str, part: Scoring, job_id: str = "") -> Predict:
     environment = services.launcher.environment
     model = ModelOnExecutor(
         environment,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -45,7 +46,14 @@ class ScoringKind(Kind):
     def submit(self, submission: Submission, plan: Score) -> list[Part]:
         return [self.part(submission, plan, submission.access.usable_model(plan.model))]
 
-    def part(self, submission: Submission, plan: Score, model: ModelRecord) -> Scoring:
+    def part(
+        self,
+        submission: Submission,
+        plan: Score,
+        model: ModelRecord,
+        accept: Callable[[Scoring, list[pa.DataType]], None] = lambda part, inputs: None,
+    ) -> Scoring:
+        """`accept` may refuse the part and the types of its inputs, before anything is copied or reserved."""
         services, access = self.services, submission.access
         config, environment = services.config.for_tenant(access.tenant), services.launcher.environment
         self._check(config, plan, model)
@@ -71,6 +79,7 @@ class ScoringKind(Kind):
             frame, schema, columns = _columns(rows, plan, compared=part.holds_keys_once)
             written = keys.output_schema(schema, part.key, prediction_type(services, access.tenant, part))
             part = replace(part, schema=written.serialize().to_pybytes())
+            accept(part, schema.types[len(part.key) :])
             folder = access.namespace.new_folder(SNAPSHOTS)
             try:
                 intake = Intake(services, submission, part, frame, folder)
@@ -79,14 +88,17 @@ class ScoringKind(Kind):
                 environment.store.delete_folder(folder)
                 raise
         snapshot = Snapshot(folder, columns, schema.serialize().to_pybytes(), table)
-        fewest = _FEWEST_DYNAMIC_WORKERS if services.cluster.dynamic_allocation else 1
-        workers = plan.workers or max(services.cluster.settled_slots(1), fewest)
+        workers = self.workers(access.tenant, plan.workers)
         if (endpoint := model.model_spec.endpoint) and not plan.workers:
             workers = min(workers, endpoint.useful_slots)
         counts = {"rows": table.rows, "failed_rows": 0, "truncated_rows": 0, **part.counts}
-        return replace(
-            part, workers=min(workers, config.max_workers or workers), snapshot=snapshot, counts=counts
-        )
+        return replace(part, workers=workers, snapshot=snapshot, counts=counts)
+
+    def workers(self, tenant: str, asked: int) -> int:
+        cluster, quota = self.services.cluster, self.services.config.for_tenant(tenant).max_workers
+        fewest = _FEWEST_DYNAMIC_WORKERS if cluster.dynamic_allocation else 1
+        workers = asked or max(cluster.settled_slots(1), fewest)
+        return min(workers, quota or workers)
 
     def _check(self, config: Config, plan: Score, model: ModelRecord) -> None:
         if bool(plan.to) == bool(plan.to_table):

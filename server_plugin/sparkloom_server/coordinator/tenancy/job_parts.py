@@ -17,10 +17,13 @@ from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_protos.v1.jobs_pb2 import Example, JobInfo
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.cascade.certificate import Promise
+from sparkloom_server.cascade.state import State, StudentFiles
 from sparkloom_server.store.pieces import Piece, Range, size_of
 from sparkloom_server.store.store import Files, StoredFile
 from sparkloom_server.store.tables import StoredTable
 from sparkloom_server.tasks.label_summary import LabelSummary
+from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.training.data.encoding_ahead import Unencoded
 from sparkloom_server.training.data.row_keys import ClassCounts
@@ -203,6 +206,8 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
     error: str = ""
     # 0 sets no bound.
     token_budget: int = 0
+    # Whether its rows stay hidden until all are there, as those of a promise about the whole must.
+    shows_at_end: bool = False
 
     @property
     def is_table(self) -> bool:
@@ -251,5 +256,45 @@ class Scoring(_Part, frozen=True, kw_only=True, tag="scoring"):
         return replace(self, snapshot=None, with_failures=[], unwritten=[], moving=[])
 
 
-Part = Training | Scoring
+class Distilling(_Part, frozen=True, kw_only=True, tag="distilling"):
+    """Settles who answers each row of the scoring step that follows, and shares its snapshot.
+
+    Its model_spec is that of the embedding model which the student is built on.
+    """
+
+    unit = "prediction"
+    nothing_left = Scoring.nothing_left
+    # The next step counts them.
+    rows_used = 0
+
+    promise: Promise
+    seed: int
+    # The large model's classes.
+    labels: Labels
+    embedder_id: str
+    embedder_title: str
+    # Whether the student reads an image, and the places of the inputs that it reads.
+    images: bool
+    inputs: list[int]
+    # As in ModelRecord.
+    purpose: str
+    # A copy of the student that it starts with, if any.
+    earlier: StudentFiles | None = None
+    earlier_title: str = ""
+    state: State = State()
+    # The title of the student that ranks the rows.
+    student: str = ""
+
+    @property
+    def committed(self) -> int:
+        return self.state.predictions
+
+    def describe(self) -> JobInfo:
+        return JobInfo(total_steps=self.committed + (self.state.wanted.rows if self.state.wanted else 0))
+
+    def at_end(self) -> Self:
+        return replace(self, snapshot=None)
+
+
+Part = Training | Scoring | Distilling
 P = TypeVar("P", bound=Part)

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from sparkloom_protos.v1.jobs_pb2 import Failure, JobInfo
-from sparkloom_server.coordinator.tenancy.job_parts import P, Part, Scoring, Training
+from sparkloom_server.coordinator.tenancy.job_parts import Distilling, P, Part, Scoring, Training
 
 SUBMITTING, QUEUED, RUNNING = "submitting", "queued", "running"
 SUCCEEDED, FAILED, CANCELLED = "succeeded", "failed", "cancelled"
@@ -98,6 +98,20 @@ class TrainingJob(JobRecord, frozen=True, tag="train"):
 
 class ScoringJob(JobRecord, frozen=True, tag="score"):
     pass
+
+
+class CascadeJob(JobRecord, frozen=True, tag="cascade"):
+    def describe(self) -> JobInfo:
+        info, scoring = super().describe(), self.parts_of(Scoring)[0]
+        info.counts.update(scoring.counts)
+        info.output_is_table = scoring.is_table
+        info.cascade.SetInParent()
+        # It has none while its data is copied.
+        for part in self.parts_of(Distilling):
+            info.cascade.MergeFrom(part.state.report)
+            info.cascade.student = part.student
+            info.cascade.student_is_reused = bool(part.student) and part.student == part.earlier_title
+        return info
 
 
 def last_scorings(records: Iterable[JobRecord]) -> dict[str, list[Scoring]]:

@@ -141,7 +141,7 @@ class Namespace:
         every_files = [
             *(part.charged_files for part in parts),
             *(files for record in models for files in record.every_files),
-            *({"": record.seen_rows} for record in models if record.seen_rows),
+            *({"": file} for record in models for file in (record.seen_rows, record.examples) if file),
         ]
         folders = {f"{self.folder}/{kind}" for kind in (WORK, UPLOADS, RESULTS)}
         folders |= {part.snapshot.folder for part in parts if part.snapshot}

@@ -44,6 +44,10 @@ class ModelRecord(msgspec.Struct, frozen=True):
     exports: dict[str, Files] = msgspec.field(default_factory=dict)
     # Hashes of the rows that it and its predecessors were trained on. They never leave the store.
     seen_rows: StoredFile | None = None
+    # Of a cascade's student: a hash of the output, classes and columns by which a later job finds it, and the
+    # vectors and classes that it has learned from. These too never leave the store.
+    purpose: str = ""
+    examples: StoredFile | None = None
 
     @property
     def title(self) -> str:

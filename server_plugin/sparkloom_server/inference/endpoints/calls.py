@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -36,7 +37,23 @@ class Calls:
         """A string is a row's error, among the questions as among the answers."""
         return asyncio.run_coroutine_threadsafe(self._answers(questions, asking), self._loop).result()
 
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Or else the share of the limits is given back whenever no thread has a question."""
+        asyncio.run_coroutine_threadsafe(self._enter(), self._loop).result()
+        try:
+            yield
+        finally:
+            asyncio.run_coroutine_threadsafe(self._leave(), self._loop).result()
+
     async def _answers(self, questions: Iterable[Question | str], asking: Asking) -> list[Any]:
+        await self._enter()
+        try:
+            return await self._flight.answers(questions, asking)
+        finally:
+            await self._leave()
+
+    async def _enter(self) -> None:
         async with self._turn:
             if not self._users:
                 endpoint, gate = self._endpoint, self._gate
@@ -44,13 +61,12 @@ class Calls:
                 retries = Retries(endpoint, self._connection, gate, self.meter)
                 self._flight = Flight(endpoint, retries, share, self.meter)
             self._users += 1
-        try:
-            return await self._flight.answers(questions, asking)
-        finally:
-            async with self._turn:
-                self._users -= 1
-                if not self._users:
-                    await self._flight.end()
+
+    async def _leave(self) -> None:
+        async with self._turn:
+            self._users -= 1
+            if not self._users:
+                await self._flight.end()
 
 
 def calls_for(model: ModelOnExecutor) -> Calls:
