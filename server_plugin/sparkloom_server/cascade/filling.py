@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkloom_protos.errors import UnreachableError
 from sparkloom_server.cascade.ledgers import ROW, Ledger, Writer
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import has_gpu, task_context
@@ -47,6 +48,8 @@ class Fill:
     snapshot: StoredTable
     wanted: StoredTable
     ledger: Ledger
+    # A file that the job's next attempt deletes. A worker that was given up for lost then asks no more.
+    permit: str
     # From the snapshot's rows to the model's arguments, and from its predictions to the ledger's columns.
     inputs: Inputs
     entries: Entries = as_they_are
@@ -97,6 +100,8 @@ class Fill:
 
         def fill(start: int, stop: int) -> None:
             nonlocal done
+            if not channel.store.is_file(self.permit):
+                raise UnreachableError("The job has gone on without this worker")
             with lock:
                 numbers: np.ndarray = wanted.slice(start, stop)[ROW].to_numpy()
                 rows = snapshot.take(numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import posixpath
 import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -204,9 +205,12 @@ class Planner:
         )
 
     def _put_numbers(self, rows: np.ndarray) -> StoredTable:
+        """In a folder of their own."""
+        folder = f"{self.folder}/rows-{uuid.uuid4().hex}"
         tables = (pa.table({ROW: rows[at : at + _BLOCK_ROWS]}) for at in range(0, len(rows), _BLOCK_ROWS))
-        blocks = [put_block(self.store, self.folder, each) for each in tables]
-        stored = put_table(self.store, self.folder, blocks)
+        stored = put_table(
+            self.store, folder, blocks := [put_block(self.store, folder, each) for each in tables]
+        )
         self._make_durable(stored.index, *(block.file for block in blocks))
         return stored
 
@@ -223,5 +227,5 @@ class Planner:
         return StudentFiles(*files)
 
     def _make_durable(self, *files: StoredFile) -> None:
-        for path in (*(file.path for file in files), self.folder):
+        for path in (*(file.path for file in files), posixpath.dirname(files[0].path), self.folder):
             self.store.make_durable(path)

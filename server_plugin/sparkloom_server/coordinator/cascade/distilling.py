@@ -7,8 +7,10 @@ finds what is still missing, and nothing else is asked for.
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 import time
+import uuid
 from dataclasses import replace as changed
 from functools import partial
 
@@ -49,7 +51,8 @@ _DOING = {
 
 
 class DistillingStep(Step[Distilling]):
-    _certified = False
+    # Whether the record says all that the ledgers do.
+    _is_planned = _certified = False
 
     @property
     def doing(self) -> str:
@@ -69,7 +72,8 @@ class DistillingStep(Step[Distilling]):
         job, services, before = self.job, self.services, -1
         policy.check_model_spec(services.config.for_tenant(job.record.owner), self._scoring.model_spec)
         while True:
-            self._plan(stages)
+            if not self._is_planned:
+                self._plan(stages)
             state = self.part.state
             self._publish()
             self._require_few_failures()
@@ -81,6 +85,8 @@ class DistillingStep(Step[Distilling]):
                 raise UnreachableError("The workers ended without a prediction")
             before = state.predictions
             self._fill(stages)
+        if not state.report.spared_rows:
+            job.note("No student could be certified on these rows, so the large model has answered them all.")
         for text in warnings_of(state.report):
             self.warn(text)
         self._certified = True
@@ -93,11 +99,14 @@ class DistillingStep(Step[Distilling]):
         workers = self._scoring.workers if state.phase in (SAMPLING, DEFERRING, CERTIFIED) else part.workers
         with job.unless_cancelled():
             self.update(state=state, workers=workers)
-        job.step = state.predictions
+        job.step, self._is_planned = state.predictions, True
+        if part.state.wanted:
+            self.store.delete_folder(posixpath.dirname(part.state.wanted.index.path))
 
     def _fill(self, stages: Stages) -> None:
         job, state, scoring = self.job, self.part.state, self._scoring
         assert state.wanted
+        self._is_planned = False
         is_students = state.phase in (EMBEDDING, RANKING)
         fill = self._students_fill() if is_students else self._large_models_fill()
         endpoint = None if is_students else scoring.model_spec.endpoint
@@ -137,7 +146,8 @@ class DistillingStep(Step[Distilling]):
         state, files = self.part.state, predict.model.model_spec.files
         assert state.wanted
         ledger = planner_of(self.job).ledger(state)
-        return Fill(pack(predict), files, self.snapshot.training, state.wanted, ledger, inputs)
+        self.store.write(permit := f"{self.folder}/stages/{uuid.uuid4().hex}", b"")
+        return Fill(pack(predict), files, self.snapshot.training, state.wanted, ledger, permit, inputs)
 
     def _require_few_failures(self) -> None:
         """As the last step would, but before more is paid for."""

@@ -6,6 +6,8 @@ import hashlib
 import json
 import secrets
 import uuid
+from collections.abc import Callable
+from functools import partial
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -25,11 +27,13 @@ from sparkloom_server.coordinator.tenancy.job_parts import Distilling, Part, Sco
 from sparkloom_server.coordinator.tenancy.job_records import CascadeJob
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
-from sparkloom_server.store.store import Store, StoredFile
+from sparkloom_server.store.tables import TableReader
 from sparkloom_server.tasks.labels import Labels
 
 # One task ranks them all.
 MAX_ROWS = 100_000_000
+# They tell whether a cell holds a text or an image.
+_SAMPLE_ROWS = 32
 
 
 class CascadeKind(Kind):
@@ -39,76 +43,97 @@ class CascadeKind(Kind):
         return plan.score.workers, 0
 
     def submit(self, submission: Submission, plan: Cascade) -> list[Part]:
-        access, scoring_kind = submission.access, ScoringKind(self.services)
-        large, first = access.usable_model(plan.score.model), list[tuple[Distilling, StudentBase]]()
+        access, scorings = submission.access, ScoringKind(self.services)
 
-        def accept(scoring: Scoring, inputs: list[pa.DataType]) -> None:
-            first.append(self._distilling(access, plan, scoring, inputs))
+        def accept(scoring: Scoring) -> None:
+            _promise(plan, _labels(scoring))
+            self.services.sources.outline(access, plan.student, weights=True)
 
-        scoring = scoring_kind.part(submission, plan.score, large, accept)
-        [(part, base)], snapshot = first, scoring.snapshot
+        scoring = scorings.part(submission, plan.score, access.usable_model(plan.score.model), accept)
+        try:
+            first = self._distilling(access, plan, scoring)
+        except BaseException:
+            scorings.abandon(scoring)
+            raise
+        workers = scorings.workers(access.tenant, plan.score.workers)
+        return [replace(first, workers=workers), replace(scoring, shows_at_end=True)]
+
+    def _distilling(self, access: Access, plan: Cascade, scoring: Scoring) -> Distilling:
+        snapshot, store, labels = scoring.snapshot, access.namespace.store, _labels(scoring)
         assert snapshot
         if (rows := snapshot.training.rows) > MAX_ROWS:
             raise DataError(
                 f"A job with agreement takes up to {MAX_ROWS:,} rows, and this one has {rows:,}. Score them "
                 "in parts, with incremental=True."
             )
-        if base.probe and part.earlier_title:
-            # The job must outlast the model.
-            files = (
-                base.probe,
-                base.earlier.examples if base.earlier and "/" not in part.earlier_title else None,
-            )
-            copies = (each and _copy(access.namespace.store, each, snapshot.folder) for each in files)
-            part = replace(part, earlier=StudentFiles(*copies))  # type: ignore[arg-type]
-        report = CascadeReport(agreement=plan.agreement, confidence=part.promise.confidence, rows=rows)
+        purpose = hashlib.sha256(
+            json.dumps([scoring.place, labels.values, [*plan.score.input_columns]]).encode()
+        )
+        inputs = slice(len(scoring.key), len(snapshot.columns))
+        sample = TableReader(store, snapshot.training).block(0).columns[inputs] if rows else []
+        opened = partial(
+            open_student,
+            self.services,
+            access,
+            types=snapshot.arrow_schema.types[inputs],
+            sample=[column.drop_null()[:_SAMPLE_ROWS] for column in sample],
+        )
+        base, promise = _base(access, plan, purpose.hexdigest(), opened), _promise(plan, labels)
+        report = CascadeReport(agreement=plan.agreement, confidence=promise.confidence, rows=rows)
         if not rows:
             report.MergeFrom(CascadeReport(spared_rows=0, certified=1, estimated=1))
-        workers = scoring_kind.workers(access.tenant, plan.score.workers)
-        part = replace(part, snapshot=snapshot, workers=workers, state=State(report=report))
-        return [part, replace(scoring, shows_at_end=True)]
-
-    def _distilling(
-        self, access: Access, plan: Cascade, scoring: Scoring, inputs: list[pa.DataType]
-    ) -> tuple[Distilling, StudentBase]:
-        labels = _labels(scoring)
-        recall = {_number_of(each, labels): each.recall for each in plan.recall}
-        if len(recall) < len(plan.recall):
-            raise PlanError("recall names a class twice.")
-        purpose = [scoring.place, labels.values, list(plan.score.input_columns), list(map(str, inputs))]
-        purpose_id = hashlib.sha256(json.dumps(purpose).encode()).hexdigest()[:32]
-        base = self._base(access, plan, inputs, purpose_id)
         part = Distilling(
             id=uuid.uuid4().hex,
             name=scoring.name,
             base_model=scoring.base_model,
             model_spec=base.embedder.model_spec,
-            embedder_id=base.embedder.id,
-            embedder_title=base.embedder.title,
-            promise=Promise(plan.agreement, plan.confidence or Promise.confidence, recall),
+            snapshot=snapshot,
+            promise=promise,
             seed=plan.seed if plan.HasField("seed") else secrets.randbits(63),
             labels=labels,
+            embedder_id=base.embedder.id,
+            embedder_title=base.embedder.title,
             images=base.images,
             inputs=base.inputs,
-            purpose=purpose_id,
-            earlier_title=base.earlier.title if base.earlier and _knows(base.earlier, labels) else "",
+            purpose=purpose.hexdigest(),
+            state=State(report=report),
         )
-        return part, base
+        if not (base.probe and base.labels and base.labels.values == labels.values):
+            return part
+        # Copies, since the job must outlast the model. Another tenant's examples are made of its rows.
+        earlier = access.usable_model(plan.student.stored) if _is_lent(access, base) else base.earlier
+        examples = earlier.examples if earlier and not _is_lent(access, base) else None
+        probe, examples = (
+            each and store.put(snapshot.folder, store.stream(each)) for each in (base.probe, examples)
+        )
+        return replace(
+            part,
+            earlier=StudentFiles(probe, examples),
+            earlier_title=earlier.title if earlier else plan.student.folder_uri or plan.student.hub.id,
+        )
 
-    def _base(self, access: Access, plan: Cascade, inputs: list[pa.DataType], purpose: str) -> StudentBase:
-        """The student of the output's last job, unless the plan names one that it is not built on."""
-        named = (
-            open_student(self.services, access, plan.student, inputs)
-            if plan.student.WhichOneof("kind")
-            else None
-        )
-        fitting = (each for each in access.namespace.named_models() if each.purpose == purpose)
-        last = (
-            max(fitting, key=lambda each: each.created_at, default=None) if plan.score.incremental else None
-        )
-        if last and not (named and (named.probe or not _is_built_on(last, named.embedder))):
-            return open_student(self.services, access, ModelSource(stored=last.reference), inputs)
-        return named or open_student(self.services, access, ModelSource(), inputs)
+
+def _base(
+    access: Access, plan: Cascade, purpose: str, opened: Callable[[ModelSource], StudentBase]
+) -> StudentBase:
+    """The student of the output's last job, unless the plan names another, or a model that it is not built on."""
+    named = opened(plan.student) if plan.student.WhichOneof("kind") else None
+    fitting = (each for each in access.namespace.named_models() if each.purpose == purpose)
+    last = max(fitting, key=lambda each: each.created_at, default=None) if plan.score.incremental else None
+    if last and not (named and (named.probe or not _is_built_on(last, named.embedder))):
+        return opened(ModelSource(stored=last.reference))
+    return named or opened(ModelSource())
+
+
+def _is_lent(access: Access, base: StudentBase) -> bool:
+    return base.earlier is not None and base.earlier.owner != access.tenant
+
+
+def _promise(plan: Cascade, labels: Labels) -> Promise:
+    recall = {_number_of(each, labels): each.recall for each in plan.recall}
+    if len(recall) < len(plan.recall):
+        raise PlanError("recall names a class twice.")
+    return Promise(plan.agreement, plan.confidence or Promise.confidence, recall)
 
 
 def _labels(scoring: Scoring) -> Labels:
@@ -143,14 +168,6 @@ def _number_of(recall: Recall, labels: Labels) -> int:
     )
 
 
-def _knows(student: ModelRecord, labels: Labels) -> bool:
-    return bool(theirs := student.model_spec.labels) and theirs.values == labels.values
-
-
 def _is_built_on(student: ModelRecord, embedder: ModelRecord) -> bool:
     hashes = {file.sha256 for file in student.model_spec.files.values()}
     return all(file.sha256 in hashes for file in embedder.model_spec.files.values())
-
-
-def _copy(store: Store, file: StoredFile, folder: str) -> StoredFile:
-    return store.put(folder, store.stream(file))

@@ -18,6 +18,7 @@ from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring import keys
 from sparkloom_server.coordinator.scoring.inputs import Folder
 from sparkloom_server.coordinator.scoring.intake import Intake
+from sparkloom_server.coordinator.scoring.output import Output
 from sparkloom_server.coordinator.scoring.runner import ScoringStep, prediction_type
 from sparkloom_server.coordinator.scoring.table import full_name
 from sparkloom_server.coordinator.spark import plans
@@ -31,6 +32,7 @@ from sparkloom_server.inference.endpoints.bodies import check_options
 from sparkloom_server.inference.functions import check_no_pair, could_take_pair
 from sparkloom_server.inference.prediction import check_argument_count, predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
+from sparkloom_server.store.store import Store
 from sparkloom_server.store.uris import normalise_uri
 
 # Under dynamic allocation the cluster may have no slots yet, and grows only for tasks that wait.
@@ -51,9 +53,9 @@ class ScoringKind(Kind):
         submission: Submission,
         plan: Score,
         model: ModelRecord,
-        accept: Callable[[Scoring, list[pa.DataType]], None] = lambda part, inputs: None,
+        accept: Callable[[Scoring], None] = lambda part: None,
     ) -> Scoring:
-        """`accept` may refuse the part and the types of its inputs, before anything is copied or reserved."""
+        """`accept` may refuse the part before anything is copied or reserved."""
         services, access = self.services, submission.access
         config, environment = services.config.for_tenant(access.tenant), services.launcher.environment
         self._check(config, plan, model)
@@ -79,7 +81,7 @@ class ScoringKind(Kind):
             frame, schema, columns = _columns(rows, plan, compared=part.holds_keys_once)
             written = keys.output_schema(schema, part.key, prediction_type(services, access.tenant, part))
             part = replace(part, schema=written.serialize().to_pybytes())
-            accept(part, schema.types[len(part.key) :])
+            accept(part)
             folder = access.namespace.new_folder(SNAPSHOTS)
             try:
                 intake = Intake(services, submission, part, frame, folder)
@@ -93,6 +95,13 @@ class ScoringKind(Kind):
             workers = min(workers, endpoint.useful_slots)
         counts = {"rows": table.rows, "failed_rows": 0, "truncated_rows": 0, **part.counts}
         return replace(part, workers=workers, snapshot=snapshot, counts=counts)
+
+    def abandon(self, part: Scoring) -> None:
+        """For a job that is refused after all."""
+        assert part.snapshot
+        self.services.launcher.environment.store.delete_folder(part.snapshot.folder)
+        if not part.is_table:
+            Output(Store(part.uri), part.to, part.id).give_up_claim()
 
     def workers(self, tenant: str, asked: int) -> int:
         cluster, quota = self.services.cluster, self.services.config.for_tenant(tenant).max_workers
