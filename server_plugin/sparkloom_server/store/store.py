@@ -167,6 +167,12 @@ class Store:
         self.write_new(path, counted())
         return StoredFile(path, size, digest.hexdigest())
 
+    def copy(self, file: StoredFile, folder: str) -> StoredFile:
+        copied = self.put(folder, self.stream(file))
+        for path in (copied.path, folder):
+            self.make_durable(path)
+        return copied
+
     def get(self, file: StoredFile) -> bytes:
         data = self.read(file.path)
         if data is None or hashlib.sha256(data).hexdigest() != file.sha256:

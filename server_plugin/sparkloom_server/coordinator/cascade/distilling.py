@@ -15,7 +15,6 @@ from dataclasses import replace as changed
 from functools import partial
 
 from msgspec.structs import replace
-from sparkloom_server.coordinator.cascade.students import student_spec
 
 from sparkloom_protos.errors import UnreachableError
 from sparkloom_protos.v1.cascades_pb2 import CascadeReport
@@ -25,6 +24,7 @@ from sparkloom_server.cascade.filling import Fill, columns_at
 from sparkloom_server.cascade.planning import Planner
 from sparkloom_server.cascade.state import CERTIFIED, DEFERRING, EMBEDDING, RANKING, SAMPLING, TEACHING, State
 from sparkloom_server.cascade.verdicts import for_student
+from sparkloom_server.coordinator.cascade.students import student_spec
 from sparkloom_server.coordinator.cascade.warnings import warnings_of
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Step
@@ -179,20 +179,19 @@ class DistillingStep(Step[Distilling]):
         taught = {"teacher": part.base_model, "data": {"rows": part.state.report.teaching_rows}}
         with job.namespace.writing():
             folder = job.namespace.new_folder(FILES)
-            probe, examples = (
-                each and store.put(folder, store.stream(each)) for each in (files.probe, files.examples)
-            )
             model = ModelRecord(
                 id=part.id,
                 name=_student_name(self._scoring),
                 version=0,
-                model_spec=student_spec(part.model_spec, probe, part.labels, columns),
+                model_spec=student_spec(
+                    part.model_spec, store.copy(files.probe, folder), part.labels, columns
+                ),
                 base_model=part.embedder_title,
                 created_at=time.time(),
                 job_id=job.record.id,
                 provenance=json.dumps(taught),
                 purpose=part.purpose,
-                examples=examples,
+                examples=files.examples and store.copy(files.examples, folder),
             )
             with job.unless_cancelled():
                 self.update(student=job.namespace.publish(model).title)

@@ -11,7 +11,6 @@ from functools import partial
 
 import pyarrow as pa
 from msgspec.structs import replace
-from sparkloom_server.coordinator.cascade.students import StudentBase, open_student
 
 from sparkloom_protos.errors import DataError, PlanError, suggest
 from sparkloom_protos.v1.cascades_pb2 import Cascade, CascadeReport, Recall
@@ -20,14 +19,18 @@ from sparkloom_server.cascade.certificate import Promise
 from sparkloom_server.cascade.state import State, StudentFiles
 from sparkloom_server.coordinator.cascade.distilling import DistillingStep
 from sparkloom_server.coordinator.cascade.merging import MergingStep
+from sparkloom_server.coordinator.cascade.students import StudentBase, open_student
 from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_parts import Distilling, Part, Scoring
 from sparkloom_server.coordinator.tenancy.job_records import CascadeJob
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.inference.prediction import predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
+from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.store.tables import TableReader
+from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.labels import Labels
 
 # One task ranks them all.
@@ -69,7 +72,7 @@ class CascadeKind(Kind):
         purpose = hashlib.sha256(
             json.dumps([scoring.place, labels.values, [*plan.score.input_columns]]).encode()
         )
-        inputs = slice(len(scoring.key), len(snapshot.columns))
+        inputs = _input_places(store, scoring, len(plan.score.input_columns))
         sample = TableReader(store, snapshot.training).block(0).columns[inputs] if rows else []
         opened = partial(
             open_student,
@@ -98,19 +101,14 @@ class CascadeKind(Kind):
             purpose=purpose.hexdigest(),
             state=State(report=report),
         )
-        if not (base.probe and base.labels and base.labels.values == labels.values):
-            return part
-        # Copies, since the job must outlast the model. Another tenant's examples are made of its rows.
-        earlier = access.usable_model(plan.student.stored) if _is_lent(access, base) else base.earlier
-        examples = earlier.examples if earlier and not _is_lent(access, base) else None
-        probe, examples = (
-            each and store.put(snapshot.folder, store.stream(each)) for each in (base.probe, examples)
-        )
-        return replace(
-            part,
-            earlier=StudentFiles(probe, examples),
-            earlier_title=earlier.title if earlier else plan.student.folder_uri or plan.student.hub.id,
-        )
+        if base.probe and base.labels and base.labels.values == labels.values:
+            title, examples = _origin(access, plan.student, base.earlier)
+            # Copies, since the job must outlast the model.
+            copy = partial(store.copy, folder=snapshot.folder)
+            return replace(
+                part, earlier=StudentFiles(copy(base.probe), examples and copy(examples)), earlier_title=title
+            )
+        return part
 
 
 def _base(
@@ -125,8 +123,19 @@ def _base(
     return named or opened(ModelSource())
 
 
-def _is_lent(access: Access, base: StudentBase) -> bool:
-    return base.earlier is not None and base.earlier.owner != access.tenant
+def _origin(access: Access, source: ModelSource, stored: ModelRecord | None) -> tuple[str, StoredFile | None]:
+    """An earlier student's title and examples. Another tenant's examples are made of its rows, and stay its."""
+    if stored is None:
+        return source.folder_uri or source.hub.id, None
+    if stored.name and stored.owner != access.tenant:
+        return f"{stored.owner}/{stored.title}", None
+    return stored.title, stored.examples
+
+
+def _input_places(store: Store, scoring: Scoring, count: int) -> slice:
+    """In the snapshot. A chat's tools come last, and say nothing of the row."""
+    roles = predictor_for(scoring.model_spec.plan(store), "predict", scoring.options).roles[:count]
+    return slice(len(scoring.key), len(scoring.key) + sum(role not in NULLABLE_ROLES for role in roles))
 
 
 def _promise(plan: Cascade, labels: Labels) -> Promise:

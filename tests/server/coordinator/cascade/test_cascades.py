@@ -97,7 +97,8 @@ def test_a_job_stops_at_its_budget_shows_nothing_and_goes_on_without_asking_agai
     job = folder.submit(inputs(rows), **asking(token_budget=1200))
     with pytest.raises(sl.BudgetError, match="budget of 1,200"):
         ended(job)
-    assert 1100 < sum(len(text.split()) for text in served.texts) < 1300
+    # An answer is two tokens.
+    assert 1200 <= sum(len(text.split()) + 2 for text in served.texts) < 1300
     assert not list(folder.path.glob("*.parquet"))
     ended(job.resume(token_budget=10**6))
     assert len(folder.ids()) == 600 and set(large.asked.values()) == {1}
