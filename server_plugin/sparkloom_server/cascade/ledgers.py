@@ -47,7 +47,8 @@ class Ledger:
         return path
 
     def pages(self) -> list[Page]:
-        return sorted(Page(*map(int, name.split("-")[:2]), name) for name in self.store.list(self.folder))  # type: ignore[call-arg]
+        names = ((name.split("-"), name) for name in self.store.list(self.folder))
+        return sorted(Page(int(first), int(last), name) for (first, last, _), name in names)
 
     def read(self, page: Page, columns: list[str] | None = None) -> pa.Table:
         if (data := self.store.read(path := f"{self.folder}/{page.name}")) is None:

@@ -54,10 +54,14 @@ class Planner:
     earlier: StudentFiles | None
     seed: int
 
+    @property
+    def answers(self) -> Ledger:
+        return Ledger(self.store, f"{self.folder}/answers")
+
     def ledger(self, state: State) -> Ledger:
         """The one that its phase fills."""
-        name = {EMBEDDING: "vectors", RANKING: state.verdicts}.get(state.phase, "answers")
-        return Ledger(self.store, f"{self.folder}/{name}")
+        name = {EMBEDDING: "vectors", RANKING: state.verdicts}.get(state.phase)
+        return self.answers if name is None else Ledger(self.store, f"{self.folder}/{name}")
 
     def judge(self, state: State) -> Judge:
         assert state.student
@@ -178,7 +182,7 @@ class Planner:
         """For each row a class's number, and the most common error."""
         answers, errors = np.full(self.rows, UNASKED, np.int32), Counter[str]()
         columns = (f"{OUTPUT_COLUMN}.{name}" for name in (self.classes.field, "error"))
-        for rows, table in self.ledger(State(TEACHING)).tables(*columns):
+        for rows, table in self.answers.tables(*columns):
             answers[rows] = self.classes.numbers(table)
             errors.update(pc.struct_field(table[OUTPUT_COLUMN], "error").drop_null()[:100].to_pylist())
         return answers, max(errors, key=errors.__getitem__, default="")[:_LONGEST_REASON]

@@ -1,4 +1,4 @@
-"""What a cascade's sample says beside its certificate: each class's agreement, and what other cuts would cost."""
+"""What a cascade's sample also says: each class's agreement, and what other promises would cost."""
 
 from __future__ import annotations
 

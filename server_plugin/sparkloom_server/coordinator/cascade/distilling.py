@@ -1,7 +1,7 @@
 """Taking a cascade to its certificate. A planner's stage and a model's stage take turns.
 
-The record holds the planner's state, and the ledgers all that any model has said. So after a crash the planner
-finds what is still missing, and nothing else is asked for.
+The record holds the planner's state, and the ledgers all that any model has said. So after a crash the
+planner finds what is still missing, and nothing else is asked for.
 """
 
 from __future__ import annotations
@@ -164,7 +164,7 @@ class DistillingStep(Step[Distilling]):
             failures.require_few_failures(so_far, self.job.record.id)
         elif error := failures.nothing_scored(so_far):
             # So that a resumed job tries each row again.
-            self.store.delete_folder(planner_of(self.job).ledger(state).folder)
+            self.store.delete_folder(planner_of(self.job).answers.folder)
             asked = {name: getattr(state.report, name) for name in ("agreement", "confidence", "rows")}
             self.update(state=State(report=CascadeReport(**asked)))
             raise error

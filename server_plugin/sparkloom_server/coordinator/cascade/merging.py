@@ -19,6 +19,6 @@ class MergingStep(ScoringStep):
 
     def run_workers(self, work: ScoreRows, shares: list[list[Range]], run: Run) -> None:
         [first], planner = self.job.record.parts_of(Distilling), planner_of(self.job)
-        ledgers = (planner.ledger(each) for each in (first.state, replace(first.state, phase=RANKING)))
-        merge = Merge(*ledgers, first.student, first.state.most_risk, planner.classes.type)  # type: ignore[call-arg]
+        verdicts = planner.ledger(replace(first.state, phase=RANKING))
+        merge = Merge(planner.answers, verdicts, first.student, first.state.most_risk, planner.classes.type)
         run([partial(merge, work, ranges) for ranges in shares])

@@ -114,7 +114,7 @@ class CascadeKind(Kind):
 def _base(
     access: Access, plan: Cascade, purpose: str, opened: Callable[[ModelSource], StudentBase]
 ) -> StudentBase:
-    """The student of the output's last job, unless the plan names another, or a model that it is not built on."""
+    """The output's last student, unless the plan names another, or a model that it is not built on."""
     named = opened(plan.student) if plan.student.WhichOneof("kind") else None
     fitting = (each for each in access.namespace.named_models() if each.purpose == purpose)
     last = max(fitting, key=lambda each: each.created_at, default=None) if plan.score.incremental else None
@@ -124,7 +124,7 @@ def _base(
 
 
 def _origin(access: Access, source: ModelSource, stored: ModelRecord | None) -> tuple[str, StoredFile | None]:
-    """An earlier student's title and examples. Another tenant's examples are made of its rows, and stay its."""
+    """An earlier student's title, and its examples unless they are made of another tenant's rows."""
     if stored is None:
         return source.folder_uri or source.hub.id, None
     if stored.name and stored.owner != access.tenant:
