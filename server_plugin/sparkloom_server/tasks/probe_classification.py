@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from sparkloom_protos.errors import DataError, PlanError
+from sparkloom_protos.model_files import PROBE_FILE
 from sparkloom_protos.rules import TASK_FILE, probe_roles
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
@@ -25,7 +26,7 @@ from sparkloom_server.models.precision import Loading
 from sparkloom_server.tasks.base import Answers, Encoded, Predictor, TrainableTask
 from sparkloom_server.tasks.heads.judging import head_judge
 from sparkloom_server.tasks.heads.kinds import SingleLabel
-from sparkloom_server.tasks.heads.probe import PROBE_FILE, Probe
+from sparkloom_server.tasks.heads.probe import Probe
 from sparkloom_server.tasks.label_reader import UNKNOWN_LABELS, LabelReader
 from sparkloom_server.tasks.labels import Labels, is_class_type
 from sparkloom_server.tasks.registry import embedder_of, kind_of, task_class
@@ -77,11 +78,6 @@ class ProbeClassification(TrainableTask[tasks_pb2.ProbeClassification]):
         return probe_roles(self.spec)
 
     def settle(self, schema: pa.Schema) -> list[str]:
-        if not self.labels:
-            raise PlanError(
-                "ProbeClassification is not trained on labels. To teach a student further, pass it as the "
-                "student of a scoring job. To fine-tune its encoder, name another task."
-            )
         if not is_class_type(kind := schema.field("label").type):
             raise DataError(f"The label column holds {kind}. It needs a string, an integer or a boolean.")
         return []

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparkloom_protos.cells import CELL_TYPE
@@ -85,11 +89,25 @@ def _parts_in(column: pa.Array | pa.ChunkedArray) -> list[Any]:
 def _parts(value: Any, kind: pa.DataType) -> list[Part]:
     if is_list(kind) and any(map(_is_turn, value)):
         return _of_chat(read_chat(value))
+    if isinstance(value, datetime | float):
+        return [Text(_as_spark_casts(value, kind))]
     parts = parts_of_cell(value, kind)
     match parts:
         case [Text(text)] if is_json_chat(text):
             return _of_chat(read_chat(text))
     return parts
+
+
+def _as_spark_casts(value: datetime | float, kind: pa.DataType) -> str:
+    """In a job, Spark has made text of a template's cells. A stored student must read the same."""
+    if isinstance(value, datetime):
+        return value.replace(tzinfo=None).isoformat(" ", "microseconds").rstrip("0").removesuffix(".")
+    number = np.float32(value) if pa.types.is_float32(kind) else np.float64(value)
+    if not math.isfinite(value):
+        return json.dumps(value)
+    if value == 0 or 1e-3 <= abs(value) < 1e7:
+        return np.format_float_positional(number, trim="0")
+    return np.format_float_scientific(number, trim="0", exp_digits=1).replace("+", "").upper()
 
 
 def _is_turn(item: Any) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sparkloom_protos.model_files import PROBE_FILE
 from sparkloom_protos.rules import TASK_FILE
 from sparkloom_protos.v1.tasks_pb2 import Task
-from sparkloom_server.tasks.heads.probe import PROBE_FILE, Probe
+from sparkloom_server.tasks.heads.probe import Probe
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.probe_classification import task_around
 from sparkloom_server.tasks.saved_task import saved_text

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError, UnreachableError
+from sparkloom_protos.model_files import PROBE_FILE
 from sparkloom_protos.rules import TASK_FILE
 from sparkloom_protos.v1.models_pb2 import ModelSource
 from sparkloom_protos.v1.tasks_pb2 import Task
@@ -22,7 +23,6 @@ from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.store import codec
 from sparkloom_server.store.store import StoredFile
-from sparkloom_server.tasks.heads.probe import PROBE_FILE
 from sparkloom_server.tasks.image_embedding import FEATURES
 from sparkloom_server.tasks.labels import Labels
 from sparkloom_server.tasks.model_spec import ModelSpec
