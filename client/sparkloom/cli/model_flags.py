@@ -25,9 +25,10 @@ MODEL_HELP = "A stored model, as topics, topics:2 or topics@production; a hub id
 _OF_ENDPOINT = "endpoint_"
 
 
-def add_task_flags(parser: Parser, purpose: str) -> None:
+def add_task_flags(parser: Parser, purpose: str, *, training: bool = False) -> None:
     group = parser.add_argument_group("the task")
-    text = f"{purpose} One of {', '.join(TASKS)}. Follow it with --help to see that task's flags."
+    usable = (name for name, task in TASKS.items() if task._trains or not training)
+    text = f"{purpose} One of {', '.join(usable)}. Follow it with --help to see that task's flags."
     group.add_argument("--task", choices=TASKS, metavar="TASK", help=text)
     TASK_FLAGS.add_to(group)
     parser.task_help = {name: described(task) for name, task in TASKS.items()}

@@ -91,7 +91,7 @@ def _add_plan_flags(parser: Parser) -> None:
     add("--teacher-options", type=flags.json_value, metavar="JSON", help=known["teacher_options"])
     add("--training-arguments", metavar="FILE", help=known["training_arguments"])
     model_flags.add_hub_flags(parser, task=False)
-    model_flags.add_task_flags(parser, known["task"])
+    model_flags.add_task_flags(parser, known["task"], training=True)
     for title, names in _PLAIN.items():
         flags.add_options(parser.add_argument_group(title), TrainOptions, names)
     for family in (_OPTIMIZERS, _STRATEGIES):

@@ -73,7 +73,8 @@ def test_it_is_evaluated_compared_and_finds_mistakes(loom, student, logits):
     other = loom.pretrained(
         student_folder(tiny_encoder(), student.input_columns, Labels([*CLASSES], "int32")).as_uri()
     )
-    compared = loom.compare([student, other], rows)
+    with pytest.warns(sl.EvaluationWarning, match="an interval needs"):
+        compared = loom.compare([student, other], rows)
     assert [each["value"] for each in compared.figures if each["metric"] == "accuracy"] == near(
         [11 / 12, other.evaluate(rows)["accuracy"]]
     )
