@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import pyarrow.compute as pc
 import pytest
 
 import sparkloom as sl
+from sparkloom_server.cascade.learning import POOL_ROWS
 from tests.server.coordinator.cascade.sorting import Sorter, asking, inputs, tickets
 from tests.server.coordinator.scoring.outputs import ended
 from tests.topics import LABELS
@@ -17,8 +19,8 @@ def by_student(output):
 def test_the_promise_is_kept_and_each_call_is_counted(folder, served):
     rows = sorted(tickets(1500), key=lambda row: row["answer"])
     large = Sorter(served, rows)
-    job = ended(folder.submit(inputs(rows), **asking(all_scores=False)))
-    output, report = folder.rows(), job._info.cascade
+    job = ended(folder.submit(inputs(rows), **asking()))
+    output, report = folder.rows(), job.report()
     spared = by_student(output)
     assert [row["id"] for row in output] == list(range(1500))
     assert large.agreement(output) >= report.certified >= 0.9
@@ -29,10 +31,32 @@ def test_the_promise_is_kept_and_each_call_is_counted(folder, served):
     assert large.agreement(theirs) == 1
     assert report.teaching_rows + report.sampled_rows + report.deferred_rows == len(served.calls)
     assert job.info()["counts"]["prompt_tokens"] == sum(len(text.split()) for text in served.texts)
-    assert [each.large_rows + each.student_rows for each in report.classes] == [
-        sum(row["prediction"]["text"] == label for row in output) for label in LABELS
-    ]
+    counted = {each["label"]: each["large_rows"] + each["student_rows"] for each in report.classes}
+    assert counted == Counter(row["prediction"]["text"] for row in output)
     assert served.most_in_flight <= 8
+
+
+def test_a_table_larger_than_the_pool_gets_a_classifiers_own_type_and_answers(folder, loom, topics):
+    """The rows are sorted, so the first so many would show nothing of the last topic."""
+    count = POOL_ROWS + 5000
+    words = "CASE WHEN id < 30000 THEN 'cat' WHEN id < 50000 THEN 'ada' ELSE 'rome' END"
+    rows = loom.spark.range(count).selectExpr("id", f"concat({words}, repeat(' the', id % 7)) AS text")
+    options = {"agreement": 0.99, "seed": 0, "student": asking()["student"], "all_scores": True}
+    report = ended(folder.submit(rows, topics, **options)).report()
+    ours = folder.read().sort_by("id")["prediction"].combine_chunks()
+    theirs = topics.transform(rows, all_scores=True, details=True).toArrow().sort_by("id")["prediction"]
+    assert loom.spark.read.parquet(str(folder.path)).schema["prediction"].dataType.simpleString() == (
+        topics.transform(rows, all_scores=True, details=True).schema["prediction"].dataType.simpleString()
+    )
+    same = pc.equal(ours.field("label"), pc.struct_field(theirs, "label"))
+    assert pc.mean(same).as_py() >= report.certified >= 0.99
+    spared = ours.filter(pc.equal(ours.field("model"), report.student))
+    assert len(spared) == report.spared_rows > 0.9 * count
+    for row in spared[:: len(spared) // 20].to_pylist():
+        assert [each["label"] for each in row["scores"]] == list(LABELS)
+        assert max(row["scores"], key=lambda each: each["score"]) == {
+            key: row[key] for key in ("label", "score")
+        }
 
 
 def test_a_useless_student_answers_nothing_and_costs_no_call(folder, served):
@@ -40,7 +64,7 @@ def test_a_useless_student_answers_nothing_and_costs_no_call(folder, served):
     job = ended(folder.submit(inputs(rows), **asking()))
     assert large.agreement(folder.rows()) == 1 and not by_student(folder.rows())
     assert len(served.calls) == len(large.asked) == 600
-    assert (job._info.cascade.certified, job._info.cascade.spared_rows) == (1, 0)
+    assert (job.report().certified, job.report().spared_rows) == (1, 0)
     assert "No student could be certified" in job.notes[-1]
 
 
@@ -49,14 +73,16 @@ def test_a_class_that_the_student_cannot_see_is_reported_or_else_protected(folde
     Sorter(served, rows)
     options = asking(choices=[*LABELS, "fraud"], overwrite=True)
 
-    def found():
-        return sum(row["prediction"]["text"] == "fraud" for row in folder.rows()) / 60
+    def fraud(**more):
+        report = ended(folder.submit(inputs(rows), **options, **more)).report()
+        found = sum(row["prediction"]["text"] == "fraud" for row in folder.rows()) / 60
+        return found, next(each for each in report.classes if each["label"] == "fraud")
 
     with pytest.warns(sl.ScoringWarning, match="'fraud'.*ask for its recall"):
-        fraud = ended(folder.submit(inputs(rows), **options))._info.cascade.classes[-1]
-    assert fraud.at_least <= found() < 0.7 and fraud.agreement < 0.7
-    fraud = ended(folder.submit(inputs(rows), **options, recall={"fraud": 0.8}))._info.cascade.classes[-1]
-    assert found() >= fraud.promised == 0.8
+        found, told = fraud()
+    assert told["at_least"] <= found < 0.7 and told["agreement"] < 0.7
+    found, told = fraud(recall={"fraud": 0.8})
+    assert found >= told["promised"] == 0.8
 
 
 def test_later_nights_use_the_student_again_and_drift_costs_only_calls(table, served):
@@ -65,7 +91,7 @@ def test_later_nights_use_the_student_again_and_drift_costs_only_calls(table, se
     drifted = [row | {"answer": turned[row["answer"]]} for row in tickets(900, first=1800)]
     for rows in (tickets(900), tickets(900, first=900), drifted, []):
         large.add(rows)
-        nights.append(table.add(inputs(large.rows.values()), **asking())._info.cascade)
+        nights.append(table.add(inputs(large.rows.values()), **asking()).report())
         new = table.rows()[-len(rows) :]
         assert not rows or large.agreement(new) >= nights[-1].certified >= 0.9
     first, second, third, quiet = nights
@@ -83,7 +109,7 @@ def test_failed_rows_earn_no_mistakes_and_go_to_the_large_model_again(folder, se
     large = Sorter(served, [*rows, *refused])
     job = folder.add([*inputs([*rows, *refused]), *nulls], **asking())
     failed = {row.id for row in job.failed_rows().collect()}
-    assert large.agreement(folder.rows()) >= job._info.cascade.certified >= 0.9
+    assert large.agreement(folder.rows()) >= job.report().certified >= 0.9
     assert sorted([*folder.ids(), *failed]) == [*range(920), *range(1000, 2500)]
     assert by_student(folder.rows()) and (again := failed - {row["id"] for row in nulls})
 
