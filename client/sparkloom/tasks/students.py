@@ -33,6 +33,8 @@ class ProbeClassification(Task):
     _message_type = tasks_pb2.ProbeClassification
     _kind = "probe_classification"
     _trains = False
+    # transformers would open its download without the probe.
+    _has_base_model = False
 
     @classmethod
     def _for(cls, spec: Any) -> type[Task]:

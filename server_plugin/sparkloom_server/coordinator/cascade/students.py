@@ -96,8 +96,8 @@ def _named(
     files = {name: file for name, file in base.files.items() if name not in (PROBE_FILE, TASK_FILE)}
     task = inheriting(bare, earlier)
     spec = admitted(access.config, store, Base(files, "", base.trust_remote_code), task)
-    if stored and kind_of(embedder_of(earlier) or earlier) == kind_of(bare):
-        # What a stored model leaves unsaid is settled too.
+    if embedder_of(earlier) or (stored and kind_of(earlier) == kind_of(bare)):
+        # It was settled before, and what it leaves unsaid must stay so.
         spec = replace(spec, task=task)
     is_student = embedder_of(earlier) is not None or (not stored and PROBE_FILE in base.files)
     if not is_student:
