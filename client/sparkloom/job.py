@@ -4,6 +4,7 @@ import numbers
 import os
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -62,7 +63,7 @@ class Job(Generic[Result]):
         self._warned = set[str]()
         # A job that is only listed stays silent, and warns whoever waits for it.
         if submitted:
-            self._warn(stacklevel=4)
+            self._warn()
 
     @property
     def id(self) -> str:
@@ -261,17 +262,23 @@ class Job(Generic[Result]):
             else:
                 answered_at = time.monotonic()
                 display.show(self._info)
-                self._warn(stacklevel=5)
+                self._warn()
                 if self._info.HasField("finished_at") or (until and until(self._info)):
                     return
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"Timed out waiting. {STILL_RUNS}", remedy="attach_job", value=self.id)
 
-    def _warn(self, stacklevel: int) -> None:
+    def _warn(self) -> None:
         for text in self._info.warnings:
             if text not in self._warned:
                 self._warned.add(text)
-                warnings.warn(text, self._warning, stacklevel=stacklevel)
+                warnings.warn(text, self._warning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The stacklevel of the nearest frame outside this package, so that a warning names the user's line."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(names, 1) if not name.startswith("sparkloom.")), 1)
 
 
 def _deadline(timeout: float | None) -> float:
