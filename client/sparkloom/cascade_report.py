@@ -103,7 +103,7 @@ class CascadeReport:
         if self._finished and not self.rows:
             return ["There were no rows to score."]
         if self._finished and not self.spared_rows:
-            return [f"No call was spared: the large model was asked about all {self.rows:,} rows."]
+            return ["No call was spared: the large model was asked about every row."]
         confidence = f"with {_exactly(self.confidence)} confidence"
         if self.spared_rows is None or self.certified is None:
             return [
@@ -122,6 +122,8 @@ class CascadeReport:
         ]
 
     def _counts(self) -> dict[str, Any]:
+        if not self.rows:
+            return {}
         reused = " (reused)" if self.student_is_reused else ""
         return {
             "calls to teach the student": f"{self.teaching_rows:,}",
