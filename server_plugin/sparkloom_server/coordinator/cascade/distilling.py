@@ -173,7 +173,7 @@ class DistillingStep(Step[Distilling]):
         part, job, store = self.part, self.job, self.store
         if part.student or not (files := part.state.student):
             return
-        if files == part.earlier:
+        if files == part.earlier and part.earlier_title:
             return self.update(student=part.earlier_title)
         columns = [self.snapshot.columns[f"input_{place}"] for place in part.inputs]
         taught = {"teacher": part.base_model, "data": {"rows": part.state.report.teaching_rows}}
@@ -190,6 +190,7 @@ class DistillingStep(Step[Distilling]):
                 created_at=time.time(),
                 job_id=job.record.id,
                 provenance=json.dumps(taught),
+                seen_rows=part.base_seen_rows and store.copy(part.base_seen_rows, folder),
                 purpose=part.purpose,
                 examples=files.examples and store.copy(files.examples, folder),
             )

@@ -25,10 +25,10 @@ from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_parts import Distilling, Part, Scoring
 from sparkloom_server.coordinator.tenancy.job_records import CascadeJob
-from sparkloom_server.coordinator.tenancy.records import ModelRecord
+from sparkloom_server.coordinator.training.splitting import seen_rows_of
 from sparkloom_server.inference.prediction import predictor_for
 from sparkloom_server.inference.scoring import OUTPUT_COLUMN
-from sparkloom_server.store.store import Store, StoredFile
+from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
 from sparkloom_server.tasks.labels import Labels
@@ -81,7 +81,7 @@ class CascadeKind(Kind):
             types=snapshot.arrow_schema.types[inputs],
             sample=[column.drop_null()[:_SAMPLE_ROWS] for column in sample],
         )
-        base, promise = _base(access, plan, purpose.hexdigest(), opened), _promise(plan, labels)
+        (source, base), promise = _base(access, plan, purpose.hexdigest(), opened), _promise(plan, labels)
         report = CascadeReport(agreement=plan.agreement, confidence=promise.confidence, rows=rows)
         if not rows:
             report.MergeFrom(CascadeReport(spared_rows=0, certified=1, estimated=1))
@@ -101,35 +101,37 @@ class CascadeKind(Kind):
             purpose=purpose.hexdigest(),
             state=State(report=report),
         )
-        if base.probe and base.labels and base.labels.values == labels.values:
-            title, examples = _origin(access, plan.student, base.earlier)
-            # Copies, since the job must outlast the model.
-            copy = partial(store.copy, folder=snapshot.folder)
-            return replace(
-                part, earlier=StudentFiles(copy(base.probe), examples and copy(examples)), earlier_title=title
-            )
-        return part
+        # Copies, since the job must outlast the models.
+        copy = partial(store.copy, folder=snapshot.folder)
+        if source.HasField("stored") and (seen := seen_rows_of(access, source.stored)):
+            part = replace(part, base_seen_rows=copy(seen))
+        if not (base.probe and base.labels and base.labels.values == labels.values):
+            return part
+        # Another tenant's examples are made of its rows.
+        if not (base.earlier and base.earlier.name and base.earlier.owner == access.tenant):
+            return replace(part, earlier=StudentFiles(copy(base.probe)))
+        examples = base.earlier.examples and copy(base.earlier.examples)
+        return replace(
+            part, earlier=StudentFiles(copy(base.probe), examples), earlier_title=base.earlier.title
+        )
 
 
 def _base(
     access: Access, plan: Cascade, purpose: str, opened: Callable[[ModelSource], StudentBase]
-) -> StudentBase:
+) -> tuple[ModelSource, StudentBase]:
     """The output's last student, unless the plan names another, or a model that it is not built on."""
     named = opened(plan.student) if plan.student.WhichOneof("kind") else None
-    fitting = (each for each in access.namespace.named_models() if each.purpose == purpose)
-    last = max(fitting, key=lambda each: each.created_at, default=None) if plan.score.incremental else None
-    if last and not (named and (named.probe or not _is_built_on(last, named.embedder))):
-        return opened(ModelSource(stored=last.reference))
-    return named or opened(ModelSource())
+    fitting = [each for each in access.namespace.named_models() if each.purpose == purpose]
+    if fitting and plan.score.incremental:
+        last = opened(source := ModelSource(stored=max(fitting, key=lambda each: each.created_at).reference))
+        if not named or _is_made_of(last, named):
+            return source, last
+    return plan.student, named or opened(plan.student)
 
 
-def _origin(access: Access, source: ModelSource, stored: ModelRecord | None) -> tuple[str, StoredFile | None]:
-    """An earlier student's title, and its examples unless they are made of another tenant's rows."""
-    if stored is None:
-        return source.folder_uri or source.hub.id, None
-    if stored.name and stored.owner != access.tenant:
-        return f"{stored.owner}/{stored.title}", None
-    return stored.title, stored.examples
+def _is_made_of(student: StudentBase, named: StudentBase) -> bool:
+    probes = {each.probe.sha256 for each in (student, named) if each.probe}
+    return student.embedder.id == named.embedder.id and len(probes) == 1
 
 
 def _input_places(store: Store, scoring: Scoring, count: int) -> slice:
@@ -140,6 +142,9 @@ def _input_places(store: Store, scoring: Scoring, count: int) -> slice:
 
 def _promise(plan: Cascade, labels: Labels) -> Promise:
     recall = {_number_of(each, labels): each.recall for each in plan.recall}
+    # The rules for values overlook a field that is 0.
+    if not all((plan.agreement, *recall.values())):
+        raise PlanError("agreement and recall must be between 0 and 1, not 0.")
     if len(recall) < len(plan.recall):
         raise PlanError("recall names a class twice.")
     return Promise(plan.agreement, plan.confidence or Promise.confidence, recall)
@@ -175,8 +180,3 @@ def _number_of(recall: Recall, labels: Labels) -> int:
     raise PlanError(
         f"recall names {label!r:.200}, which is none of the classes. {suggest(text, labels.names)}"
     )
-
-
-def _is_built_on(student: ModelRecord, embedder: ModelRecord) -> bool:
-    hashes = {file.sha256 for file in student.model_spec.files.values()}
-    return all(file.sha256 in hashes for file in embedder.model_spec.files.values())

@@ -278,9 +278,11 @@ class Distilling(_Part, frozen=True, kw_only=True, tag="distilling"):
     inputs: list[int]
     # As in ModelRecord.
     purpose: str
-    # A copy of the student that it starts with, if any.
+    # A copy of the student that it starts with, if any, and that one's title if it is the owner's.
     earlier: StudentFiles | None = None
     earlier_title: str = ""
+    # As in Training.
+    base_seen_rows: StoredFile | None = None
     state: State = State()
     # The title of the student that ranks the rows.
     student: str = ""

@@ -110,7 +110,7 @@ class CascadeJob(JobRecord, frozen=True, tag="cascade"):
         for part in self.parts_of(Distilling):
             info.cascade.MergeFrom(part.state.report)
             info.cascade.student = part.student
-            info.cascade.student_is_reused = bool(part.student) and part.student == part.earlier_title
+            info.cascade.student_is_reused = bool(part.student) and part.state.student == part.earlier
         return info
 
 

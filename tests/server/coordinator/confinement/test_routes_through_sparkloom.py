@@ -67,6 +67,7 @@ TAKERS = {
     "evaluate": lambda s, frame: s.model.evaluate(frame),
     "compare": lambda s, frame: s.loom.compare([s.model, s.model], frame),
     "score": score,
+    "a cascade": lambda s, frame: score(s, frame, agreement=0.9, student=s.model),
     "transform": lambda s, frame: s.model.transform(frame),
     "an operator": lambda s, frame: operator_frame("spread_rows", {"partitions": 2}, rows=frame),
     "chunk": lambda s, frame: s.model.chunk(frame, "text"),
