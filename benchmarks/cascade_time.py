@@ -50,9 +50,7 @@ def main():
         print(job.report(), flush=True)
         slow, _, theirs = run("plain")
         agreement = sum(map(str.__eq__, ours, theirs)) / len(rows)
-        print(
-            f"Time saved: {1 - quick / slow:.0%}, or {slow / quick:.1f} times as fast. Agreement: {agreement:.1%}"
-        )
+        print(f"Time saved: {1 - quick / slow:.0%} ({slow / quick:.1f} times as fast), at {agreement:.1%}")
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ class DistillingStep(Step[Distilling]):
             before = state.predictions
             self._fill(stages)
         if not state.report.spared_rows:
-            job.note("No student could be certified on these rows, so the large model has answered them all.")
+            asked = "this agreement and recall" if self.part.promise.recall else "this agreement"
+            job.note(f"No student could be certified for {asked}, so the large model has answered every row.")
         for text in warnings_of(state.report):
             self.warn(text)
         self._certified = True

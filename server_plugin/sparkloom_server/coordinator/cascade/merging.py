@@ -15,7 +15,7 @@ from sparkloom_server.store.pieces import Range
 
 
 class MergingStep(ScoringStep):
-    activity = "writing the answers"
+    activity, reader = "writing the answers", "the student or the large model, whichever answered"
 
     def run_workers(self, work: ScoreRows, shares: list[list[Range]], run: Run) -> None:
         [first], planner = self.job.record.parts_of(Distilling), planner_of(self.job)

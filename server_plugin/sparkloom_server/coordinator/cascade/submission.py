@@ -9,16 +9,15 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
-import pyarrow as pa
 from msgspec.structs import replace
 
-from sparkloom_protos.errors import DataError, PlanError, suggest
-from sparkloom_protos.v1.cascades_pb2 import Cascade, CascadeReport, Recall
+from sparkloom_protos.errors import DataError
+from sparkloom_protos.v1.cascades_pb2 import Cascade, CascadeReport
 from sparkloom_protos.v1.models_pb2 import ModelSource
-from sparkloom_server.cascade.certificate import Promise
 from sparkloom_server.cascade.state import State, StudentFiles
 from sparkloom_server.coordinator.cascade.distilling import DistillingStep
 from sparkloom_server.coordinator.cascade.merging import MergingStep
+from sparkloom_server.coordinator.cascade.promises import classes_of, promise_of
 from sparkloom_server.coordinator.cascade.students import StudentBase, open_student
 from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
@@ -27,14 +26,12 @@ from sparkloom_server.coordinator.tenancy.job_parts import Distilling, Part, Sco
 from sparkloom_server.coordinator.tenancy.job_records import CascadeJob
 from sparkloom_server.coordinator.training.splitting import seen_rows_of
 from sparkloom_server.inference.prediction import predictor_for
-from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 from sparkloom_server.store.store import Store
 from sparkloom_server.store.tables import TableReader
 from sparkloom_server.tasks.columns import NULLABLE_ROLES
-from sparkloom_server.tasks.labels import Labels
 
 # One task ranks them all.
-MAX_ROWS = 100_000_000
+MAX_ROWS = 50_000_000
 # They tell whether a cell holds a text or an image.
 _SAMPLE_ROWS = 32
 
@@ -49,7 +46,7 @@ class CascadeKind(Kind):
         access, scorings = submission.access, ScoringKind(self.services)
 
         def accept(scoring: Scoring) -> None:
-            _promise(plan, _labels(scoring))
+            promise_of(plan, classes_of(scoring))
             self.services.sources.outline(access, plan.student, weights=True)
 
         scoring = scorings.part(submission, plan.score, access.usable_model(plan.score.model), accept)
@@ -62,7 +59,7 @@ class CascadeKind(Kind):
         return [replace(first, workers=workers), replace(scoring, shows_at_end=True)]
 
     def _distilling(self, access: Access, plan: Cascade, scoring: Scoring) -> Distilling:
-        snapshot, store, labels = scoring.snapshot, access.namespace.store, _labels(scoring)
+        snapshot, store, labels = scoring.snapshot, access.namespace.store, classes_of(scoring)
         assert snapshot
         if (rows := snapshot.training.rows) > MAX_ROWS:
             raise DataError(
@@ -81,7 +78,7 @@ class CascadeKind(Kind):
             types=snapshot.arrow_schema.types[inputs],
             sample=[column.drop_null()[:_SAMPLE_ROWS] for column in sample],
         )
-        (source, base), promise = _base(access, plan, purpose.hexdigest(), opened), _promise(plan, labels)
+        (source, base), promise = _base(access, plan, purpose.hexdigest(), opened), promise_of(plan, labels)
         report = CascadeReport(agreement=plan.agreement, confidence=promise.confidence, rows=rows)
         if not rows:
             report.MergeFrom(CascadeReport(spared_rows=0, certified=1, estimated=1))
@@ -111,9 +108,9 @@ class CascadeKind(Kind):
         if not (base.earlier and base.earlier.name and base.earlier.owner == access.tenant):
             return replace(part, earlier=StudentFiles(copy(base.probe)))
         examples = base.earlier.examples and copy(base.earlier.examples)
-        return replace(
-            part, earlier=StudentFiles(copy(base.probe), examples), earlier_title=base.earlier.title
-        )
+        files, title = StudentFiles(copy(base.probe), examples), base.earlier.title
+        part = replace(part, earlier=files, earlier_title=title)
+        return part if rows else replace(part, student=title, state=State(student=files, report=report))
 
 
 def _base(
@@ -138,45 +135,3 @@ def _input_places(store: Store, scoring: Scoring, count: int) -> slice:
     """In the snapshot. A chat's tools come last, and say nothing of the row."""
     roles = predictor_for(scoring.model_spec.plan(store), "predict", scoring.options).roles[:count]
     return slice(len(scoring.key), len(scoring.key) + sum(role not in NULLABLE_ROLES for role in roles))
-
-
-def _promise(plan: Cascade, labels: Labels) -> Promise:
-    recall = {_number_of(each, labels): each.recall for each in plan.recall}
-    # The rules for values overlook a field that is 0.
-    if not all((plan.agreement, *recall.values())):
-        raise PlanError("agreement and recall must be between 0 and 1, not 0.")
-    if len(recall) < len(plan.recall):
-        raise PlanError("recall names a class twice.")
-    return Promise(plan.agreement, plan.confidence or Promise.confidence, recall)
-
-
-def _labels(scoring: Scoring) -> Labels:
-    kind, choices = scoring.arrow_schema.field(OUTPUT_COLUMN).type, scoring.options.choices
-    labels = Labels(list(choices), "string") if choices else scoring.model_spec.labels
-    if not labels or not (choices or ("label" in kind.names and not pa.types.is_nested(kind["label"].type))):
-        raise PlanError(
-            "agreement needs a model that gives each row one class: a classifier, a zero-shot model, or a "
-            "language model with choices."
-        )
-    if len(labels) < 2:
-        raise PlanError("agreement needs two or more classes to choose from.")
-    if scoring.options.logits:
-        raise PlanError("A student's logits are not the large model's. Leave out logits, or agreement.")
-    return labels
-
-
-def _number_of(recall: Recall, labels: Labels) -> int:
-    try:
-        label = json.loads(recall.label)
-    except ValueError:
-        raise PlanError(f"A class of recall must be sent as JSON, not as {recall.label!r:.200}.") from None
-    text = label if isinstance(label, str) else json.dumps(label)
-    values = [each if isinstance(each, str) else json.dumps(each) for each in labels.values]
-    # A choice may begin with the space that follows a prompt.
-    for spell in (str, str.strip, lambda each: each.strip().casefold()):
-        for names in (values, labels.names):
-            if len(found := [n for n, name in enumerate(names) if spell(name) == spell(text)]) == 1:
-                return found[0]
-    raise PlanError(
-        f"recall names {label!r:.200}, which is none of the classes. {suggest(text, labels.names)}"
-    )

@@ -37,7 +37,8 @@ Run = Callable[[list[Any]], object]
 
 
 class ScoringStep(Step[Scoring]):
-    activity = "scoring"
+    # For its activity, and for the warning about rows that were cut.
+    activity, reader = "scoring", "the model"
     _whole = False
 
     @cached_property
@@ -82,7 +83,7 @@ class ScoringStep(Step[Scoring]):
                 where = f"They were left out for an incremental job to try again. One error: {part.error}"
             self.warn(f"{failed:,} row(s) could not be scored. {where}")
         if cut := part.counts["truncated_rows"]:
-            self.warn(f"{cut:,} row(s) were cut to fit the model. {OUTPUT_COLUMN}.truncated marks them.")
+            self.warn(f"{cut:,} row(s) were cut to fit {self.reader}. {OUTPUT_COLUMN}.truncated marks them.")
         self._whole = True
 
     def _forget_pieces(self) -> None:

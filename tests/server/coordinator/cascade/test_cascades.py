@@ -95,6 +95,7 @@ def test_later_nights_use_the_student_again_and_drift_costs_only_calls(table, se
         new = table.rows()[-len(rows) :]
         assert not rows or large.agreement(new) >= nights[-1].certified >= 0.9
     first, second, third, quiet = nights
+    assert quiet.student == third.student
     assert table.ids() == list(range(2700)) and set(large.asked.values()) == {1}
     assert first.student == second.student == f"{table.name}-student:1"
     assert (first.student_is_reused, second.student_is_reused, second.teaching_rows) == (False, True, 0)
