@@ -25,6 +25,10 @@ def test_only_the_calls_in_flight_are_made_again(victim, loom, tmp_path):
         victim.kill()
         victim.start()
 
+    def drain():
+        victim.stop()
+        victim.start()
+
     def cancel():
         job.cancel()
         with pytest.raises(sl.JobCancelledError):
@@ -36,7 +40,7 @@ def test_only_the_calls_in_flight_are_made_again(victim, loom, tmp_path):
         large, to = Sorter(served, rows := tickets(1500, noise=0.3), seconds=0.05), tmp_path / "out"
         big = loom.endpoint(url=served.url, model="llama", max_concurrent=IN_FLIGHT)
         job = loom.score(big, inputs(rows), to=to, key="id", workers=2, **asking())
-        faults = (lambda: kill(victim.workers()), lambda: kill(victim.coordinators()), restart, cancel)
+        faults = (lambda: kill(victim.workers()), lambda: kill(victim.coordinators()), restart, drain, cancel)
         repeats = []
         for fault in faults:
             before = len(served.calls)
@@ -50,6 +54,7 @@ def test_only_the_calls_in_flight_are_made_again(victim, loom, tmp_path):
 
     repeats.append(len(served.calls) - len(large.asked))
     assert all(later - earlier <= IN_FLIGHT for earlier, later in pairwise(repeats)), repeats
+    assert repeats[4] == repeats[3], "a server that was stopped gently lost a call"
     output, report = pq.read_table(to).to_pylist(), job.report()
     assert sorted(row["id"] for row in output) == list(range(1500))
     assert large.agreement(output) >= report.certified >= 0.9

@@ -75,7 +75,6 @@ class DistillingStep(Step[Distilling]):
             if not self._is_planned:
                 self._plan(stages)
             state = self.part.state
-            self._publish()
             self._require_few_failures()
             if state.phase == CERTIFIED:
                 break
@@ -85,6 +84,7 @@ class DistillingStep(Step[Distilling]):
                 raise UnreachableError("The workers ended without a prediction")
             before = state.predictions
             self._fill(stages)
+        self._publish()
         if not state.report.spared_rows:
             asked = "this agreement and recall" if self.part.promise.recall else "this agreement"
             job.note(f"No student could be certified for {asked}, so the large model has answered every row.")

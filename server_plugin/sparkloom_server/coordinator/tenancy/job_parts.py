@@ -284,7 +284,7 @@ class Distilling(_Part, frozen=True, kw_only=True, tag="distilling"):
     # As in Training.
     base_seen_rows: StoredFile | None = None
     state: State = State()
-    # The title of the student that ranks the rows.
+    # Its student's title, once that is certified and stored.
     student: str = ""
 
     @property
