@@ -13,6 +13,7 @@ from sparkloom_server.store.store import Store
 from tests.faults import scoring
 from tests.faults.recipe import CONF, Gate, Outcome, after_note, cancel_all, train
 from tests.faults.relay import Relay
+from tests.server.coordinator.cascade.sorting import Sorter, asking, inputs, tickets
 from tests.server.tasks.vision import pictures
 from tests.servers import serving, until
 from tests.topics import tiny_classifier
@@ -77,6 +78,15 @@ def test_a_folder_and_a_table_grow_with_a_store_on_s3(on_s3, s3):
     files = [pq.read_table(pa.BufferReader(to.read(name))) for name in to.list("") if name[0] != "_"]
     for scored in (pa.concat_tables(files), job.wait(progress=False).toArrow()):
         assert sorted(scored["id"].to_pylist()) == list(range(96))
+
+
+def test_a_cascade_keeps_its_ledgers_on_s3(on_s3, served):
+    large = Sorter(served, rows := tickets(400))
+    big = on_s3.endpoint(url=served.url, model="llama", max_concurrent=32)
+    job = on_s3.score(big, inputs(rows), to_table="cascaded", key="id", workers=2, **asking(agreement=0.8))
+    output = job.wait(timeout=300, progress=False).toArrow().to_pylist()
+    assert sorted(row["id"] for row in output) == list(range(400)) and large.agreement(output) >= 0.8
+    assert len(served.calls) == len(large.asked) == job.report().calls < 400
 
 
 def test_two_gangs_at_once_on_s3_and_a_lost_executor(on_s3, gate, tmp_path, undisturbed):
