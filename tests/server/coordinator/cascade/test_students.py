@@ -95,12 +95,17 @@ def test_an_endpoint_that_is_shown_images(loom, served, tmp_path, as_chats):
     assert job.student.input_columns == ["prompt" if as_chats else "photo"]
 
 
-def test_an_earlier_student_is_used_again(loom, served, tmp_path):
+def test_an_earlier_student_from_the_store_or_a_folder_is_used_again(loom, served, tmp_path):
     sorter = Sorter(served, tickets(300))
     rows, options = inputs(sorter.rows.values()), {"template": "{text}", "choices": list(LABELS)}
     first = cascade(loom, "endpoint:big", rows, tmp_path / "first", **asking(agreement=0.7)).student
-    again = cascade(loom, "endpoint:big", rows, tmp_path / "again", student=first, **options)
-    assert again.report().student_is_reused
+    for name, student in {
+        "stored": first,
+        "folder": first.download(tmp_path / "files", progress=False).as_uri(),
+    }.items():
+        again = cascade(loom, "endpoint:big", rows, tmp_path / name, student=student, **options)
+        assert again.report().student_is_reused
+        assert again.student.predict(["the cat"]) == near(first.predict(["the cat"]))
 
 
 def test_what_cannot_be_a_student_is_refused(loom, topics, tmp_path):
