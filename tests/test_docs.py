@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from sparkloom import cli
 from sparkloom_server import __main__ as server_cli
 from tests.served import saying
 from tests.server.tasks.text.text_models import causal
-from tests.topics import topic_rows
+from tests.topics import tiny_encoder, topic_rows
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -30,7 +31,9 @@ TRAINING = DOCS / "training.md"
 RECEIPTS = DOCS / "receipts.md"
 # test_search_guides.py runs these two.
 SEARCH, MATCHING = DOCS / "search.md", DOCS / "matching.md"
-RUN_ELSEWHERE = (FIRST_HOUR, PRODUCTION, FUNCTIONS, TRAINING, RECEIPTS, SEARCH, MATCHING)
+# It has its own rows, and its own test below.
+DISTILLATION = DOCS / "distillation.md"
+RUN_ELSEWHERE = (FIRST_HOUR, PRODUCTION, FUNCTIONS, TRAINING, RECEIPTS, SEARCH, MATCHING, DISTILLATION)
 TEAMS = dict(pd.read_csv(ROOT / "examples/demo_messages.csv").itertuples(index=False))
 
 # What a sample may use without making it.
@@ -64,14 +67,14 @@ def without_numbers(text):
     return re.sub(r"\d+(\.\d+)?(e-\d+)?", "<number>", text).rstrip()
 
 
-def run_page(page, names):
+def run_page(page, names, comparable=without_numbers):
     loom = names["loom"]
     before = {job.id for job in loom.jobs()}
     for sample, shown in steps_of(page):
         with redirect_stdout(StringIO()) as printed:
             exec(compile(sample, page.name, "exec"), names)
         if shown:
-            assert without_numbers(printed.getvalue()) == without_numbers(shown)
+            assert comparable(printed.getvalue()) == comparable(shown)
     assert {job.status for job in loom.jobs() if job.id not in before} <= {"succeeded"}
 
 
@@ -104,6 +107,22 @@ def test_samples_run_and_print_what_is_shown(page, loom, after_training, served,
     run_page(
         page, after_training | {"labelled": tmp_path / "labelled", "small_model": causal("llama").as_uri()}
     )
+
+
+def test_the_recipe_for_fewer_calls_runs_and_prints_what_is_shown(loom, served, monkeypatch):
+    sections = {"cat": "World", "ada": "Sports", "paris": "Business", "ran": "Sci/Tech"}
+    served.answer = lambda call: saying(call, json.dumps({"answer": sections[call.text.split()[-2]]}))
+    rows = [(number, f"{word} {word} {number}") for number, word in enumerate(sorted([*sections] * 300))]
+    # In place of the default student, which is a real model.
+    monkeypatch.setattr(loom, "score", partial(loom.score, student=tiny_encoder().as_uri(), seed=0))
+    names = {"sl": sl, "loom": loom, "news": loom.spark.createDataFrame(rows, ["id", "body"])}
+
+    def in_any_order(text):
+        """The worst class comes first, and a column is as wide as its numbers."""
+        return sorted(line.split() for line in without_numbers(text.replace(",", "")).splitlines())
+
+    run_page(DISTILLATION, names, in_any_order)
+    assert len(served.calls) < 2 * len(rows)  # Without a student, it would be three times.
 
 
 def as_module(text):
