@@ -127,7 +127,7 @@ class JobProgress:
         if again or (unit != self._unit and (job.step or self._unit)):
             # The time spent in the queue, and steps taken before we attached, would spoil the estimate.
             self._bar.unit = self._unit = unit
-            self._bar.bar_format = None
+            self._bar.bar_format, self._bar.initial = None, 0
             self._bar.reset(job.total_steps)
             self._bar.initial = self._bar.n = self._bar.last_print_n = job.step
         # A job that stopped early is complete all the same.
