@@ -18,7 +18,7 @@ from scipy.stats import nbinom
 # In place of a class's number: the large model was not asked about the row, or gave no answer.
 UNASKED, FAILED = -1, -2
 # The parts of the doubt that are kept for more failed rows than expected, and for the size of a class.
-_FOR_FAILURES, _FOR_CLASS_SIZE = 0.02, 0.2
+_FOR_FAILURES, FOR_CLASS_SIZE = 0.02, 0.2
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def certify(promise: Promise, trial: Trial) -> Certificate:
     for label, recall in promise.recall.items():
         drawn = int(np.sum(trial.sampled & (trial.answers == label)))
         size = int(np.sum(trial.others == label)) + drawn
-        size += fewest_unseen(drawn, trial.rate, doubt * _FOR_CLASS_SIZE)
-        within = _walk(trial, trial.misses(label), allowed(recall, size), doubt * (1 - _FOR_CLASS_SIZE))[0]
+        size += fewest_unseen(drawn, trial.rate, doubt * FOR_CLASS_SIZE)
+        within = _walk(trial, trial.misses(label), allowed(recall, size), doubt * (1 - FOR_CLASS_SIZE))[0]
         trusted = min(trusted, within)
     # Even guessing would be allowed a few rows. A student that may be wrong on half of its own gets none.
     spared = trusted - int(np.sum(trial.sampled[:trusted]))
