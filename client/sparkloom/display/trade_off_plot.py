@@ -20,7 +20,7 @@ def plot(title: str, report: Mapping[str, Any]) -> Any:
         [point[name] for point in report["curve"]] for name in ("calls", "estimated", "certified")
     )
     with pyplot.rc_context({"text.parse_math": False}):
-        figure, axes = pyplot.subplots(figsize=(6, 4), layout="constrained")
+        figure, axes = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
         axes.plot(calls, estimated, color=_CURVE, linestyle="--", label="estimate")
         axes.plot(
             calls, certified, color=_CURVE, label=f"bound, with {100 * report['confidence']:.10g}% confidence"
@@ -39,7 +39,7 @@ def plot(title: str, report: Mapping[str, Any]) -> Any:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(ticker.FuncFormatter(lambda share, _: f"{100 * share:.6g}%"))
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
     # Or a notebook would show it twice: as pyplot's open figure, and as the cell's value.
     pyplot.close(figure)
     return figure
