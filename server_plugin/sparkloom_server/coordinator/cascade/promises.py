@@ -14,11 +14,14 @@ from sparkloom_server.inference.scoring import OUTPUT_COLUMN
 from sparkloom_server.tasks.labels import Labels
 
 
+def require_shares(plan: Cascade) -> None:
+    """The rules for values overlook a field that is 0."""
+    if not all((plan.agreement, *(each.recall for each in plan.recall))):
+        raise PlanError("agreement and recall must be between 0 and 1, not 0.")
+
+
 def promise_of(plan: Cascade, labels: Labels) -> Promise:
     recall = {_number_of(each, labels): each.recall for each in plan.recall}
-    # The rules for values overlook a field that is 0.
-    if not all((plan.agreement, *recall.values())):
-        raise PlanError("agreement and recall must be between 0 and 1, not 0.")
     if len(recall) < len(plan.recall):
         raise PlanError("recall names a class twice.")
     return Promise(plan.agreement, plan.confidence or Promise.confidence, recall)

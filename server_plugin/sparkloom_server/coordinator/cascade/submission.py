@@ -17,7 +17,7 @@ from sparkloom_protos.v1.models_pb2 import ModelSource
 from sparkloom_server.cascade.state import State, StudentFiles
 from sparkloom_server.coordinator.cascade.distilling import DistillingStep
 from sparkloom_server.coordinator.cascade.merging import MergingStep
-from sparkloom_server.coordinator.cascade.promises import classes_of, promise_of
+from sparkloom_server.coordinator.cascade.promises import classes_of, promise_of, require_shares
 from sparkloom_server.coordinator.cascade.students import StudentBase, open_student
 from sparkloom_server.coordinator.jobs.kind import Kind, Submission
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
@@ -44,12 +44,13 @@ class CascadeKind(Kind):
 
     def submit(self, submission: Submission, plan: Cascade) -> list[Part]:
         access, scorings = submission.access, ScoringKind(self.services)
-
-        def accept(scoring: Scoring) -> None:
-            promise_of(plan, classes_of(scoring))
-            self.services.sources.outline(access, plan.student, weights=True)
-
-        scoring = scorings.part(submission, plan.score, access.usable_model(plan.score.model), accept)
+        # All that can be refused before the rows are copied.
+        self.services.sources.outline(access, plan.student, weights=True)
+        require_shares(plan)
+        large = access.usable_model(plan.score.model)
+        scoring = scorings.part(
+            submission, plan.score, large, lambda part: promise_of(plan, classes_of(part))
+        )
         try:
             first = self._distilling(access, plan, scoring)
         except BaseException:

@@ -53,7 +53,7 @@ class ScoringKind(Kind):
         submission: Submission,
         plan: Score,
         model: ModelRecord,
-        accept: Callable[[Scoring], None] = lambda part: None,
+        accept: Callable[[Scoring], object] = lambda part: None,
     ) -> Scoring:
         """`accept` may refuse the part before anything is copied or reserved."""
         services, access = self.services, submission.access

@@ -110,6 +110,9 @@ def probes(kind, things, owner=None):
             request.model.folder_uri = things.folder
         if "teacher" in path:
             request.data.relation = proto.Relation(sql={"query": "SELECT 'cat' AS other"}).SerializeToString()
+        # Without it, a student that is found gets another refusal than one that is not.
+        if kind == "Command.cascade" and path[0] == "score":
+            request.agreement = 0.9
         if kind == "Query.read_file":
             request.sha256 = things.file
         for name in path[:-1]:
