@@ -42,6 +42,7 @@ class Bench:
         self._folder, self._device, self._store = folder, device, Store(str(folder / "store"))
         self._is_toy, chance = device.type == "cpu" or is_simulated(), random.Random(0)
         self._tokenizer = word_pieces()
+        torch.manual_seed(0)
         count = BATCH * (4 if self._is_toy else 50)
         self._texts = [" ".join(chance.choices(WORDS, k=WORDS_A_ROW)) for _ in range(count)]
         config = transformers.BertConfig(vocab_size=len(self._tokenizer), **(TOY if self._is_toy else {}))
@@ -98,6 +99,17 @@ class Bench:
 
         return len(prompts), self._predicting(Task(causal_lm={}), folder, prompts, **options), plain
 
+    def rounding(self, precision: str) -> float:
+        """How far the logits are from those of plain transformers in float64, relative to their size."""
+        texts, kind = self._texts[: 4 * BATCH], transformers.AutoModelForSequenceClassification
+        model = kind.from_pretrained(self._bert, dtype=torch.float64).to(self._device)
+        with torch.inference_mode():
+            exact = model(**self._tokens(0, len(texts)).to(self._device)).logits.cpu()
+        ours = self._predicting(
+            Task(text_classification={}), self._bert, texts, precision=precision, logits=True
+        )
+        return ((torch.tensor([row["logits"] for row in ours()]) - exact).norm() / exact.norm()).item()
+
     def _predicting(self, task: Task, folder: Path, texts: list[str], **options: object) -> Callable:
         spec = pretrained(self._store, task, folder)
         return partial(predict, self._store, spec, pa.table({"text": texts}), **options)
@@ -151,6 +163,9 @@ def main() -> None:
                 traceback.print_exc()
                 print(f"| {name} | Failed: {type(error).__name__} | | |", flush=True)
                 failed = True
+        print("\n| Precision | Error of the logits |\n|---|---|")
+        for precision in ("fp32", "auto", "bf16"):
+            print(f"| {precision} | {bench.rounding(precision):.1e} |", flush=True)
     sys.exit(failed)
 
 

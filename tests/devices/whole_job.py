@@ -61,12 +61,13 @@ class WholeJob:
     """Each method runs on the device of `on_cpu` or `on_gpu`."""
 
     def __init__(self, folder, case, *, lora=False, **options):
+        """`lora` may be the fields of LoRA's message."""
         self.store, self._case, self._stages = Store(str(folder)), case, 0
         files = put_folder(self.store, base, "base") if (base := case.model()) else {}
         spec = ModelSpec(
             task_message(case),
             files,
-            options=ModelOptions(lora={"r": 2} if lora else None),
+            options=ModelOptions(lora={"r": 2} if lora is True else lora or None),
         )
         rows = [pa.Table.from_pylist(case.rows(count, seed)) for seed, count in enumerate((16, 4))]
         task = settled(open_task(spec, self.store), rows[0])
@@ -85,16 +86,12 @@ class WholeJob:
         settings = resolve(options, 1, examples.rows, gang=True).settings
         self.run = Run("job", "job", spec, settings, examples, validation, False)
         self.start, self.rounds = first.round_zero, []
+        # What the memory plan learns from the first stage.
+        self.longest, self.trained = first.encoded[0].longest, first.slices[-1].stop
 
     def train(self, start, *, one_round=False):
         """With a model that is built anew, as in another process. Gives the last checkpoint."""
-        drop_kept_model()
-        with self._channel() as channel, ExitStack() as leaving:
-            worker = GangWorker(self.run, channel, ProcessGroup(0, 1), claim_device(), start, leaving)
-            channel.stop_requested = one_round
-            worker.train(start.step, EarlyStopping(self.run.settings), checkpoint_seconds=600)
-        paths = (f"{channel.folder}/{EVENTS}/0-{number + 1}" for number in range(channel._events_sent))
-        events = [codec.decode(self.store.read(path), Event) for path in paths]
+        events = train_worker(self.run, self._channel(), ProcessGroup(0, 1), start, one_round=one_round)
         self.rounds += [each.round for each in events if each.round]
         return events[-1].share
 
@@ -108,6 +105,17 @@ class WholeJob:
     def _channel(self):
         self._stages += 1
         return Channel(self.store, f"stages/{self._stages}", 0, 600)
+
+
+def train_worker(run, channel, group, start, *, one_round=False):
+    """Gives the events that it sent."""
+    drop_kept_model()
+    with channel, ExitStack() as leaving:
+        worker = GangWorker(run, channel, group, claim_device(), start, leaving)
+        channel.stop_requested = one_round
+        worker.train(start.step, EarlyStopping(run.settings), checkpoint_seconds=600)
+    names = (f"{channel.index}-{number + 1}" for number in range(channel._events_sent))
+    return [codec.decode(channel.store.read(f"{channel.folder}/{EVENTS}/{name}"), Event) for name in names]
 
 
 def pretrained(store, message, folder):
