@@ -17,6 +17,8 @@ from benchmarks.devices import LLAMA
 from sparkloom_server.coordinator.catalog.outline import Outline
 from sparkloom_server.coordinator.memory.estimate import Estimate
 from sparkloom_server.coordinator.training.memory_planning import demand_of
+from sparkloom_server.executor.allocator import release_dropped_models
+from sparkloom_server.models.batching import TOKENS_PER_BATCH
 from tests.devices import forking
 from tests.devices.simulator import is_simulated
 from tests.devices.whole_job import WholeJob, on_gpu
@@ -84,6 +86,7 @@ JOBS = {
     ),
     "Llama, DPO with LoRA": Job("Llama", "preference", 8, 512, LORA),
     "Qwen3, LoRA on all layers": Job("Qwen3", "causal-lm", 4, 1024, ALL_LINEAR),
+    "Qwen3": Job("Qwen3", "causal-lm", 2, 1024),
     "Gemma 3": Job("Gemma 3", "causal-lm", 4, 1024),
 }
 
@@ -106,7 +109,8 @@ def rows_of(job: Job, seed: int) -> list[dict]:
     def text() -> str:
         return " ".join(chance.choices(WORDS, k=job.tokens - chance.randint(6, 9)))
 
-    count = max(32, STEPS * job.rows)
+    # Enough to fill a pass of validation.
+    count = max(TOKENS_PER_BATCH["cuda"] // job.tokens + 8, STEPS * job.rows)
     return [{"first": text(), "second": text(), "label": "ab"[number % 2]} for number in range(count)]
 
 
@@ -117,12 +121,12 @@ def measure(job: Job) -> tuple[int, int, int]:
         fields = FIELDS[job.task] | {"max_length": job.tokens}
         case = Case(job.task, fields, lambda: base, lambda _, seed: rows_of(job, seed), None, set())
         save_model(job.model, base)
+        release_dropped_models()
+        torch.cuda.reset_peak_memory_stats()
         usual = {"precision": "auto", "optimizer": {"adamw": {"lr": 1e-5}}, "strategy": None}
         whole = WholeJob(
             Path(name, "store"), case, max_steps=STEPS, batch_size=job.rows, **usual | job.options
         )
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
         whole.train(whole.start)
         run, gpu_bytes = whole.run, torch.cuda.get_device_properties().total_memory
         demand = demand_of(run.model_spec, Outline.in_store(whole.store, run.model_spec.files), whole.longest)

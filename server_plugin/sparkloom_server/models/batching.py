@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 # Small enough for a CPU's cache, and large enough to keep a GPU busy.
-_TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 16384}
+TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 16384}
 # The label of a token that has none, as in torch's losses.
 IGNORED = -100
 
@@ -84,7 +84,7 @@ def padded_inputs(prompts: list[list[int]], fill: int, device: torch.device, *, 
 
 
 def tokens_per_batch(device: torch.device) -> int:
-    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+    return TOKENS_PER_BATCH.get(device.type, TOKENS_PER_BATCH["cpu"])
 
 
 def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int = 0) -> Iterator[np.ndarray]:

@@ -1,4 +1,7 @@
-"""The memory that one task of a job takes at its peak. benchmarks/large_models.py checks the factors."""
+"""The memory that one task of a job takes at its peak.
+
+benchmarks/large_models.py checks the factors on a CPU, and benchmarks/device_memory.py on a GPU.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from dataclasses import dataclass
 from sparkloom_protos.v1.training_pb2 import LoRA, TrainingOptions
 from sparkloom_server.coordinator.memory.shape import Shape
 from sparkloom_server.inference.engines.token_logits import most_logits
+from sparkloom_server.models.batching import TOKENS_PER_BATCH
 from sparkloom_server.models.lora import DEFAULT_RANK
 from sparkloom_server.models.precision import Precision
 from sparkloom_server.training.checkpoints import is_large
@@ -99,6 +103,9 @@ class Estimate:
     def _of_a_layer(self, shape: Shape) -> int:
         # Norms keep theirs in fp32. A frozen layer need not keep its input.
         layer = shape.width * (10 + 8 * self._value_bytes) + shape.inner * 2 * self._value_bytes
+        layer += max(0, shape.queries - shape.width) * 4 * self._value_bytes + shape.spelled_out * 12
+        # Two norms' inputs are counted above. An RMS norm that is trained keeps its scaled input too.
+        layer += max(0, shape.normed - 2 * shape.width) * 4 + (0 if self.demand.lora else shape.normed * 4)
         if shape.attention_dropout:
             # With dropout, a CPU has no kernel that does without the matrix of scores.
             layer += shape.heads * self.demand.tokens * 12
@@ -136,9 +143,14 @@ class Estimate:
         return self.trained * copies * 4
 
     def _working_space(self) -> int:
-        shape, space = self._shape, _OVERHEAD_BYTES
+        shape, space, tokens = self._shape, _OVERHEAD_BYTES, self.pass_tokens
+        if self.demand.gpu_bytes:
+            # Validation fills a GPU however small the batch is, but holds only one layer's values.
+            tokens = max(tokens, TOKENS_PER_BATCH["cuda"])
+            validation = TOKENS_PER_BATCH["cuda"] * self._of_a_layer(shape)
+            space += max(0, validation - self.activations(self.pass_tokens))
         if self.demand.predicts_tokens:
-            space += min(most_logits(self.demand.gpu_bytes), self.pass_tokens * shape.vocabulary) * 12
+            space += min(most_logits(self.demand.gpu_bytes), tokens * shape.vocabulary) * 12
         if self._shards > 1:
             # What is gathered at a time, and if it is trained its gradient, before and while that is split.
             gathered = shape.outside_layers + 2 * (shape.weights - shape.outside_layers) // (

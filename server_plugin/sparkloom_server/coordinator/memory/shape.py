@@ -14,6 +14,12 @@ from sparkloom_server.coordinator.catalog.outline import Outline
 _WEIGHT_FILES = ("model", "pytorch_model")
 # A config may leave out what its class has by default.
 _USUAL_VISION = {"hidden_size": 768, "num_hidden_layers": 12}
+# How model types begin, where a config does not tell of their layers' norms.
+_NORMED_HEADS = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3", "exaone4", "lfm2")
+_NORMED_OUTPUTS = ("gemma2", "gemma3", "gemma4", "glm4")
+# transformers spells these out in several operations, and each keeps its input.
+_SPELLED_OUT = ("gelu_new", "gelu_fast", "quick_gelu")
+_ACTIVATIONS = ("hidden_act", "activation_function", "dense_act_fn")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,11 @@ class Shape:
     heads: int = 0
     # The values that a layer's feed-forward part computes for a token, in all its first matrices.
     inner: int = 0
+    # Those of them that pass through an activation function of several operations.
+    spelled_out: int = 0
+    # The values of a token's queries, and those that pass through a layer's RMS norms.
+    queries: int = 0
+    normed: int = 0
     vocabulary: int = 0
     # Whether the head is the table of embeddings.
     tied: bool = True
@@ -104,12 +115,17 @@ def _from_config(config: Mapping[str, Any]) -> Shape:
         return Shape(stored_in_16_bits=narrow)
     heads = number("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads") or 1
     head_width = number("head_dim", "d_kv") or width // heads
-    attention = 2 * width * head_width * (heads + (number("num_key_value_heads") or heads))
+    queries, keys = head_width * heads, head_width * (number("num_key_value_heads") or heads)
     side = (
         number("moe_intermediate_size", "intermediate_size", "d_ff", "n_inner", "encoder_ffn_dim")
         or 4 * width
     )
-    gated = "rms_norm_eps" in config or bool(config.get("is_gated_act"))
+    kind = str(config.get("model_type"))
+    gated = "rms_norm_eps" in config or bool(config.get("is_gated_act")) or kind.startswith("modernbert")
+    used = side * (number("num_experts_per_tok") or 1)
+    normed = width * (4 if kind.startswith(_NORMED_OUTPUTS) else 2)
+    if kind.startswith(_NORMED_HEADS) or config.get("use_qk_norm"):
+        normed += queries + keys
     feed_forward = (2 + gated) * width * side * (number("num_local_experts", "num_experts") or 1)
     patch = number("patch_size")
     shape = Shape(
@@ -117,15 +133,22 @@ def _from_config(config: Mapping[str, Any]) -> Shape:
         width=width,
         layers=layers,
         heads=heads,
-        inner=(1 + gated) * side * (number("num_experts_per_tok") or 1),
+        inner=(1 + gated) * used,
+        spelled_out=used * any(config.get(name) in _SPELLED_OUT for name in _ACTIVATIONS),
+        queries=queries,
+        normed=normed * ("rms_norm_eps" in config),
         vocabulary=number("vocab_size"),
         tied=config.get("tie_word_embeddings") is not False,
         positions=number("max_position_embeddings", "n_positions"),
         patches=(number("image_size") // patch) ** 2 if patch else 0,
         attention_dropout=any(
-            map(config.get, ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop"))
+            map(
+                config.get,
+                ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop", "dropout_rate"),
+            )
         ),
     )
     # ALBERT's layers share their weights.
     distinct = number("num_hidden_groups") or layers
+    attention = 2 * width * (queries + keys)
     return replace(shape, weights=distinct * (attention + feed_forward) + shape.table * (2 - shape.tied))
