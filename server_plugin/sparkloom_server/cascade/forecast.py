@@ -22,9 +22,9 @@ from sparkloom_server.cascade.certificate import (
 # because the student is judged by its hardest rows.
 _SURPRISES = np.array([0.6, 0.75, 0.85, 1.0, 1.2])[:, None]
 # Logits overrate the small chances of a class, which in many sure rows add up to more than a rare class has.
-# So those chances are raised to these powers.
-_POWERS = (1.8, 1.6, 1.45, 1.3, 1.1)
-_RATES, _PLACES = 150, 200
+# So for each surprise, those chances are raised to a power, and only a part of the floor counts.
+_POWERS, _FLOORS = np.array([(1.8, 1.6, 1.45, 1.3, 1.1), (0.1, 0.25, 0.5, 0.75, 1.0)])[:, :, None]
+_RATES, _PLACES = 24, 200
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,11 @@ class Beliefs:
         return self.others * (1 - self.floor.sum()) + self.floor.sum() - self.floor[self.guesses]
 
     def members_of(self, label: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's chance to be rightly given the class, and to be missed: a line for each power."""
+        """Each row's chance to be rightly given the class, and to be missed: a line for each surprise."""
         chances, given = self.members[:, self.labels.index(label)], self.guesses == label
-        small, rest = (2 * chances) ** np.array(_POWERS)[:, None] / 2, 1 - self.floor.sum()
-        return (chances * rest + self.floor[label]) * given, (small * rest + self.floor[label]) * ~given
+        small, rest = (2 * chances) ** _POWERS / 2, 1 - self.floor.sum()
+        floors = _FLOORS * self.floor[label]
+        return (chances * rest + self.floor[label]) * given, (small * rest + floors) * ~given
 
     def risks(self, weights: list[float]) -> np.ndarray:
         """How close the second class comes ranks rows better than how likely the first is."""
@@ -119,13 +120,16 @@ def forecast(
         ends = -np.diff(reached, append=0)
         return float(np.sum(ends * places * enough) / len(_SURPRISES)), left * float(hoped.mean())
 
-    # Even in log odds, from where a sample without mistakes could first be enough.
-    odds = np.geomspace(1 / (allowance + 1), 100, _RATES)
-    rates = odds / (1 + odds)
-    trusted, hoped = np.array([outcome(rate) for rate in rates.tolist()]).T
-    # A student that seems useless is still tested, since its sample would be asked about anyway.
-    gains = (trusted + 0.01 * hoped) * (1 - rates)
-    best = int(gains.argmax())
+    # Evenly in log odds, from where a sample without mistakes could first be enough, and then near the best.
+    low, high = 1 / (allowance + 1), 100.0
+    for _ in range(2):
+        odds = np.geomspace(low, high, _RATES)
+        rates = odds / (1 + odds)
+        trusted, hoped = np.array([outcome(rate) for rate in rates.tolist()]).T
+        # A student that seems useless is still tested, since its sample would be asked about anyway.
+        gains = (trusted + 0.01 * hoped) * (1 - rates)
+        best = int(gains.argmax())
+        low, high = odds[max(best - 1, 0)], odds[min(best + 1, _RATES - 1)]
     rate = float(rates[best]) if gains[best] > 0 else 0.0
     return Forecast(rate, float(left - trusted[best] * (1 - rate)), float(left - trusted[best]), weights)
 

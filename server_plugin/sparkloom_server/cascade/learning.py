@@ -92,12 +92,16 @@ def learn(pool: Pool, promise: Promise, earlier: Student | None, before: list[Ou
     new = forecast(beliefs, pool.answers[pool.answers != UNASKED], pool.rows, promise)
     outlook = Outlook(asked, new.rate, list(promise.recall), new.weights, new.calls)
     size = min(_next_round(pool, len(labels), new, before), MOST_EXAMPLES - asked)
-    # Uncertainty cannot lead to a class that has never been seen.
-    lacking = not np.isin(list(promise.recall), labels).all()
-    if lacking or len(np.unique(labels)) == 1:
+    common = np.bincount(labels).max() / len(labels)
+    guessing = _is_guessing(probe, common) and new.deferred > (pool.rows - asked) / 2
+    if common == 1 or not np.isin(list(promise.recall), labels).all():
+        # Uncertainty cannot lead to a class that has never been seen.
         ask = _spread(pool.vectors, anywhere, size if len(before) < 3 * _PATIENCE else 0)
-    elif len(before) >= _PATIENCE and _is_guessing(probe, labels, new, pool.rows - asked):
+    elif guessing and len(before) >= _PATIENCE:
         ask = nothing
+    elif guessing and common < 0.8:
+        # Rows on a border that it has imagined would never show that. They only help to find a rare class.
+        ask = _spread(pool.vectors, anywhere, size)
     else:
         ask = _spread(pool.vectors, unasked[np.argsort(-beliefs.risks(new.weights))[: 2 * size]], size)
     if kept and not len(ask) and len(labels) == len(known) and old.calls < new.calls:
@@ -140,19 +144,20 @@ def _is_outgrown(probe: Probe, error: float, ahead: Forecast) -> bool:
     )
 
 
-def _is_guessing(probe: Probe, labels: np.ndarray, ahead: Forecast, left: int) -> bool:
-    """Whether it is hardly better than always naming the commonest class, and that is not good enough."""
-    return 1 - probe.error < np.bincount(labels).max() / len(labels) + 0.05 and ahead.deferred > left / 2
+def _is_guessing(probe: Probe, common: float) -> bool:
+    """Whether it is hardly better than always naming the commonest class, which has that share."""
+    return 1 - probe.error < common + max(0.03, min(common, 1 - common) / 4)
 
 
 def _next_round(pool: Pool, examples: int, ahead: Forecast, before: list[Outlook]) -> int:
     """How many more answers would pay."""
     asked = int(np.sum(pool.answers != UNASKED))
     most, fewest = max(_SMALLEST_ROUND, int(examples * _GROWTH)), max(_SMALLEST_ROUND // 2, examples // 25)
-    # Rows that would be deferred cost nothing now, but about as many as are sampled are deferred only by bad
-    # luck. Half of the pool's are asked, since what they teach will clear the others.
-    sampled, pooled = ahead.calls - ahead.deferred, (len(pool.answers) - asked) / max(1, pool.rows - asked)
-    free = (ahead.deferred - sampled) * pooled / 2
+    # Rows that would be deferred cost nothing now, but some are only deferred if the sample is unlucky.
+    # Half of the pool's are asked, since what they teach will clear the others.
+    left = max(1, pool.rows - asked)
+    unlucky = min(ahead.calls - ahead.deferred, left / 16)
+    free = (ahead.deferred - unlucky) * (len(pool.answers) - asked) / left / 2
     # The calls fall as a power of the examples, so one more saves that power times calls / examples.
     power, past = 0.1, [each for each in before[-2:] if each.calls and 0 < each.asked < asked]
     if past and ahead.calls:

@@ -40,11 +40,14 @@ class Teaching:
     asked: np.ndarray
 
 
-def teach(vectors, truth, classes, promise, seed, earlier=None, pool_rows=POOL_ROWS):
-    pool = np.random.default_rng(seed).permutation(len(truth))[:pool_rows]
+def teach(vectors, truth, classes, promise, seed, earlier=None, rows=None):
+    """With `rows`, the vectors are only the pool of a table of that size."""
+    pool = np.random.default_rng(seed).permutation(len(truth))[:POOL_ROWS]
     pooled, answers, before = vectors[pool], np.full(len(pool), UNASKED), []
     while True:
-        lesson = learn(Pool(pooled, answers.copy(), classes, len(truth)), promise, earlier, before, seed)
+        lesson = learn(
+            Pool(pooled, answers.copy(), classes, rows or len(truth)), promise, earlier, before, seed
+        )
         if not len(lesson.ask):
             return Teaching(lesson, len(before), pool[answers != UNASKED])
         assert (answers[lesson.ask] == UNASKED).all() and len(set(lesson.ask)) == len(lesson.ask)
