@@ -24,6 +24,8 @@ _SURPRISES = np.array([0.6, 0.75, 0.85, 1.0, 1.2])[:, None]
 # Logits overrate the small chances of a class, which in many sure rows add up to more than a rare class has.
 # So for each surprise, those chances are raised to a power, and only a part of the floor counts.
 _POWERS, _FLOORS = np.array([(1.8, 1.6, 1.45, 1.3, 1.1), (0.1, 0.25, 0.5, 0.75, 1.0)])[:, :, None]
+# So much of a class may look like another, however well the few that were asked about are told apart.
+_HIDDEN_SHARE = 0.04
 _RATES, _PLACES = 24, 200
 
 
@@ -60,7 +62,7 @@ class Beliefs:
         """Each row's chance to be rightly given the class, and to be missed: a line for each surprise."""
         chances, given = self.members[:, self.labels.index(label)], self.guesses == label
         small, rest = (2 * chances) ** _POWERS / 2, 1 - self.floor.sum()
-        floors = _FLOORS * self.floor[label]
+        floors = _FLOORS * max(self.floor[label], _HIDDEN_SHARE * chances.mean())
         return (chances * rest + self.floor[label]) * given, (small * rest + floors) * ~given
 
     def risks(self, weights: list[float]) -> np.ndarray:

@@ -139,9 +139,8 @@ def _review(probe: Probe, pool: Pool, promise: Promise) -> tuple[float, Forecast
 def _is_outgrown(probe: Probe, error: float, ahead: Forecast) -> bool:
     """Whether the rows have drifted, or those that are asked anyway would multiply its examples."""
     drifted = error > 1.5 * probe.error + 0.01 and ahead.deferred > 5 * _SMALLEST_ROUND
-    return drifted or (
-        probe.taught < MOST_EXAMPLES / 2 and ahead.deferred > 2 * probe.taught + _SMALLEST_ROUND
-    )
+    young = probe.taught < MOST_EXAMPLES / 2
+    return drifted or (young and ahead.deferred > 2 * probe.taught + _SMALLEST_ROUND)
 
 
 def _is_guessing(probe: Probe, common: float) -> bool:
@@ -173,7 +172,7 @@ def _spread(vectors: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:
     """So many of the places, each typical of a group of them, so that no two teach the same (k-means)."""
     if size <= 0 or size >= len(places):
         return places[: max(0, size)]
-    places = places[: 30 * size]
+    places = places[: min(30 * size, max(2 * size, 10_000))]
     rows = np.nan_to_num(vectors[places], posinf=0, neginf=0)
     rows = directions(rows, rows.mean(axis=0, dtype=np.float32))
     centres = rows[:size]

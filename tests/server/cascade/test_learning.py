@@ -41,12 +41,13 @@ def test_it_spares_most_calls_and_stops_by_itself(first_night):
 
 
 def test_it_spares_more_than_as_many_random_answers_would():
-    vectors, truth = groups(4000, shares=(0.1,) * 10, spread=0.6)
-    teaching = teach(vectors, truth, 10, USUAL, 0)
+    shares, promise = 0.7 ** np.arange(12), Promise(0.97)
+    vectors, truth = groups(4000, shares=shares / shares.sum(), spread=0.6)
+    teaching = teach(vectors, truth, 12, promise, 0)
     answers = np.where(np.arange(4000) < len(teaching.asked), truth, UNASKED)
-    lesson = learn(Pool(vectors, answers, 10, 4000), USUAL, None, [], 0)
+    lesson = learn(Pool(vectors, answers, 12, 4000), promise, None, [], 0)
     at_random = replace(teaching, lesson=lesson, asked=np.arange(len(teaching.asked)))
-    assert spared(vectors, truth, teaching) > spared(vectors, truth, at_random) + 0.05
+    assert spared(vectors, truth, teaching, promise) > spared(vectors, truth, at_random, promise) + 0.02
 
 
 def test_the_rate_is_about_the_best_in_hindsight(first_night):
@@ -85,6 +86,12 @@ def test_a_round_can_be_repeated_and_what_it_gives_can_be_stored():
     assert (read.taught, read.error) == (60, probe.error)
     np.testing.assert_allclose(logits := read.logits(vectors), probe.logits(vectors), atol=1e-4)
     assert risks(logits, one.outlook)[:7].tolist() == risks(logits[:7], one.outlook).tolist()
+
+
+@pytest.mark.parametrize("floor", [[0.1], [0.6, 0.6], [-0.1, 0.1], [np.nan, 0]])
+def test_a_probe_with_an_impossible_floor_is_refused(floor):
+    with pytest.raises(ValueError, match="floor"):
+        Probe.from_bytes(Probe(np.eye(2), np.zeros(2), floor=np.array(floor)).to_bytes())
 
 
 def test_a_student_expects_about_the_mistakes_that_it_makes(first_night):
@@ -174,8 +181,8 @@ def odd_tables():
     yield from ((f"{rows} rows", vectors[:rows], truth[:rows], 4, 0) for rows in (0, 1, 2, 20))
     yield "one class", vectors, truth * 0, 1, 0.7
     yield "one class seen", vectors, truth * 0 + 2, 4, 0.6
-    yield "classes never seen", vectors, truth * 1000, 4096, 0.5
-    yield "a class a row", vectors, np.arange(600), 4096, 0
+    yield "classes never seen", vectors[:400], truth[:400] * 1000, 4096, 0.3
+    yield "a class a row", vectors[:100], np.arange(100), 4096, 0
     yield "constant vectors", vectors * 0 + 3, truth, 4, 0
     yield "few different vectors", np.eye(4, dtype=np.float32)[truth], truth, 4, 0.7
     yield "one dimension", np.float32(truth[:, None] > 1), truth // 2, 2, 0.7

@@ -46,7 +46,11 @@ class Probe:
     @classmethod
     def from_bytes(cls, data: bytes) -> Probe:
         stored: dict[str, Any] = safetensors.numpy.load(data)
-        return cls(**{name: value if value.ndim else value.item() for name, value in stored.items()})
+        probe = cls(**stored | {name: stored[name].item() for name in {"taught", "error"} & set(stored)})
+        floor = np.zeros(probe.bias.shape) if probe.floor is None else probe.floor
+        if floor.shape != probe.bias.shape or not ((floor >= 0).all() and floor.sum() < 1):
+            raise ValueError("The floor is not a share of the rows for each class.")
+        return probe
 
 
 def directions(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
