@@ -1,7 +1,7 @@
 """The calls that a cascade spares, beside BARGAIN: python -m benchmarks.cascade --data FOLDER
 
-The data's labels stand in for the large model. One job for each data set goes through Spark, to an endpoint
-that counts its calls. The other seeds call the job's own functions in this process, on vectors that are made
+The data's labels stand in for the large model. Some jobs for each data set go through Spark, to an endpoint
+that counts its calls. Further runs call the job's own functions in this process, on vectors that are made
 once. It needs `pip install bargain`. Nothing is timed.
 """
 
@@ -29,7 +29,7 @@ DATA_SETS = {"ag_news": ag_news, "banking77": lambda data: banking77(data, "trai
 THRESHOLDS = (20, 100)
 
 
-def through_spark(name, texts, labels, agreement):
+def through_spark(name, texts, labels, agreement, seed):
     # An endpoint sees only the text, so it gives one answer for texts that occur twice.
     answers = dict(zip(texts, labels, strict=True))
     with serving_model() as served, tempfile.TemporaryDirectory() as folder:
@@ -37,8 +37,8 @@ def through_spark(name, texts, labels, agreement):
         conf = {"spark.sparkloom.endpoint.big.url": served.url, "spark.sparkloom.endpoint.big.model": "large"}
         with serving(folder, conf=TRUSTING | conf) as server, sl.connect(server.url) as loom:
             rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
-            asking = {"template": "{text}", "choices": sorted(set(labels)), "agreement": agreement, "seed": 0}
-            job = loom.score(loom.endpoint("big"), rows, to=Path(folder, "out"), key="id", **asking)
+            asking = {"template": "{text}", "choices": sorted(set(labels)), "agreement": agreement}
+            job = loom.score("endpoint:big", rows, to=Path(folder, "out"), key="id", seed=seed, **asking)
             output = job.wait(progress=False).select("id", "prediction.text").collect()
             assert sorted(row.id for row in output) == list(range(len(texts)))
             right = sum(row.text == answers[texts[row.id]] for row in output)
@@ -101,14 +101,15 @@ def main():
     parser.add_argument(
         "--agreements", type=float, nargs="+", default=[0.95, 0.9], help="Spark has the first"
     )
+    parser.add_argument("--jobs", type=int, default=5, help="the seeds that go through Spark")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--vectors", type=Path, help="a folder in which to keep them for the next run")
     arguments = parser.parse_args()
     for name in arguments.sets:
         rows = DATA_SETS[name](arguments.data)
         texts, labels = [row["text"] for row in rows], [str(row["label"]) for row in rows]
-        if "spark" in arguments.parts:
-            through_spark(name, texts, labels, arguments.agreements[0])
+        for seed in range(arguments.jobs) if "spark" in arguments.parts else ():
+            through_spark(name, texts, labels, arguments.agreements[0], seed)
         if "seeds" in arguments.parts:
             with tempfile.TemporaryDirectory() as folder:
                 vectors = embedded(texts, Path(arguments.vectors or folder, f"{name}.npy"))

@@ -29,6 +29,8 @@ class Student:
     # What it has learned from, for a later job to go on with. There may be none.
     vectors: np.ndarray
     labels: np.ndarray
+    # Whether it fell short in its last job.
+    is_doubted: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def learn(pool: Pool, promise: Promise, earlier: Student | None, before: list[Ou
         error, old, outdated = _review(earlier.probe, pool, promise)
         kept = Lesson(Outlook(asked, old.rate, list(promise.recall), old.weights), nothing, earlier)
         if not any(each.calls for each in before) and not _is_outgrown(earlier.probe, error, old):
-            check = not asked and pool.rows >= _CHECKED_TABLE
+            check = not asked and (earlier.is_doubted or pool.rows >= _CHECKED_TABLE)
             return replace(kept, ask=anywhere[:_CHECKED_ROWS]) if check else kept
         if len(earlier.labels):
             valid = np.flatnonzero(~np.isin(earlier.labels, outdated))[: max(0, MOST_EXAMPLES - len(known))]
@@ -113,6 +115,11 @@ def learn(pool: Pool, promise: Promise, earlier: Student | None, before: list[Ou
 def risks(logits: np.ndarray, outlook: Outlook) -> np.ndarray:
     """Finite. The rows with the lowest are the first to be left to the student."""
     return Beliefs.of([logits], outlook.labels).risks(outlook.weights)
+
+
+def falls_short(probe: Probe, mistakes: int, sampled: int) -> bool:
+    """Whether a sample shows clearly more mistakes than the student used to make."""
+    return mistakes > 1.5 * probe.error * sampled + 3
 
 
 def _beliefs(probe: Probe, vectors: np.ndarray, promise: Promise) -> Beliefs:

@@ -17,7 +17,7 @@ import safetensors.numpy
 from sparkloom_protos.v1.cascades_pb2 import CascadeReport
 from sparkloom_server.cascade.certificate import FAILED, UNASKED, Promise, Trial, certify
 from sparkloom_server.cascade.classes import Classes
-from sparkloom_server.cascade.learning import POOL_ROWS, Pool, Student, learn
+from sparkloom_server.cascade.learning import POOL_ROWS, Pool, Student, falls_short, learn
 from sparkloom_server.cascade.ledgers import ROW, Ledger
 from sparkloom_server.cascade.report import findings
 from sparkloom_server.cascade.state import (
@@ -143,7 +143,9 @@ class Planner:
         report = findings(self.promise, trial, certificate, self.classes.values.to_pylist())
         report.MergeFrom(state.report)
         most_risk = float(risk[ranked[certificate.trusted - 1]]) if certificate.trusted else None
-        return replace(state, phase=CERTIFIED, report=report, most_risk=most_risk), _NONE
+        probe = state.student and self._read_student(state.student).probe
+        short = bool(probe and falls_short(probe, len(trial.mistakes), int(sampled.sum())))
+        return replace(state, phase=CERTIFIED, report=report, most_risk=most_risk, fell_short=short), _NONE
 
     def _counted(self, state: State, missing: int) -> State:
         answers, error = self._answers
@@ -221,14 +223,16 @@ class Planner:
     def _read_student(self, files: StudentFiles) -> Student:
         probe = Probe.from_bytes(self.store.get(files.probe))
         if not files.examples:
-            return Student(probe, np.zeros((0, 0), np.float32), _NONE)
-        return Student(probe, **safetensors.numpy.load(self.store.get(files.examples)))
+            return Student(probe, np.zeros((0, 0), np.float32), _NONE, files.is_doubted)
+        return Student(
+            probe, is_doubted=files.is_doubted, **safetensors.numpy.load(self.store.get(files.examples))
+        )
 
     def _put_student(self, student: Student) -> StudentFiles:
         examples = {name: np.ascontiguousarray(getattr(student, name)) for name in ("vectors", "labels")}
         contents = (student.probe.to_bytes(), safetensors.numpy.save(examples))
         self._make_durable(*(files := [self.store.put(self.folder, each) for each in contents]))
-        return StudentFiles(*files)
+        return StudentFiles(probe=files[0], examples=files[1])
 
     def _make_durable(self, *files: StoredFile) -> None:
         for path in (*(file.path for file in files), posixpath.dirname(files[0].path), self.folder):

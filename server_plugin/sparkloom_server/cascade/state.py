@@ -25,6 +25,8 @@ class StudentFiles:
     probe: StoredFile
     # The vectors and classes that it has learned from.
     examples: StoredFile | None = None
+    # As in Student.
+    is_doubted: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class State:
     sample: StoredTable | None = None
     # The highest among the rows that the student answers.
     most_risk: float | None = None
+    # Whether the sample showed the student to be worse than it was.
+    fell_short: bool = False
     # The large model's, and a common error among them.
     failed_rows: int = 0
     error: str = ""

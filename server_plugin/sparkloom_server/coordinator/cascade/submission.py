@@ -109,7 +109,8 @@ class CascadeKind(Kind):
         if not (base.earlier and base.earlier.name and base.earlier.owner == access.tenant):
             return replace(part, earlier=StudentFiles(copy(base.probe)))
         examples = base.earlier.examples and copy(base.earlier.examples)
-        files, title = StudentFiles(copy(base.probe), examples), base.earlier.title
+        title = base.earlier.title
+        files = StudentFiles(copy(base.probe), examples, _fell_short(access, title, part.purpose))
         part = replace(part, earlier=files, earlier_title=title)
         return part if rows else replace(part, student=title, state=State(student=files, report=report))
 
@@ -125,6 +126,15 @@ def _base(
         if not named or _is_made_of(last, named):
             return source, last
     return plan.student, named or opened(plan.student)
+
+
+def _fell_short(access: Access, student: str, purpose: str) -> bool:
+    """In the last job that tested it for this output."""
+    records = sorted(access.namespace.jobs.readable(), key=lambda record: record.created_at, reverse=True)
+    parts = (part for record in records for part in record.parts_of(Distilling) if part.state.sample)
+    return next(
+        (part.state.fell_short for part in parts if (part.student, part.purpose) == (student, purpose)), False
+    )
 
 
 def _is_made_of(student: StudentBase, named: StudentBase) -> bool:

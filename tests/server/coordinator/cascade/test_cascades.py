@@ -88,19 +88,19 @@ def test_a_class_that_the_student_cannot_see_is_reported_or_else_protected(folde
 def test_later_nights_use_the_student_again_and_drift_costs_only_calls(table, served):
     large, nights = Sorter(served, []), []
     turned = dict(zip(LABELS, [*LABELS[1:], LABELS[0]], strict=True))
-    drifted = [row | {"answer": turned[row["answer"]]} for row in tickets(900, first=1800)]
-    for rows in (tickets(900), tickets(900, first=900), drifted, []):
+    usual = [tickets(900, first=first) for first in (0, 900, 1800, 2700)]
+    drifted = [[row | {"answer": turned[row["answer"]]} for row in rows] for rows in usual[2:]]
+    for rows in (*usual[:2], drifted[0], [], drifted[1]):
         large.add(rows)
         nights.append(table.add(inputs(large.rows.values()), **asking()).report())
         new = table.rows()[-len(rows) :]
         assert not rows or large.agreement(new) >= nights[-1].certified >= 0.9
-    first, second, third, quiet = nights
-    assert quiet.student == third.student
-    assert table.ids() == list(range(2700)) and set(large.asked.values()) == {1}
-    assert first.student == second.student == f"{table.name}-student:1"
+    first, second, surprised, quiet, relearned = nights
+    assert table.ids() == list(range(3600)) and set(large.asked.values()) == {1}
+    assert [night.student for night in nights] == [f"{table.name}-student:{n}" for n in (1, 1, 1, 1, 2)]
     assert (first.student_is_reused, second.student_is_reused, second.teaching_rows) == (False, True, 0)
-    assert second.spared_rows > first.spared_rows > 450
-    assert third.spared_rows < second.spared_rows and (quiet.rows, quiet.spared_rows) == (0, 0)
+    assert min(night.spared_rows for night in (first, second, relearned)) > 450
+    assert (surprised.spared_rows, quiet.rows, quiet.spared_rows) == (0, 0, 0)
 
 
 def test_failed_rows_earn_no_mistakes_and_go_to_the_large_model_again(folder, served):
