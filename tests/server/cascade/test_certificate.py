@@ -35,9 +35,11 @@ def simulate(student, promise, rate, *, runs=RUNS, rows=ROWS, shares=(0.25,) * 4
     for seed in range(runs):
         chance = np.random.default_rng(seed)
         truth = chance.choice(len(shares), rows, p=shares)
-        # A student that is as sure of every row leaves them in the table's order.
-        truth = np.sort(truth) if ordered else truth
         wrong = chance.random(rows) < STUDENTS[student](np.arange(rows) / rows)
+        if ordered:
+            # A student that is as sure of every row leaves them in the table's order. It lacks one class.
+            truth = np.sort(chance.choice(3, rows, p=(0.5, 0.1, 0.4)))
+            wrong = truth == 1
         guesses = (truth + wrong) % len(shares)
         truth = np.where(chance.random(rows) < failing, FAILED, truth)
         ranked = np.flatnonzero(chance.random(rows) > 0.1)
