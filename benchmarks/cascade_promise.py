@@ -40,9 +40,12 @@ def sorted_rows(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
-    seeds = range(parser.parse_args().runs)
+    cases = {case.__name__: case for case in (good, useless, confidently_wrong, sorted_rows)}
+    parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
+    arguments = parser.parse_args()
+    seeds = range(arguments.runs)
     print("| Case | Runs below 95% | Mean agreement | Calls spared |\n|---|---|---|---|")
-    for case in (good, useless, confidently_wrong, sorted_rows):
+    for case in map(cases.get, arguments.cases):
         found = []
         for seed in seeds:
             vectors, truth, earlier = case(seed)
