@@ -14,9 +14,9 @@ import pyarrow as pa
 from sparkloom_protos.errors import UnreachableError
 from sparkloom_server.cascade.ledgers import ROW, Ledger, Writer
 from sparkloom_server.executor.channel import Channel
-from sparkloom_server.executor.device import has_gpu, task_context
+from sparkloom_server.executor.device import has_gpu
 from sparkloom_server.executor.hang_ups import ending_with_task
-from sparkloom_server.inference.endpoint_scoring import Pipeline
+from sparkloom_server.inference.endpoint_scoring import Pipeline, is_retry
 from sparkloom_server.inference.endpoints.calls import calls_for
 from sparkloom_server.inference.model_process.client import Performer
 from sparkloom_server.inference.model_process.wire import PackedWork
@@ -56,7 +56,7 @@ class Fill:
     rows_at_once: int = 1 << 20
 
     def __call__(self, ranges: list[Range], channel: Channel) -> None:
-        if _is_retry():
+        if is_retry():
             return
         cached_folder(channel.store, self.model_files)
         most = min(self.rows_at_once, most_chunk_rows(self.snapshot))
@@ -69,7 +69,7 @@ class Fill:
 
     def on_endpoint(self, ranges: list[Range], workers: int, allowance: float, channel: Channel) -> None:
         """No call starts before the one whose place it takes is in the store."""
-        if _is_retry():
+        if is_retry():
             return
         predict: Any = unpack(self.work.description)
         with closing(Writer(self.ledger)) as writer, ending_with_task(meanwhile=lambda: None):
@@ -110,7 +110,3 @@ class Fill:
                 channel.report(done := done + stop - start, None)
 
         return fill
-
-
-def _is_retry() -> bool:
-    return bool((context := task_context()) and context.attemptNumber())

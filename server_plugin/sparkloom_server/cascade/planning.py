@@ -143,7 +143,7 @@ class Planner:
         report = findings(self.promise, trial, certificate, self.classes.values.to_pylist())
         report.MergeFrom(state.report)
         most_risk = float(risk[ranked[certificate.trusted - 1]]) if certificate.trusted else None
-        probe = state.student and self._read_student(state.student).probe
+        probe = state.student and Probe.from_bytes(self.store.get(state.student.probe))
         short = bool(probe and falls_short(probe, len(trial.mistakes), int(sampled.sum())))
         return replace(state, phase=CERTIFIED, report=report, most_risk=most_risk, fell_short=short), _NONE
 

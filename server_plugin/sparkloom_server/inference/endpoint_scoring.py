@@ -35,8 +35,7 @@ def score_on_endpoint(
     work: ScoreRows, ranges: list[Range], workers: int, allowance: float, channel: Channel
 ) -> None:
     """In place of a call of `work`. `allowance` is the tokens that it may spend."""
-    # Spark's own retry would pay again for committed rows. The coordinator deals out only the others.
-    if (context := task_context()) and context.attemptNumber():
+    if is_retry():
         return
     predict: Any = unpack(work.work.description)
     reader, reading = TableReader(channel.store, work.table), threading.Lock()
@@ -53,6 +52,11 @@ def score_on_endpoint(
         work.write_pieces(ranges, channel, pipeline.chunks)
     if pipeline.failure:
         raise pipeline.failure
+
+
+def is_retry() -> bool:
+    """Spark's own retry would pay again for rows that are kept. The coordinator deals out only the others."""
+    return bool((context := task_context()) and context.attemptNumber())
 
 
 class Pipeline(Generic[T]):

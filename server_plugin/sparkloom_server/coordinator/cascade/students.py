@@ -106,7 +106,7 @@ def _named(
     labels, probe = admitted(access.config, store, base, Task()).labels, base.files[PROBE_FILE]
     if home is not namespace:
         # Apart from the weights that were copied with it, which may be here already.
-        probe = store.put(namespace.new_folder(FILES), store.stream(probe))
+        probe = store.copy(probe, namespace.new_folder(FILES))
     embedder = _kept(namespace, spec, stored.base_model if stored and home is namespace else base.description)
     return StudentBase(embedder, images, inputs, stored, probe, labels)
 

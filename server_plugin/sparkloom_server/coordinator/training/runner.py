@@ -143,8 +143,7 @@ class TrainingStep(Progress):
                 metrics = measured or metrics
             seen_rows = part.prepared.seen_rows if part.prepared else None
             if seen_rows:
-                seen_rows = store.put(folder, store.stream(seen_rows))
-                store.make_durable(seen_rows.path)
+                seen_rows = store.copy(seen_rows, folder)
             model = ModelRecord(
                 id=part.id,
                 name=part.name,

@@ -44,7 +44,7 @@ def with_seen_rows(part: Training, access: Access, plan: Train, snapshot: Snapsh
     else:
         return part
     if base and base.seen_rows:
-        copied = namespace.store.put(snapshot.folder, namespace.store.stream(base.seen_rows))
+        copied = namespace.store.copy(base.seen_rows, snapshot.folder)
         return replace(part, base_seen_rows=copied)
     if plan.options.validation_fraction:
         return replace(part, label_warnings=[*part.label_warnings, _UNKNOWN_ROWS])
