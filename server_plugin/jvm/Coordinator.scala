@@ -56,7 +56,7 @@ private object Coordinator {
   @volatile private var folder: Path = _
   @volatile private var process: Process = _
   @volatile private var python = ""
-  @volatile private var earlyExits = 0
+  @volatile private var exits, earlyExits = 0
   @volatile private var stopped = false
 
   def start(conf: SparkConf): Unit = {
@@ -138,12 +138,7 @@ private object Coordinator {
     while (!stopped && System.nanoTime() < deadline) {
       try return SocketChannel.open(address)
       catch { case error: IOException if !error.isInstanceOf[ClosedByInterruptException] => }
-      if (earlyExits >= CrashesBeforeFailingFast) {
-        throw failure(
-          "SetupError",
-          s"The coordinator does not start with $python; the server's log says why. Set " +
-            "spark.sparkloom.python to a Python that has sparkloom[server].")
-      }
+      if (earlyExits >= CrashesBeforeFailingFast) throw doesNotStart
       Thread.sleep(50)
     }
     throw new IOException
@@ -160,13 +155,27 @@ private object Coordinator {
       val facts = Map("secret" -> Identity.secret, "spark" -> SPARK_VERSION, "java" -> sys.props("java.version"))
       tell(conf.getAll.toMap ++ facts.map { case (name, value) => s"shim.$name" -> value })
       while (!process.waitFor(200, java.util.concurrent.TimeUnit.MILLISECONDS)) tell(Workload.state + ("port" -> port))
+      if (!stopped) System.err.println(s"Sparkloom's coordinator ended with status ${process.exitValue}.")
     } catch {
       case error: IOException if !stopped => System.err.println(s"Sparkloom's coordinator ended: $error")
       case _: IOException =>
     }
+    exits += 1
+    if (exits == CrashesBeforeFailingFast) Try(tellServe())
     earlyExits = if (Files.exists(socket)) 0 else earlyExits + 1
     Thread.sleep(1000L * earlyExits.min(10))
   }
+
+  /** `sparkloom serve` waits for a file that the coordinator writes, unless it dies first. As in serve.py. */
+  private def tellServe(): Unit = for (ready <- sys.env.get("SPARKLOOM_READY_FILE")) {
+    // This fails if the file is there.
+    Files.move(Files.writeString(Path.of(s"$ready.draft"), doesNotStart.getMessage), Path.of(ready))
+  }
+
+  private def doesNotStart = failure(
+    "SetupError",
+    s"The coordinator does not start with $python; the server's log says why. Set " +
+      "spark.sparkloom.python to a Python that has sparkloom[server].")
 
   private def tell(message: AnyRef): Unit = {
     process.getOutputStream.write(json(message) :+ '\n'.toByte)

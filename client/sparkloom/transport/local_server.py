@@ -10,6 +10,7 @@ import atexit
 import hashlib
 import importlib.util
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -38,6 +39,8 @@ _SETTINGS = (
 _STOP_SECONDS = 80
 # The first start compiles the shim.
 _START_SECONDS = 900
+# A traceback's indented lines are code, which may name an error too.
+_CAUSE = re.compile(r"(?!\s).*(Exception|Error|coordinator ended)")
 _NO_ANSWER = (
     "The local server on this store is running but does not answer. Stop its `sparkloom_server` process."
 )
@@ -149,7 +152,8 @@ def _start(path: Path, command: list[str], lock: IO[str]) -> tuple[socket.socket
         except ConnectionError:
             pass
         except SetupError as error:
-            if not str(error).startswith("Spark ended"):
+            # The user cannot open this server's log.
+            if "log says why" not in str(error):
                 raise
         log.seek(0)
         raise SetupError(_start_failure(log.read().splitlines()))
@@ -184,7 +188,7 @@ def _read_address(connection: socket.socket) -> str:
 
 
 def _start_failure(log: list[str]) -> str:
-    causes = [line for line in log if "Exception" in line or "Error" in line] or log or ["its log is empty"]
+    causes = list(filter(_CAUSE.match, log)) or log or ["its log is empty"]
     return (
         f"The local server did not start ({causes[0].strip()[:300]}). `sparkloom serve` shows its whole log."
     )

@@ -66,3 +66,18 @@ def test_a_users_processes_share_one_server_which_ends_with_the_last(temporary, 
     until(lambda: all(map(has_ended, everything)), 30)
     assert [path for path in temporary.rglob("*") if not path.is_dir()] == []
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("raise ImportError('half installed')", "ImportError: half installed"),
+        ("import os; os._exit(7)", "Sparkloom's coordinator ended"),
+    ],
+)
+def test_a_coordinator_that_dies_as_it_starts_is_reported(temporary, tmp_path, monkeypatch, code, cause):
+    (tmp_path / "prometheus_client.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(sl.SetupError, match=rf"did not start \({cause}"):
+        sl.connect("local")
