@@ -10,6 +10,7 @@ jobs=(
   tests/client/test_model.py
   tests/client/test_mistakes.py
   tests/client/search
+  tests/server/coordinator/cascade/test_cascades.py
   tests/server/inference/test_bad_rows.py
   tests/server/tasks/text/test_text_tasks.py
   tests/server/tasks/vision/test_image_tasks.py
