@@ -27,6 +27,7 @@ from sparkloom.sweeps import Search, Sweep, start_sweep
 from sparkloom.training_options import TrainOptions
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
+from sparkloom.usage import usage_rows
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import jobs_pb2
 from sparkloom_protos.v1.comparisons_pb2 import Compare
@@ -223,7 +224,7 @@ class Loom(Catalog):
 
         An admin may ask for `all_tenants`.
         """
-        return production.usage_rows(self._link.query(usage={"all_tenants": all_tenants}).usage.usage)
+        return usage_rows(self._link.query(usage={"all_tenants": all_tenants}).usage.usage)
 
     def close(self) -> None:
         """Closes the session or local server that `connect` started. Remote jobs keep running."""

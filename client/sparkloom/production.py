@@ -1,8 +1,7 @@
-"""Aliases, lasting SQL functions and usage, as plain values."""
+"""Aliases and lasting SQL functions, as plain values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from sparkloom.display import summaries
@@ -68,15 +67,3 @@ def function_row(function: production_pb2.FunctionInfo) -> dict[str, Any]:
 
 def all_fields(message: Any) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-
-
-def usage_rows(usage: Iterable[production_pb2.Usage]) -> list[dict[str, Any]]:
-    tenants: list[dict[str, Any]] = []
-    for each in usage:
-        amounts = {name: getattr(each, name) for name in ("slot_seconds", "rows", "stored_bytes")}
-        amounts["endpoints"] = list(map(all_fields, each.endpoints))
-        if each.job:
-            tenants[-1]["jobs"].append({"id": each.job, "name": each.name, **amounts})
-        else:
-            tenants.append({"tenant": each.tenant, **amounts, "jobs": []})
-    return tenants

@@ -17,6 +17,7 @@ CHUNK_BYTES = 8 << 20
 MAX_WORKERS = MAX_CHOICES = MAX_CALLS = 4096
 MAX_HITS, MAX_BLOCKS = 10_000, 128
 MAX_COMPARED = 8
+MAX_PAGE, MAX_DAYS = 1000, 366
 EVERY_TENANT = "*"
 # In a download: the model's task and labels, as the server reads them again.
 TASK_FILE = "sparkloom_task.json"
@@ -122,6 +123,8 @@ RULES: dict[str, Rule] = {
     ),
     "blocks": Rule(lambda value: 1 <= value <= MAX_BLOCKS, f"from 1 to {MAX_BLOCKS}"),
     "note": Rule(lambda value: len(value) <= 1000, "at most 1,000 characters"),
+    "Page.size": Rule(lambda value: value <= MAX_PAGE, f"from 0 to {MAX_PAGE:,}"),
+    "days": Rule(lambda value: 1 <= value <= MAX_DAYS, f"from 1 to {MAX_DAYS}"),
     "Evaluate.by": Rule(bool, "the name of a column"),
     "stop_strings": Rule(bool, "a string that is not empty"),
     "choices": Rule(lambda value: bool(value.strip()), "strings that are not blank"),

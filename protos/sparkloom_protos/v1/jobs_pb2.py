@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from sparkloom_protos.v1 import cascades_pb2 as sparkloom__protos_dot_v1_dot_cascades__pb2
+from sparkloom_protos.v1 import listings_pb2 as sparkloom__protos_dot_v1_dot_listings__pb2
 from sparkloom_protos.v1 import models_pb2 as sparkloom__protos_dot_v1_dot_models__pb2
 from sparkloom_protos.v1 import training_pb2 as sparkloom__protos_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esparkloom_protos/v1/jobs.proto\x12\x0csparkloom.v1\x1a\"sparkloom_protos/v1/cascades.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"\x86\x01\n\x06JobRef\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05owner\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0ctoken_budget\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nmax_failed\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x08\n\x06_ownerB\x0f\n\r_token_budgetB\r\n\x0b_max_failed\">\n\x08WatchJob\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x14.sparkloom.v1.JobRef\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\x97\x06\n\x07JobInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\x12\x10\n\x08\x61\x63tivity\x18\x04 \x01(\t\x12\x12\n\nbase_model\x18\x05 \x01(\t\x12\x12\n\ncreated_at\x18\x06 \x01(\x01\x12\x18\n\x0b\x66inished_at\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x34\n\x08settings\x18\x08 \x01(\x0b\x32\x1d.sparkloom.v1.TrainingOptionsH\x01\x88\x01\x01\x12\x10\n\x08\x65xchange\x18\t \x01(\t\x12\x0c\n\x04step\x18\n \x01(\x04\x12\x13\n\x0btotal_steps\x18\x0b \x01(\x04\x12\x11\n\x04loss\x18\x0c \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06\x63ounts\x18\r \x03(\x0b\x32!.sparkloom.v1.JobInfo.CountsEntry\x12\r\n\x05notes\x18\x0e \x03(\t\x12\x10\n\x08warnings\x18\x0f \x03(\t\x12+\n\x07\x66\x61ilure\x18\x10 \x01(\x0b\x32\x15.sparkloom.v1.FailureH\x03\x88\x01\x01\x12+\n\x05model\x18\x11 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfoH\x04\x88\x01\x01\x12\x1c\n\x0f\x63heckpoint_step\x18\x12 \x01(\x04H\x05\x88\x01\x01\x12\r\n\x05owner\x18\x13 \x01(\t\x12\x1b\n\x0equeue_position\x18\x14 \x01(\rH\x06\x88\x01\x01\x12\x13\n\x06output\x18\x15 \x01(\tH\x07\x88\x01\x01\x12\x0e\n\x06person\x18\x16 \x01(\t\x12\x17\n\x0foutput_is_table\x18\x17 \x01(\x08\x12\x31\n\x07\x63\x61scade\x18\x18 \x01(\x0b\x32\x1b.sparkloom.v1.CascadeReportH\x08\x88\x01\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0e\n\x0c_finished_atB\x0b\n\t_settingsB\x07\n\x05_lossB\n\n\x08_failureB\x08\n\x06_modelB\x12\n\x10_checkpoint_stepB\x11\n\x0f_queue_positionB\t\n\x07_outputB\n\n\x08_cascade\";\n\x07ReadLog\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x14.sparkloom.v1.JobRef\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\"C\n\x07LogLine\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\":\n\x03Log\x12$\n\x05lines\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.LogLine\x12\r\n\x05\x65nded\x18\x02 \x01(\x08\"H\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x13\n\x06remedy\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_remedy\".\n\x07JobList\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.JobInfo\"\xd0\x02\n\x05Round\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x01\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rworker_losses\x18\x04 \x03(\x01\x12\x15\n\rlearning_rate\x18\x05 \x01(\x01\x12\x31\n\x07metrics\x18\x06 \x03(\x0b\x32 .sparkloom.v1.Round.MetricsEntry\x12\x10\n\x08\x65xamples\x18\x07 \x01(\x04\x12\x1b\n\x13\x65xamples_per_second\x18\x08 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\t \x01(\x01\x12\x18\n\x10\x65xchange_seconds\x18\n \x01(\x01\x12\x17\n\x0f\x62ytes_exchanged\x18\x0b \x01(\x04\x12\x10\n\x08\x65xchange\x18\x0c \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\".\n\x07History\x12#\n\x06rounds\x18\x01 \x03(\x0b\x32\x13.sparkloom.v1.Round\"a\n\x04Span\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x0f\n\x07trained\x18\x04 \x01(\x08\x12\x12\n\x05label\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_label\",\n\x07\x45xample\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.sparkloom.v1.Span\"6\n\x0b\x45xampleList\x12\'\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.Exampleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esparkloom_protos/v1/jobs.proto\x12\x0csparkloom.v1\x1a\"sparkloom_protos/v1/cascades.proto\x1a\"sparkloom_protos/v1/listings.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"\x86\x01\n\x06JobRef\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05owner\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0ctoken_budget\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nmax_failed\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x08\n\x06_ownerB\x0f\n\r_token_budgetB\r\n\x0b_max_failed\">\n\x08WatchJob\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x14.sparkloom.v1.JobRef\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\xde\x06\n\x07JobInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\x12\x10\n\x08\x61\x63tivity\x18\x04 \x01(\t\x12\x12\n\nbase_model\x18\x05 \x01(\t\x12\x12\n\ncreated_at\x18\x06 \x01(\x01\x12\x18\n\x0b\x66inished_at\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x34\n\x08settings\x18\x08 \x01(\x0b\x32\x1d.sparkloom.v1.TrainingOptionsH\x01\x88\x01\x01\x12\x10\n\x08\x65xchange\x18\t \x01(\t\x12\x0c\n\x04step\x18\n \x01(\x04\x12\x13\n\x0btotal_steps\x18\x0b \x01(\x04\x12\x11\n\x04loss\x18\x0c \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06\x63ounts\x18\r \x03(\x0b\x32!.sparkloom.v1.JobInfo.CountsEntry\x12\r\n\x05notes\x18\x0e \x03(\t\x12\x10\n\x08warnings\x18\x0f \x03(\t\x12+\n\x07\x66\x61ilure\x18\x10 \x01(\x0b\x32\x15.sparkloom.v1.FailureH\x03\x88\x01\x01\x12+\n\x05model\x18\x11 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfoH\x04\x88\x01\x01\x12\x1c\n\x0f\x63heckpoint_step\x18\x12 \x01(\x04H\x05\x88\x01\x01\x12\r\n\x05owner\x18\x13 \x01(\t\x12\x1b\n\x0equeue_position\x18\x14 \x01(\rH\x06\x88\x01\x01\x12\x13\n\x06output\x18\x15 \x01(\tH\x07\x88\x01\x01\x12\x0e\n\x06person\x18\x16 \x01(\t\x12\x17\n\x0foutput_is_table\x18\x17 \x01(\x08\x12\x31\n\x07\x63\x61scade\x18\x18 \x01(\x0b\x32\x1b.sparkloom.v1.CascadeReportH\x08\x88\x01\x01\x12\x0c\n\x04kind\x18\x19 \x01(\t\x12\x18\n\x0brun_seconds\x18\x1a \x01(\x01H\t\x88\x01\x01\x12\r\n\x05slots\x18\x1b \x01(\r\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0e\n\x0c_finished_atB\x0b\n\t_settingsB\x07\n\x05_lossB\n\n\x08_failureB\x08\n\x06_modelB\x12\n\x10_checkpoint_stepB\x11\n\x0f_queue_positionB\t\n\x07_outputB\n\n\x08_cascadeB\x0e\n\x0c_run_seconds\";\n\x07ReadLog\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x14.sparkloom.v1.JobRef\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\"C\n\x07LogLine\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\":\n\x03Log\x12$\n\x05lines\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.LogLine\x12\r\n\x05\x65nded\x18\x02 \x01(\x08\"H\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x13\n\x06remedy\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_remedy\"\xee\x01\n\nJobListing\x12\x18\n\x0b\x61ll_tenants\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x0e\n\x06status\x18\x02 \x03(\t\x12\x11\n\x04kind\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06search\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05owner\x18\x05 \x01(\tH\x03\x88\x01\x01\x12%\n\x04page\x18\x06 \x01(\x0b\x32\x12.sparkloom.v1.PageH\x04\x88\x01\x01\x12\x12\n\x05queue\x18\x07 \x01(\x08H\x05\x88\x01\x01\x42\x0e\n\x0c_all_tenantsB\x07\n\x05_kindB\t\n\x07_searchB\x08\n\x06_ownerB\x07\n\x05_pageB\x08\n\x06_queue\"\xbc\x01\n\x07JobList\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.JobInfo\x12$\n\x04page\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.PageInfo\x12\x35\n\x08statuses\x18\x03 \x03(\x0b\x32#.sparkloom.v1.JobList.StatusesEntry\x1a/\n\rStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd0\x02\n\x05Round\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x01\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rworker_losses\x18\x04 \x03(\x01\x12\x15\n\rlearning_rate\x18\x05 \x01(\x01\x12\x31\n\x07metrics\x18\x06 \x03(\x0b\x32 .sparkloom.v1.Round.MetricsEntry\x12\x10\n\x08\x65xamples\x18\x07 \x01(\x04\x12\x1b\n\x13\x65xamples_per_second\x18\x08 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\t \x01(\x01\x12\x18\n\x10\x65xchange_seconds\x18\n \x01(\x01\x12\x17\n\x0f\x62ytes_exchanged\x18\x0b \x01(\x04\x12\x10\n\x08\x65xchange\x18\x0c \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\".\n\x07History\x12#\n\x06rounds\x18\x01 \x03(\x0b\x32\x13.sparkloom.v1.Round\"a\n\x04Span\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x0f\n\x07trained\x18\x04 \x01(\x08\x12\x12\n\x05label\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_label\",\n\x07\x45xample\x12!\n\x05spans\x18\x01 \x03(\x0b\x32\x12.sparkloom.v1.Span\"6\n\x0b\x45xampleList\x12\'\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x15.sparkloom.v1.Exampleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +37,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOBINFO_COUNTSENTRY']._loaded_options = None
   _globals['_JOBINFO_COUNTSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBLIST_STATUSESENTRY']._loaded_options = None
+  _globals['_JOBLIST_STATUSESENTRY']._serialized_options = b'8\001'
   _globals['_ROUND_METRICSENTRY']._loaded_options = None
   _globals['_ROUND_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBREF']._serialized_start=155
-  _globals['_JOBREF']._serialized_end=289
-  _globals['_WATCHJOB']._serialized_start=291
-  _globals['_WATCHJOB']._serialized_end=353
-  _globals['_JOBINFO']._serialized_start=356
-  _globals['_JOBINFO']._serialized_end=1147
-  _globals['_JOBINFO_COUNTSENTRY']._serialized_start=980
-  _globals['_JOBINFO_COUNTSENTRY']._serialized_end=1025
-  _globals['_READLOG']._serialized_start=1149
-  _globals['_READLOG']._serialized_end=1208
-  _globals['_LOGLINE']._serialized_start=1210
-  _globals['_LOGLINE']._serialized_end=1277
-  _globals['_LOG']._serialized_start=1279
-  _globals['_LOG']._serialized_end=1337
-  _globals['_FAILURE']._serialized_start=1339
-  _globals['_FAILURE']._serialized_end=1411
-  _globals['_JOBLIST']._serialized_start=1413
-  _globals['_JOBLIST']._serialized_end=1459
-  _globals['_ROUND']._serialized_start=1462
-  _globals['_ROUND']._serialized_end=1798
-  _globals['_ROUND_METRICSENTRY']._serialized_start=1752
-  _globals['_ROUND_METRICSENTRY']._serialized_end=1798
-  _globals['_HISTORY']._serialized_start=1800
-  _globals['_HISTORY']._serialized_end=1846
-  _globals['_SPAN']._serialized_start=1848
-  _globals['_SPAN']._serialized_end=1945
-  _globals['_EXAMPLE']._serialized_start=1947
-  _globals['_EXAMPLE']._serialized_end=1991
-  _globals['_EXAMPLELIST']._serialized_start=1993
-  _globals['_EXAMPLELIST']._serialized_end=2047
+  _globals['_JOBREF']._serialized_start=191
+  _globals['_JOBREF']._serialized_end=325
+  _globals['_WATCHJOB']._serialized_start=327
+  _globals['_WATCHJOB']._serialized_end=389
+  _globals['_JOBINFO']._serialized_start=392
+  _globals['_JOBINFO']._serialized_end=1254
+  _globals['_JOBINFO_COUNTSENTRY']._serialized_start=1071
+  _globals['_JOBINFO_COUNTSENTRY']._serialized_end=1116
+  _globals['_READLOG']._serialized_start=1256
+  _globals['_READLOG']._serialized_end=1315
+  _globals['_LOGLINE']._serialized_start=1317
+  _globals['_LOGLINE']._serialized_end=1384
+  _globals['_LOG']._serialized_start=1386
+  _globals['_LOG']._serialized_end=1444
+  _globals['_FAILURE']._serialized_start=1446
+  _globals['_FAILURE']._serialized_end=1518
+  _globals['_JOBLISTING']._serialized_start=1521
+  _globals['_JOBLISTING']._serialized_end=1759
+  _globals['_JOBLIST']._serialized_start=1762
+  _globals['_JOBLIST']._serialized_end=1950
+  _globals['_JOBLIST_STATUSESENTRY']._serialized_start=1903
+  _globals['_JOBLIST_STATUSESENTRY']._serialized_end=1950
+  _globals['_ROUND']._serialized_start=1953
+  _globals['_ROUND']._serialized_end=2289
+  _globals['_ROUND_METRICSENTRY']._serialized_start=2243
+  _globals['_ROUND_METRICSENTRY']._serialized_end=2289
+  _globals['_HISTORY']._serialized_start=2291
+  _globals['_HISTORY']._serialized_end=2337
+  _globals['_SPAN']._serialized_start=2339
+  _globals['_SPAN']._serialized_end=2436
+  _globals['_EXAMPLE']._serialized_start=2438
+  _globals['_EXAMPLE']._serialized_end=2482
+  _globals['_EXAMPLELIST']._serialized_start=2484
+  _globals['_EXAMPLELIST']._serialized_end=2538
 # @@protoc_insertion_point(module_scope)

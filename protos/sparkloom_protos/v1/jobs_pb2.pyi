@@ -1,4 +1,5 @@
 from sparkloom_protos.v1 import cascades_pb2 as _cascades_pb2
+from sparkloom_protos.v1 import listings_pb2 as _listings_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
 from google.protobuf.internal import containers as _containers
@@ -29,7 +30,7 @@ class WatchJob(_message.Message):
     def __init__(self, job: _Optional[_Union[JobRef, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position", "output", "person", "output_is_table", "cascade")
+    __slots__ = ("id", "name", "status", "activity", "base_model", "created_at", "finished_at", "settings", "exchange", "step", "total_steps", "loss", "counts", "notes", "warnings", "failure", "model", "checkpoint_step", "owner", "queue_position", "output", "person", "output_is_table", "cascade", "kind", "run_seconds", "slots")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +62,9 @@ class JobInfo(_message.Message):
     PERSON_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IS_TABLE_FIELD_NUMBER: _ClassVar[int]
     CASCADE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RUN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: str
@@ -85,7 +89,10 @@ class JobInfo(_message.Message):
     person: str
     output_is_table: bool
     cascade: _cascades_pb2.CascadeReport
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ..., output: _Optional[str] = ..., person: _Optional[str] = ..., output_is_table: bool = ..., cascade: _Optional[_Union[_cascades_pb2.CascadeReport, _Mapping]] = ...) -> None: ...
+    kind: str
+    run_seconds: float
+    slots: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., activity: _Optional[str] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., finished_at: _Optional[float] = ..., settings: _Optional[_Union[_training_pb2.TrainingOptions, _Mapping]] = ..., exchange: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., counts: _Optional[_Mapping[str, int]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., checkpoint_step: _Optional[int] = ..., owner: _Optional[str] = ..., queue_position: _Optional[int] = ..., output: _Optional[str] = ..., person: _Optional[str] = ..., output_is_table: bool = ..., cascade: _Optional[_Union[_cascades_pb2.CascadeReport, _Mapping]] = ..., kind: _Optional[str] = ..., run_seconds: _Optional[float] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class ReadLog(_message.Message):
     __slots__ = ("job", "after")
@@ -125,11 +132,40 @@ class Failure(_message.Message):
     remedy: str
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
+class JobListing(_message.Message):
+    __slots__ = ("all_tenants", "status", "kind", "search", "owner", "page", "queue")
+    ALL_TENANTS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    all_tenants: bool
+    status: _containers.RepeatedScalarFieldContainer[str]
+    kind: str
+    search: str
+    owner: str
+    page: _listings_pb2.Page
+    queue: bool
+    def __init__(self, all_tenants: bool = ..., status: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., search: _Optional[str] = ..., owner: _Optional[str] = ..., page: _Optional[_Union[_listings_pb2.Page, _Mapping]] = ..., queue: bool = ...) -> None: ...
+
 class JobList(_message.Message):
-    __slots__ = ("jobs",)
+    __slots__ = ("jobs", "page", "statuses")
+    class StatusesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     JOBS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    STATUSES_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[JobInfo]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[JobInfo, _Mapping]]] = ...) -> None: ...
+    page: _listings_pb2.PageInfo
+    statuses: _containers.ScalarMap[str, int]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobInfo, _Mapping]]] = ..., page: _Optional[_Union[_listings_pb2.PageInfo, _Mapping]] = ..., statuses: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("step", "epoch", "loss", "worker_losses", "learning_rate", "metrics", "examples", "examples_per_second", "compute_seconds", "exchange_seconds", "bytes_exchanged", "exchange")

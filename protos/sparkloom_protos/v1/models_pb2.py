@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from sparkloom_protos.v1 import listings_pb2 as sparkloom__protos_dot_v1_dot_listings__pb2
 from sparkloom_protos.v1 import tasks_pb2 as sparkloom__protos_dot_v1_dot_tasks__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n sparkloom_protos/v1/models.proto\x12\x0csparkloom.v1\x1a\x1fsparkloom_protos/v1/tasks.proto\"4\n\x08ModelRef\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05owner\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_owner\"\xb1\x01\n\tModelName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05owner\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05\x61lias\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05\x66orce\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\x11\n\x04note\x18\x06 \x01(\tH\x04\x88\x01\x01\x42\n\n\x08_versionB\x08\n\x06_ownerB\x08\n\x06_aliasB\x08\n\x06_forceB\x07\n\x05_note\"\xb2\x01\n\x0bModelSource\x12%\n\x03hub\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.HubModelH\x00\x12(\n\x06stored\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRefH\x00\x12\x14\n\nfolder_uri\x18\x03 \x01(\tH\x00\x12\x1e\n\x11trust_remote_code\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x06\n\x04kindB\x14\n\x12_trust_remote_code\"X\n\x08HubModel\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05token\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x0b\n\t_revisionB\x08\n\x06_token\"\x90\x03\n\tModelInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12 \n\x04task\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.Task\x12\x12\n\nbase_model\x18\x05 \x01(\t\x12\x12\n\ncreated_at\x18\x06 \x01(\x01\x12\x0e\n\x06job_id\x18\x07 \x01(\t\x12\x35\n\x07metrics\x18\x08 \x03(\x0b\x32$.sparkloom.v1.ModelInfo.MetricsEntry\x12\x15\n\rinput_columns\x18\t \x03(\t\x12\x12\n\nsize_bytes\x18\n \x01(\x04\x12\x13\n\x0bhas_adapter\x18\x0b \x01(\x08\x12\x0e\n\x06labels\x18\x0c \x01(\t\x12\r\n\x05owner\x18\r \x01(\t\x12\x13\n\x0bshared_with\x18\x0e \x03(\t\x12\x12\n\nprovenance\x18\x0f \x01(\t\x12\x0f\n\x07\x61liases\x18\x10 \x03(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"g\n\nShareModel\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x15\n\x08withdraw\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_withdraw\"4\n\tModelList\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.sparkloom.v1.ModelInfo\"h\n\x0bImportModel\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.sparkloom.v1.ModelSource\x12%\n\x04task\x18\x02 \x01(\x0b\x32\x12.sparkloom.v1.TaskH\x00\x88\x01\x01\x42\x07\n\x05_task\"\x8b\x01\n\x0b\x45xportModel\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0f\n\x07\x61\x64\x61pter\x18\x02 \x01(\x08\x12\x13\n\x06\x66ormat\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\t\n\x07_formatB\x0c\n\n_precision\"<\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"E\n\x08\x46ileList\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.sparkloom.v1.FileInfo\x12\x12\n\nsaved_task\x18\x02 \x01(\t\"Q\n\x08ReadFile\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"v\n\x0bUploadChunk\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x18\n\x0btotal_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x0e\n\x0c_total_bytes\"\xaa\x01\n\x0c\x46inishUpload\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12%\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x16.sparkloom.v1.FileInfo\x12\x0c\n\x04name\x18\x03 \x01(\t\x12%\n\x04task\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.TaskH\x00\x88\x01\x01\x12\x15\n\x08model_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05_taskB\x0b\n\t_model_id\"\x1e\n\tUploadRef\x12\x11\n\tupload_id\x18\x01 \x01(\t\"6\n\tChunkList\x12)\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x19.sparkloom.v1.UploadChunkb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n sparkloom_protos/v1/models.proto\x12\x0csparkloom.v1\x1a\"sparkloom_protos/v1/listings.proto\x1a\x1fsparkloom_protos/v1/tasks.proto\"4\n\x08ModelRef\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05owner\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_owner\"\xb1\x01\n\tModelName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05owner\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05\x61lias\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05\x66orce\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\x11\n\x04note\x18\x06 \x01(\tH\x04\x88\x01\x01\x42\n\n\x08_versionB\x08\n\x06_ownerB\x08\n\x06_aliasB\x08\n\x06_forceB\x07\n\x05_note\"\xb2\x01\n\x0bModelSource\x12%\n\x03hub\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.HubModelH\x00\x12(\n\x06stored\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRefH\x00\x12\x14\n\nfolder_uri\x18\x03 \x01(\tH\x00\x12\x1e\n\x11trust_remote_code\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x06\n\x04kindB\x14\n\x12_trust_remote_code\"X\n\x08HubModel\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05token\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x0b\n\t_revisionB\x08\n\x06_token\"\xc9\x03\n\tModelInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12 \n\x04task\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.Task\x12\x12\n\nbase_model\x18\x05 \x01(\t\x12\x12\n\ncreated_at\x18\x06 \x01(\x01\x12\x0e\n\x06job_id\x18\x07 \x01(\t\x12\x35\n\x07metrics\x18\x08 \x03(\x0b\x32$.sparkloom.v1.ModelInfo.MetricsEntry\x12\x15\n\rinput_columns\x18\t \x03(\t\x12\x12\n\nsize_bytes\x18\n \x01(\x04\x12\x13\n\x0bhas_adapter\x18\x0b \x01(\x08\x12\x0e\n\x06labels\x18\x0c \x01(\t\x12\r\n\x05owner\x18\r \x01(\t\x12\x13\n\x0bshared_with\x18\x0e \x03(\t\x12\x12\n\nprovenance\x18\x0f \x01(\t\x12\x0f\n\x07\x61liases\x18\x10 \x03(\t\x12,\n\x06parent\x18\x11 \x01(\x0b\x32\x17.sparkloom.v1.ModelNameH\x00\x88\x01\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_parent\"g\n\nShareModel\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x15\n\x08withdraw\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_withdraw\"\xc6\x02\n\x0cModelListing\x12\x18\n\x0b\x61ll_tenants\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\x04name\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05owner\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06search\x18\x04 \x01(\tH\x03\x88\x01\x01\x12+\n\x06parent\x18\x05 \x01(\x0b\x32\x16.sparkloom.v1.ModelRefH\x04\x88\x01\x01\x12%\n\x04page\x18\x06 \x01(\x0b\x32\x12.sparkloom.v1.PageH\x05\x88\x01\x01\x12\x13\n\x06latest\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x19\n\x0cnewest_first\x18\x08 \x01(\x08H\x07\x88\x01\x01\x42\x0e\n\x0c_all_tenantsB\x07\n\x05_nameB\x08\n\x06_ownerB\t\n\x07_searchB\t\n\x07_parentB\x07\n\x05_pageB\t\n\x07_latestB\x0f\n\r_newest_first\"\x87\x01\n\tModelList\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.sparkloom.v1.ModelInfo\x12$\n\x04page\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.PageInfo\x12+\n\x08\x66\x61milies\x18\x03 \x03(\x0b\x32\x19.sparkloom.v1.ModelFamily\"\x9c\x01\n\x0bModelFamily\x12\x10\n\x08versions\x18\x01 \x01(\r\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x37\n\x07\x61liases\x18\x03 \x03(\x0b\x32&.sparkloom.v1.ModelFamily.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"G\n\x07Storage\x12\'\n\x05parts\x18\x01 \x03(\x0b\x32\x18.sparkloom.v1.StoredPart\x12\x13\n\x0bquota_bytes\x18\x02 \x01(\x04\"<\n\nStoredPart\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\"h\n\x0bImportModel\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.sparkloom.v1.ModelSource\x12%\n\x04task\x18\x02 \x01(\x0b\x32\x12.sparkloom.v1.TaskH\x00\x88\x01\x01\x42\x07\n\x05_task\"\x8b\x01\n\x0b\x45xportModel\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0f\n\x07\x61\x64\x61pter\x18\x02 \x01(\x08\x12\x13\n\x06\x66ormat\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\t\n\x07_formatB\x0c\n\n_precision\"<\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"E\n\x08\x46ileList\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.sparkloom.v1.FileInfo\x12\x12\n\nsaved_task\x18\x02 \x01(\t\"Q\n\x08ReadFile\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"v\n\x0bUploadChunk\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x18\n\x0btotal_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x0e\n\x0c_total_bytes\"\xaa\x01\n\x0c\x46inishUpload\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12%\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x16.sparkloom.v1.FileInfo\x12\x0c\n\x04name\x18\x03 \x01(\t\x12%\n\x04task\x18\x04 \x01(\x0b\x32\x12.sparkloom.v1.TaskH\x00\x88\x01\x01\x12\x15\n\x08model_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05_taskB\x0b\n\t_model_id\"\x1e\n\tUploadRef\x12\x11\n\tupload_id\x18\x01 \x01(\t\"6\n\tChunkList\x12)\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x19.sparkloom.v1.UploadChunkb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,38 +35,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELINFO_METRICSENTRY']._loaded_options = None
   _globals['_MODELINFO_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_MODELREF']._serialized_start=83
-  _globals['_MODELREF']._serialized_end=135
-  _globals['_MODELNAME']._serialized_start=138
-  _globals['_MODELNAME']._serialized_end=315
-  _globals['_MODELSOURCE']._serialized_start=318
-  _globals['_MODELSOURCE']._serialized_end=496
-  _globals['_HUBMODEL']._serialized_start=498
-  _globals['_HUBMODEL']._serialized_end=586
-  _globals['_MODELINFO']._serialized_start=589
-  _globals['_MODELINFO']._serialized_end=989
-  _globals['_MODELINFO_METRICSENTRY']._serialized_start=943
-  _globals['_MODELINFO_METRICSENTRY']._serialized_end=989
-  _globals['_SHAREMODEL']._serialized_start=991
-  _globals['_SHAREMODEL']._serialized_end=1094
-  _globals['_MODELLIST']._serialized_start=1096
-  _globals['_MODELLIST']._serialized_end=1148
-  _globals['_IMPORTMODEL']._serialized_start=1150
-  _globals['_IMPORTMODEL']._serialized_end=1254
-  _globals['_EXPORTMODEL']._serialized_start=1257
-  _globals['_EXPORTMODEL']._serialized_end=1396
-  _globals['_FILEINFO']._serialized_start=1398
-  _globals['_FILEINFO']._serialized_end=1458
-  _globals['_FILELIST']._serialized_start=1460
-  _globals['_FILELIST']._serialized_end=1529
-  _globals['_READFILE']._serialized_start=1531
-  _globals['_READFILE']._serialized_end=1612
-  _globals['_UPLOADCHUNK']._serialized_start=1614
-  _globals['_UPLOADCHUNK']._serialized_end=1732
-  _globals['_FINISHUPLOAD']._serialized_start=1735
-  _globals['_FINISHUPLOAD']._serialized_end=1905
-  _globals['_UPLOADREF']._serialized_start=1907
-  _globals['_UPLOADREF']._serialized_end=1937
-  _globals['_CHUNKLIST']._serialized_start=1939
-  _globals['_CHUNKLIST']._serialized_end=1993
+  _globals['_MODELFAMILY_ALIASESENTRY']._loaded_options = None
+  _globals['_MODELFAMILY_ALIASESENTRY']._serialized_options = b'8\001'
+  _globals['_MODELREF']._serialized_start=119
+  _globals['_MODELREF']._serialized_end=171
+  _globals['_MODELNAME']._serialized_start=174
+  _globals['_MODELNAME']._serialized_end=351
+  _globals['_MODELSOURCE']._serialized_start=354
+  _globals['_MODELSOURCE']._serialized_end=532
+  _globals['_HUBMODEL']._serialized_start=534
+  _globals['_HUBMODEL']._serialized_end=622
+  _globals['_MODELINFO']._serialized_start=625
+  _globals['_MODELINFO']._serialized_end=1082
+  _globals['_MODELINFO_METRICSENTRY']._serialized_start=1025
+  _globals['_MODELINFO_METRICSENTRY']._serialized_end=1071
+  _globals['_SHAREMODEL']._serialized_start=1084
+  _globals['_SHAREMODEL']._serialized_end=1187
+  _globals['_MODELLISTING']._serialized_start=1190
+  _globals['_MODELLISTING']._serialized_end=1516
+  _globals['_MODELLIST']._serialized_start=1519
+  _globals['_MODELLIST']._serialized_end=1654
+  _globals['_MODELFAMILY']._serialized_start=1657
+  _globals['_MODELFAMILY']._serialized_end=1813
+  _globals['_MODELFAMILY_ALIASESENTRY']._serialized_start=1767
+  _globals['_MODELFAMILY_ALIASESENTRY']._serialized_end=1813
+  _globals['_STORAGE']._serialized_start=1815
+  _globals['_STORAGE']._serialized_end=1886
+  _globals['_STOREDPART']._serialized_start=1888
+  _globals['_STOREDPART']._serialized_end=1948
+  _globals['_IMPORTMODEL']._serialized_start=1950
+  _globals['_IMPORTMODEL']._serialized_end=2054
+  _globals['_EXPORTMODEL']._serialized_start=2057
+  _globals['_EXPORTMODEL']._serialized_end=2196
+  _globals['_FILEINFO']._serialized_start=2198
+  _globals['_FILEINFO']._serialized_end=2258
+  _globals['_FILELIST']._serialized_start=2260
+  _globals['_FILELIST']._serialized_end=2329
+  _globals['_READFILE']._serialized_start=2331
+  _globals['_READFILE']._serialized_end=2412
+  _globals['_UPLOADCHUNK']._serialized_start=2414
+  _globals['_UPLOADCHUNK']._serialized_end=2532
+  _globals['_FINISHUPLOAD']._serialized_start=2535
+  _globals['_FINISHUPLOAD']._serialized_end=2705
+  _globals['_UPLOADREF']._serialized_start=2707
+  _globals['_UPLOADREF']._serialized_end=2737
+  _globals['_CHUNKLIST']._serialized_start=2739
+  _globals['_CHUNKLIST']._serialized_end=2793
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from sparkloom_protos.v1 import listings_pb2 as _listings_pb2
 from sparkloom_protos.v1 import tasks_pb2 as _tasks_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -53,7 +54,7 @@ class HubModel(_message.Message):
     def __init__(self, id: _Optional[str] = ..., revision: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels", "owner", "shared_with", "provenance", "aliases")
+    __slots__ = ("id", "name", "version", "task", "base_model", "created_at", "job_id", "metrics", "input_columns", "size_bytes", "has_adapter", "labels", "owner", "shared_with", "provenance", "aliases", "parent")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +78,7 @@ class ModelInfo(_message.Message):
     SHARED_WITH_FIELD_NUMBER: _ClassVar[int]
     PROVENANCE_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     version: int
@@ -93,7 +95,8 @@ class ModelInfo(_message.Message):
     shared_with: _containers.RepeatedScalarFieldContainer[str]
     provenance: str
     aliases: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ..., owner: _Optional[str] = ..., shared_with: _Optional[_Iterable[str]] = ..., provenance: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
+    parent: ModelName
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[int] = ..., task: _Optional[_Union[_tasks_pb2.Task, _Mapping]] = ..., base_model: _Optional[str] = ..., created_at: _Optional[float] = ..., job_id: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., input_columns: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., has_adapter: bool = ..., labels: _Optional[str] = ..., owner: _Optional[str] = ..., shared_with: _Optional[_Iterable[str]] = ..., provenance: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., parent: _Optional[_Union[ModelName, _Mapping]] = ...) -> None: ...
 
 class ShareModel(_message.Message):
     __slots__ = ("model", "tenant", "withdraw")
@@ -105,11 +108,70 @@ class ShareModel(_message.Message):
     withdraw: bool
     def __init__(self, model: _Optional[_Union[ModelRef, _Mapping]] = ..., tenant: _Optional[str] = ..., withdraw: bool = ...) -> None: ...
 
+class ModelListing(_message.Message):
+    __slots__ = ("all_tenants", "name", "owner", "search", "parent", "page", "latest", "newest_first")
+    ALL_TENANTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIRST_FIELD_NUMBER: _ClassVar[int]
+    all_tenants: bool
+    name: str
+    owner: str
+    search: str
+    parent: ModelRef
+    page: _listings_pb2.Page
+    latest: bool
+    newest_first: bool
+    def __init__(self, all_tenants: bool = ..., name: _Optional[str] = ..., owner: _Optional[str] = ..., search: _Optional[str] = ..., parent: _Optional[_Union[ModelRef, _Mapping]] = ..., page: _Optional[_Union[_listings_pb2.Page, _Mapping]] = ..., latest: bool = ..., newest_first: bool = ...) -> None: ...
+
 class ModelList(_message.Message):
-    __slots__ = ("models",)
+    __slots__ = ("models", "page", "families")
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    FAMILIES_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ModelInfo]
-    def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
+    page: _listings_pb2.PageInfo
+    families: _containers.RepeatedCompositeFieldContainer[ModelFamily]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., page: _Optional[_Union[_listings_pb2.PageInfo, _Mapping]] = ..., families: _Optional[_Iterable[_Union[ModelFamily, _Mapping]]] = ...) -> None: ...
+
+class ModelFamily(_message.Message):
+    __slots__ = ("versions", "size_bytes", "aliases")
+    class AliasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    versions: int
+    size_bytes: int
+    aliases: _containers.ScalarMap[str, int]
+    def __init__(self, versions: _Optional[int] = ..., size_bytes: _Optional[int] = ..., aliases: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Storage(_message.Message):
+    __slots__ = ("parts", "quota_bytes")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[StoredPart]
+    quota_bytes: int
+    def __init__(self, parts: _Optional[_Iterable[_Union[StoredPart, _Mapping]]] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+
+class StoredPart(_message.Message):
+    __slots__ = ("kind", "name", "size_bytes")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    name: str
+    size_bytes: int
+    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class ImportModel(_message.Message):
     __slots__ = ("source", "task")

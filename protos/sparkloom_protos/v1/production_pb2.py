@@ -22,43 +22,40 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from sparkloom_protos.v1 import endpoints_pb2 as sparkloom__protos_dot_v1_dot_endpoints__pb2
 from sparkloom_protos.v1 import inference_pb2 as sparkloom__protos_dot_v1_dot_inference__pb2
 from sparkloom_protos.v1 import models_pb2 as sparkloom__protos_dot_v1_dot_models__pb2
 from sparkloom_protos.v1 import training_pb2 as sparkloom__protos_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sparkloom_protos/v1/production.proto\x12\x0csparkloom.v1\x1a#sparkloom_protos/v1/endpoints.proto\x1a#sparkloom_protos/v1/inference.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"z\n\x08SetAlias\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x12\n\x05\x66orce\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\x04note\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_forceB\x07\n\x05_note\"\x83\x01\n\tAliasInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12*\n\x07history\x18\x04 \x03(\x0b\x32\x19.sparkloom.v1.AliasChange\x12\x12\n\x05owner\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_owner\"\x92\x01\n\x0b\x41liasChange\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x01(\x01\x12\x0e\n\x06person\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x0c\n\x04note\x18\x06 \x01(\t\x12(\n\x08\x65vidence\x18\x07 \x01(\x0b\x32\x16.sparkloom.v1.Evidence\"\x8e\x02\n\x08\x45vidence\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x1d\n\x10\x62\x61seline_version\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0e\x62\x61seline_value\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ndifference\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x10\n\x03low\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04high\x18\t \x01(\x01H\x04\x88\x01\x01\x42\x13\n\x11_baseline_versionB\x11\n\x0f_baseline_valueB\r\n\x0b_differenceB\x06\n\x04_lowB\x07\n\x05_high\"5\n\tAliasList\x12(\n\x07\x61liases\x18\x01 \x03(\x0b\x32\x17.sparkloom.v1.AliasInfo\"\xb6\x01\n\x0e\x43reateFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x12\n\x05\x61lias\x18\x03 \x01(\tH\x00\x88\x01\x01\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x14\n\x07replace\x18\x05 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06_aliasB\n\n\x08_replace\"u\n\rRegisterModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\"\x1b\n\x0b\x46unctionRef\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xc1\x01\n\x0c\x46unctionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfo\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x12\n\ncreated_at\x18\x05 \x01(\x01\x12\x0e\n\x06target\x18\x06 \x01(\t\x12\x14\n\x07problem\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_problemJ\x04\x08\x03\x10\x04\"=\n\x0c\x46unctionList\x12-\n\tfunctions\x18\x01 \x03(\x0b\x32\x1a.sparkloom.v1.FunctionInfo\"\x8a\x03\n\x05Score\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.sparkloom.v1.Table\x12\n\n\x02to\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x03(\t\x12\x15\n\rinput_columns\x18\x05 \x03(\t\x12/\n\x07options\x18\x06 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x16\n\toverwrite\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x14\n\x07workers\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x0ctoken_budget\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x10\n\x08to_table\x18\n \x01(\t\x12\x18\n\x0bincremental\x18\x0b \x01(\x08H\x03\x88\x01\x01\x12\x17\n\nmax_failed\x18\x0c \x01(\x01H\x04\x88\x01\x01\x42\x0c\n\n_overwriteB\n\n\x08_workersB\x0f\n\r_token_budgetB\x0e\n\x0c_incrementalB\r\n\x0b_max_failed\"\x9c\x01\n\x05Usage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x14\n\x0cslot_seconds\x18\x04 \x01(\x01\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x06 \x01(\x04\x12.\n\tendpoints\x18\x07 \x03(\x0b\x32\x1b.sparkloom.v1.EndpointUsage\"/\n\tUsageList\x12\"\n\x05usage\x18\x01 \x03(\x0b\x32\x13.sparkloom.v1.Usageb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sparkloom_protos/v1/production.proto\x12\x0csparkloom.v1\x1a#sparkloom_protos/v1/inference.proto\x1a sparkloom_protos/v1/models.proto\x1a\"sparkloom_protos/v1/training.proto\"z\n\x08SetAlias\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x12\n\x05\x66orce\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\x04note\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_forceB\x07\n\x05_note\"\x83\x01\n\tAliasInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12*\n\x07history\x18\x04 \x03(\x0b\x32\x19.sparkloom.v1.AliasChange\x12\x12\n\x05owner\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_owner\"\x92\x01\n\x0b\x41liasChange\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x01(\x01\x12\x0e\n\x06person\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x0c\n\x04note\x18\x06 \x01(\t\x12(\n\x08\x65vidence\x18\x07 \x01(\x0b\x32\x16.sparkloom.v1.Evidence\"\x8e\x02\n\x08\x45vidence\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x1d\n\x10\x62\x61seline_version\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0e\x62\x61seline_value\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ndifference\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x10\n\x03low\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04high\x18\t \x01(\x01H\x04\x88\x01\x01\x42\x13\n\x11_baseline_versionB\x11\n\x0f_baseline_valueB\r\n\x0b_differenceB\x06\n\x04_lowB\x07\n\x05_high\"r\n\x0c\x41liasListing\x12\x18\n\x0b\x61ll_tenants\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\x04name\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05owner\x18\x03 \x01(\tH\x02\x88\x01\x01\x42\x0e\n\x0c_all_tenantsB\x07\n\x05_nameB\x08\n\x06_owner\"5\n\tAliasList\x12(\n\x07\x61liases\x18\x01 \x03(\x0b\x32\x17.sparkloom.v1.AliasInfo\"\xb6\x01\n\x0e\x43reateFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12\x12\n\x05\x61lias\x18\x03 \x01(\tH\x00\x88\x01\x01\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x14\n\x07replace\x18\x05 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06_aliasB\n\n\x08_replace\"u\n\rRegisterModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\"\x1b\n\x0b\x46unctionRef\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xc1\x01\n\x0c\x46unctionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05model\x18\x02 \x01(\x0b\x32\x17.sparkloom.v1.ModelInfo\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x12\n\ncreated_at\x18\x05 \x01(\x01\x12\x0e\n\x06target\x18\x06 \x01(\t\x12\x14\n\x07problem\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_problemJ\x04\x08\x03\x10\x04\"=\n\x0c\x46unctionList\x12-\n\tfunctions\x18\x01 \x03(\x0b\x32\x1a.sparkloom.v1.FunctionInfo\"\x8a\x03\n\x05Score\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.sparkloom.v1.ModelRef\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.sparkloom.v1.Table\x12\n\n\x02to\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x03(\t\x12\x15\n\rinput_columns\x18\x05 \x03(\t\x12/\n\x07options\x18\x06 \x01(\x0b\x32\x1e.sparkloom.v1.InferenceOptions\x12\x16\n\toverwrite\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x14\n\x07workers\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x0ctoken_budget\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x10\n\x08to_table\x18\n \x01(\t\x12\x18\n\x0bincremental\x18\x0b \x01(\x08H\x03\x88\x01\x01\x12\x17\n\nmax_failed\x18\x0c \x01(\x01H\x04\x88\x01\x01\x42\x0c\n\n_overwriteB\n\n\x08_workersB\x0f\n\r_token_budgetB\x0e\n\x0c_incrementalB\r\n\x0b_max_failedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sparkloom_protos.v1.production_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SETALIAS']._serialized_start=198
-  _globals['_SETALIAS']._serialized_end=320
-  _globals['_ALIASINFO']._serialized_start=323
-  _globals['_ALIASINFO']._serialized_end=454
-  _globals['_ALIASCHANGE']._serialized_start=457
-  _globals['_ALIASCHANGE']._serialized_end=603
-  _globals['_EVIDENCE']._serialized_start=606
-  _globals['_EVIDENCE']._serialized_end=876
-  _globals['_ALIASLIST']._serialized_start=878
-  _globals['_ALIASLIST']._serialized_end=931
-  _globals['_CREATEFUNCTION']._serialized_start=934
-  _globals['_CREATEFUNCTION']._serialized_end=1116
-  _globals['_REGISTERMODEL']._serialized_start=1118
-  _globals['_REGISTERMODEL']._serialized_end=1235
-  _globals['_FUNCTIONREF']._serialized_start=1237
-  _globals['_FUNCTIONREF']._serialized_end=1264
-  _globals['_FUNCTIONINFO']._serialized_start=1267
-  _globals['_FUNCTIONINFO']._serialized_end=1460
-  _globals['_FUNCTIONLIST']._serialized_start=1462
-  _globals['_FUNCTIONLIST']._serialized_end=1523
-  _globals['_SCORE']._serialized_start=1526
-  _globals['_SCORE']._serialized_end=1920
-  _globals['_USAGE']._serialized_start=1923
-  _globals['_USAGE']._serialized_end=2079
-  _globals['_USAGELIST']._serialized_start=2081
-  _globals['_USAGELIST']._serialized_end=2128
+  _globals['_SETALIAS']._serialized_start=161
+  _globals['_SETALIAS']._serialized_end=283
+  _globals['_ALIASINFO']._serialized_start=286
+  _globals['_ALIASINFO']._serialized_end=417
+  _globals['_ALIASCHANGE']._serialized_start=420
+  _globals['_ALIASCHANGE']._serialized_end=566
+  _globals['_EVIDENCE']._serialized_start=569
+  _globals['_EVIDENCE']._serialized_end=839
+  _globals['_ALIASLISTING']._serialized_start=841
+  _globals['_ALIASLISTING']._serialized_end=955
+  _globals['_ALIASLIST']._serialized_start=957
+  _globals['_ALIASLIST']._serialized_end=1010
+  _globals['_CREATEFUNCTION']._serialized_start=1013
+  _globals['_CREATEFUNCTION']._serialized_end=1195
+  _globals['_REGISTERMODEL']._serialized_start=1197
+  _globals['_REGISTERMODEL']._serialized_end=1314
+  _globals['_FUNCTIONREF']._serialized_start=1316
+  _globals['_FUNCTIONREF']._serialized_end=1343
+  _globals['_FUNCTIONINFO']._serialized_start=1346
+  _globals['_FUNCTIONINFO']._serialized_end=1539
+  _globals['_FUNCTIONLIST']._serialized_start=1541
+  _globals['_FUNCTIONLIST']._serialized_end=1602
+  _globals['_SCORE']._serialized_start=1605
+  _globals['_SCORE']._serialized_end=1999
 # @@protoc_insertion_point(module_scope)

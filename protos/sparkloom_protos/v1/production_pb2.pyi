@@ -1,4 +1,3 @@
-from sparkloom_protos.v1 import endpoints_pb2 as _endpoints_pb2
 from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
@@ -74,6 +73,16 @@ class Evidence(_message.Message):
     low: float
     high: float
     def __init__(self, metric: _Optional[str] = ..., value: _Optional[float] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., baseline_version: _Optional[int] = ..., baseline_value: _Optional[float] = ..., difference: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class AliasListing(_message.Message):
+    __slots__ = ("all_tenants", "name", "owner")
+    ALL_TENANTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    all_tenants: bool
+    name: str
+    owner: str
+    def __init__(self, all_tenants: bool = ..., name: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class AliasList(_message.Message):
     __slots__ = ("aliases",)
@@ -160,27 +169,3 @@ class Score(_message.Message):
     incremental: bool
     max_failed: float
     def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., data: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., to: _Optional[str] = ..., key: _Optional[_Iterable[str]] = ..., input_columns: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., overwrite: bool = ..., workers: _Optional[int] = ..., token_budget: _Optional[int] = ..., to_table: _Optional[str] = ..., incremental: bool = ..., max_failed: _Optional[float] = ...) -> None: ...
-
-class Usage(_message.Message):
-    __slots__ = ("tenant", "job", "name", "slot_seconds", "rows", "stored_bytes", "endpoints")
-    TENANT_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    SLOT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
-    tenant: str
-    job: str
-    name: str
-    slot_seconds: float
-    rows: int
-    stored_bytes: int
-    endpoints: _containers.RepeatedCompositeFieldContainer[_endpoints_pb2.EndpointUsage]
-    def __init__(self, tenant: _Optional[str] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., slot_seconds: _Optional[float] = ..., rows: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., endpoints: _Optional[_Iterable[_Union[_endpoints_pb2.EndpointUsage, _Mapping]]] = ...) -> None: ...
-
-class UsageList(_message.Message):
-    __slots__ = ("usage",)
-    USAGE_FIELD_NUMBER: _ClassVar[int]
-    usage: _containers.RepeatedCompositeFieldContainer[Usage]
-    def __init__(self, usage: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ...) -> None: ...

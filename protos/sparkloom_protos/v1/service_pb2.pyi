@@ -9,6 +9,7 @@ from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import production_pb2 as _production_pb2
 from sparkloom_protos.v1 import search_pb2 as _search_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
+from sparkloom_protos.v1 import usage_pb2 as _usage_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -81,7 +82,7 @@ class Command(_message.Message):
     def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., id: _Optional[str] = ..., train: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., cancel_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., resume_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., delete_job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., import_model: _Optional[_Union[_models_pb2.ImportModel, _Mapping]] = ..., delete_model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., export_model: _Optional[_Union[_models_pb2.ExportModel, _Mapping]] = ..., upload_chunk: _Optional[_Union[_models_pb2.UploadChunk, _Mapping]] = ..., finish_upload: _Optional[_Union[_models_pb2.FinishUpload, _Mapping]] = ..., share_model: _Optional[_Union[_models_pb2.ShareModel, _Mapping]] = ..., check_cluster: _Optional[_Union[Nothing, _Mapping]] = ..., plan_training: _Optional[_Union[_training_pb2.Train, _Mapping]] = ..., set_alias: _Optional[_Union[_production_pb2.SetAlias, _Mapping]] = ..., rollback: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., drop_alias: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., create_function: _Optional[_Union[_production_pb2.CreateFunction, _Mapping]] = ..., drop_function: _Optional[_Union[_production_pb2.FunctionRef, _Mapping]] = ..., score: _Optional[_Union[_production_pb2.Score, _Mapping]] = ..., evaluate_dataset: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., register_model: _Optional[_Union[_production_pb2.RegisterModel, _Mapping]] = ..., open_endpoint: _Optional[_Union[_endpoints_pb2.OpenEndpoint, _Mapping]] = ..., compare: _Optional[_Union[_comparisons_pb2.Compare, _Mapping]] = ..., promote: _Optional[_Union[_comparisons_pb2.Promote, _Mapping]] = ..., cascade: _Optional[_Union[_cascades_pb2.Cascade, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread", "endpoints", "results")
+    __slots__ = ("client", "server", "outcome", "job", "jobs", "history", "model", "models", "read_file", "evaluate", "watch_job", "examples", "progress", "upload", "aliases", "functions", "log", "usage", "spread", "endpoints", "results", "storage", "cluster")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     SERVER_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -103,28 +104,32 @@ class Query(_message.Message):
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
     client: Peer
     server: Nothing
     outcome: CommandRef
     job: _jobs_pb2.JobRef
-    jobs: Listing
+    jobs: _jobs_pb2.JobListing
     history: _jobs_pb2.JobRef
     model: _models_pb2.ModelName
-    models: Listing
+    models: _models_pb2.ModelListing
     read_file: _models_pb2.ReadFile
     evaluate: _inference_pb2.Evaluate
     watch_job: _jobs_pb2.WatchJob
     examples: _jobs_pb2.JobRef
     progress: CommandRef
     upload: _models_pb2.UploadRef
-    aliases: Listing
+    aliases: _production_pb2.AliasListing
     functions: Nothing
     log: _jobs_pb2.ReadLog
-    usage: Listing
+    usage: _usage_pb2.UsageListing
     spread: _inference_pb2.SmallInput
     endpoints: Nothing
     results: _models_pb2.ModelRef
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[Listing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[Listing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[Listing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[Listing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ..., results: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ...) -> None: ...
+    storage: Nothing
+    cluster: Nothing
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobListing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelListing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasListing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[_usage_pb2.UsageListing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ..., results: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., storage: _Optional[_Union[Nothing, _Mapping]] = ..., cluster: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")
@@ -161,7 +166,7 @@ class SpreadRows(_message.Message):
     def __init__(self, rows: _Optional[_Union[_training_pb2.Table, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions", "endpoints", "comparison", "promotion", "results")
+    __slots__ = ("server", "job", "jobs", "history", "model", "models", "files", "chunk", "evaluation", "checks", "examples", "memory_plan", "progress", "chunks", "aliases", "functions", "log", "usage", "partitions", "endpoints", "comparison", "promotion", "results", "storage", "cluster")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +190,8 @@ class Reply(_message.Message):
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
     PROMOTION_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
     server: ServerInfo
     job: _jobs_pb2.JobInfo
     jobs: _jobs_pb2.JobList
@@ -202,23 +209,19 @@ class Reply(_message.Message):
     aliases: _production_pb2.AliasList
     functions: _production_pb2.FunctionList
     log: _jobs_pb2.Log
-    usage: _production_pb2.UsageList
+    usage: _usage_pb2.UsageList
     partitions: int
     endpoints: _endpoints_pb2.EndpointList
     comparison: _comparisons_pb2.Comparison
     promotion: _comparisons_pb2.Promotion
     results: _comparisons_pb2.ResultList
-    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_production_pb2.UsageList, _Mapping]] = ..., partitions: _Optional[int] = ..., endpoints: _Optional[_Union[_endpoints_pb2.EndpointList, _Mapping]] = ..., comparison: _Optional[_Union[_comparisons_pb2.Comparison, _Mapping]] = ..., promotion: _Optional[_Union[_comparisons_pb2.Promotion, _Mapping]] = ..., results: _Optional[_Union[_comparisons_pb2.ResultList, _Mapping]] = ...) -> None: ...
+    storage: _models_pb2.Storage
+    cluster: _usage_pb2.ClusterInfo
+    def __init__(self, server: _Optional[_Union[ServerInfo, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobInfo, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobList, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.History, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelList, _Mapping]] = ..., files: _Optional[_Union[_models_pb2.FileList, _Mapping]] = ..., chunk: _Optional[bytes] = ..., evaluation: _Optional[_Union[_inference_pb2.Evaluation, _Mapping]] = ..., checks: _Optional[_Union[CheckList, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.ExampleList, _Mapping]] = ..., memory_plan: _Optional[_Union[_training_pb2.MemoryPlan, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., chunks: _Optional[_Union[_models_pb2.ChunkList, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasList, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionList, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.Log, _Mapping]] = ..., usage: _Optional[_Union[_usage_pb2.UsageList, _Mapping]] = ..., partitions: _Optional[int] = ..., endpoints: _Optional[_Union[_endpoints_pb2.EndpointList, _Mapping]] = ..., comparison: _Optional[_Union[_comparisons_pb2.Comparison, _Mapping]] = ..., promotion: _Optional[_Union[_comparisons_pb2.Promotion, _Mapping]] = ..., results: _Optional[_Union[_comparisons_pb2.ResultList, _Mapping]] = ..., storage: _Optional[_Union[_models_pb2.Storage, _Mapping]] = ..., cluster: _Optional[_Union[_usage_pb2.ClusterInfo, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
-
-class Listing(_message.Message):
-    __slots__ = ("all_tenants",)
-    ALL_TENANTS_FIELD_NUMBER: _ClassVar[int]
-    all_tenants: bool
-    def __init__(self, all_tenants: bool = ...) -> None: ...
 
 class CommandRef(_message.Message):
     __slots__ = ("id",)

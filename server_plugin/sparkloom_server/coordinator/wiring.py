@@ -22,6 +22,7 @@ from sparkloom_server.coordinator.api.search import SearchHandlers
 from sparkloom_server.coordinator.api.server import ServerHandlers
 from sparkloom_server.coordinator.api.session_functions import SessionFunctions
 from sparkloom_server.coordinator.api.udfs import Udfs
+from sparkloom_server.coordinator.api.usage import UsageHandlers
 from sparkloom_server.coordinator.cascade.submission import CascadeKind
 from sparkloom_server.coordinator.catalog.sources import Sources
 from sparkloom_server.coordinator.confinement import questions
@@ -65,6 +66,7 @@ class Coordinator:
         evaluations = Evaluations(sessions, EvaluationPlans(cluster, snapshots, udfs))
         handlers = [
             job_handlers,
+            UsageHandlers(self.jobs),
             ModelHandlers(sources),
             EndpointHandlers(),
             InferenceHandlers(cluster, udfs),

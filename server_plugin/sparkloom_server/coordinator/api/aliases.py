@@ -8,7 +8,7 @@ from sparkloom_protos.errors import NotAllowedError, PlanError
 from sparkloom_protos.v1 import production_pb2
 from sparkloom_protos.v1.comparisons_pb2 import Comparison, Promote, Promotion
 from sparkloom_protos.v1.models_pb2 import ModelName, ModelRef
-from sparkloom_protos.v1.service_pb2 import Listing, Reply
+from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.api.evaluations import Evaluations
 from sparkloom_server.coordinator.api.udfs import Udfs
@@ -65,7 +65,7 @@ class AliasHandlers:
         record = self._aliases(request, namespace).drop(wanted.name, wanted.alias, request.command_id)
         return _changed(request, namespace, record)
 
-    def aliases(self, request: Request, listing: Listing) -> Reply:
+    def aliases(self, request: Request, listing: production_pb2.AliasListing) -> Reply:
         listed = []
         for namespace in request.access.namespaces("aliases", all_tenants=listing.all_tenants):
             is_own = namespace is request.access.namespace

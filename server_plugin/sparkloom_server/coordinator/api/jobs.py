@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import asdict
-
 from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError
-from sparkloom_protos.v1 import jobs_pb2, production_pb2, training_pb2
-from sparkloom_protos.v1.endpoints_pb2 import EndpointUsage
-from sparkloom_protos.v1.service_pb2 import Listing, Reply
+from sparkloom_protos.v1 import jobs_pb2, training_pb2
+from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Kind
@@ -20,9 +17,7 @@ from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_parts import Scoring, Training
-from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.coordinator.training.submission import TrainingKind
-from sparkloom_server.inference.endpoints.spending import Spent
 
 
 class JobHandlers:
@@ -63,7 +58,7 @@ class JobHandlers:
         job.wait_for_end(watch.seconds)
         return Reply(job=self._jobs.describe(job))
 
-    def jobs(self, request: Request, listing: Listing) -> Reply:
+    def jobs(self, request: Request, listing: jobs_pb2.JobListing) -> Reply:
         namespaces = set(request.access.namespaces("jobs", all_tenants=listing.all_tenants))
         jobs = [job for job in self._jobs.every() if job.namespace in namespaces]
         return Reply(jobs=jobs_pb2.JobList(jobs=map(self._jobs.describe, jobs)))
@@ -89,13 +84,6 @@ class JobHandlers:
         job = self._find(request.access, wanted.job)
         ended = job.record.finished
         return Reply(log=jobs_pb2.Log(lines=job.log.after(wanted.after), ended=ended))
-
-    def usage(self, request: Request, listing: Listing) -> Reply:
-        namespaces = request.access.namespaces("usage", all_tenants=listing.all_tenants)
-        jobs, usage = self._jobs.every(), []
-        for namespace in sorted(namespaces, key=lambda namespace: namespace.owner):
-            usage += _usage_of(namespace, [job for job in jobs if job.namespace is namespace])
-        return Reply(usage=production_pb2.UsageList(usage=usage))
 
     def _find(self, access: Access, reference: jobs_pb2.JobRef, *, by_prefix: bool = False) -> Job:
         owner, wanted = reference.owner if reference.HasField("owner") else access.tenant, reference.id
@@ -141,41 +129,3 @@ class JobHandlers:
 
 def _no_such_job(job_id: str) -> NotFoundError:
     return NotFoundError(f"You have no job {job_id!r}.", remedy="list_jobs")
-
-
-def _usage_of(namespace: Namespace, jobs: list[Job]) -> list[production_pb2.Usage]:
-    """The tenant's total, and then each job's."""
-    spent = namespace.receipts.by_endpoint()
-    by_job = [
-        production_pb2.Usage(
-            tenant=namespace.owner,
-            job=job.record.id,
-            name=job.record.name,
-            slot_seconds=job.slot_seconds,
-            rows=job.rows_used,
-            stored_bytes=_stored_bytes(job),
-            endpoints=_endpoint_usage(spent.get(job.record.id, {})),
-        )
-        for job in jobs
-    ]
-    deleted = namespace.deleted_usage()
-    total = production_pb2.Usage(
-        tenant=namespace.owner,
-        slot_seconds=deleted.slot_seconds + sum(each.slot_seconds for each in by_job),
-        rows=deleted.rows + sum(each.rows for each in by_job),
-        stored_bytes=namespace.stored_bytes(),
-        endpoints=_endpoint_usage(spent[None]),
-    )
-    return [total, *by_job]
-
-
-def _endpoint_usage(spent: dict[str, Spent]) -> list[EndpointUsage]:
-    return [EndpointUsage(name=name, **asdict(amounts)) for name, amounts in spent.items()]
-
-
-def _stored_bytes(job: Job) -> int:
-    """Its copy of the data, and its working files."""
-    snapshots = {part.snapshot.folder: part.snapshot for part in job.record.parts if part.snapshot}.values()
-    copied = sum(table.size for each in snapshots for table in (each.training, each.validation) if table)
-    folders = map(job.namespace.work_folder, job.record.work_folders)
-    return copied + sum(map(job.namespace.bytes_in, folders))

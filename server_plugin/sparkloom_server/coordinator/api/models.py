@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import models_pb2
-from sparkloom_protos.v1.service_pb2 import Listing, Reply
+from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.coordinator.api.envelopes import Request
 from sparkloom_server.coordinator.catalog import transfers
 from sparkloom_server.coordinator.catalog.sources import Sources
@@ -57,7 +57,7 @@ class ModelHandlers:
     def model(self, request: Request, wanted: models_pb2.ModelName) -> Reply:
         return Reply(model=request.access.named_model(wanted))
 
-    def models(self, request: Request, listing: Listing) -> Reply:
+    def models(self, request: Request, listing: models_pb2.ModelListing) -> Reply:
         return Reply(
             models=models_pb2.ModelList(models=request.access.models(all_tenants=listing.all_tenants))
         )

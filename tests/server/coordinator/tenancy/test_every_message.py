@@ -49,7 +49,7 @@ REST = {
     "Query.spread": {},
     "Operator.spread_rows": {},
     "Operator.failed_rows": {},
-    **{f"Query.{kind}": {} for kind in ("functions", "usage", "endpoints")},
+    **{f"Query.{kind}": {} for kind in ("functions", "usage", "endpoints", "storage", "cluster")},
     "Command.drop_function": {},
     **{f"Command.{kind}": {"alias": "live"} for kind in ("rollback", "drop_alias")},
     # Last, since ada's own use of them leaves nothing to name.

@@ -1,0 +1,1 @@
+"""The web console, which `sparkloom ui` serves."""
