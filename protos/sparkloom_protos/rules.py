@@ -18,6 +18,8 @@ MAX_WORKERS = MAX_CHOICES = MAX_CALLS = 4096
 MAX_HITS, MAX_BLOCKS = 10_000, 128
 MAX_COMPARED = 8
 MAX_PAGE, MAX_DAYS = 1000, 366
+JOB_STATUSES = ("submitting", "queued", "running", "succeeded", "failed", "cancelled")
+JOB_KINDS = ("train", "score", "cascade")
 EVERY_TENANT = "*"
 # In a download: the model's task and labels, as the server reads them again.
 TASK_FILE = "sparkloom_task.json"
@@ -124,6 +126,11 @@ RULES: dict[str, Rule] = {
     "blocks": Rule(lambda value: 1 <= value <= MAX_BLOCKS, f"from 1 to {MAX_BLOCKS}"),
     "note": Rule(lambda value: len(value) <= 1000, "at most 1,000 characters"),
     "Page.size": Rule(lambda value: value <= MAX_PAGE, f"from 0 to {MAX_PAGE:,}"),
+    "Page.token": Rule(lambda value: len(value) <= 4096, "one that an earlier page gave"),
+    **dict.fromkeys(
+        ("JobListing.search", "ModelListing.search", "ModelListing.name", "AliasListing.name"),
+        Rule(lambda value: len(value) <= 1000, "at most 1,000 characters"),
+    ),
     "days": Rule(lambda value: 1 <= value <= MAX_DAYS, f"from 1 to {MAX_DAYS}"),
     "Evaluate.by": Rule(bool, "the name of a column"),
     "stop_strings": Rule(bool, "a string that is not empty"),
@@ -152,6 +159,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "EndpointSettings.kind": ("chat", "embedding"),
     "similarity": ("cosine", "dot", "euclidean"),
     "Side.holds": ("text", "image", "vector"),
+    "JobListing.status": JOB_STATUSES,
+    "JobListing.kind": JOB_KINDS,
     "ModelCall.method": ("predict", "generate", "forward"),
 }
 _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")

@@ -156,22 +156,26 @@ class ModelFamily(_message.Message):
     def __init__(self, versions: _Optional[int] = ..., size_bytes: _Optional[int] = ..., aliases: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Storage(_message.Message):
-    __slots__ = ("parts", "quota_bytes")
+    __slots__ = ("parts", "quota_bytes", "uncounted")
     PARTS_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedCompositeFieldContainer[StoredPart]
     quota_bytes: int
-    def __init__(self, parts: _Optional[_Iterable[_Union[StoredPart, _Mapping]]] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+    uncounted: _containers.RepeatedCompositeFieldContainer[StoredPart]
+    def __init__(self, parts: _Optional[_Iterable[_Union[StoredPart, _Mapping]]] = ..., quota_bytes: _Optional[int] = ..., uncounted: _Optional[_Iterable[_Union[StoredPart, _Mapping]]] = ...) -> None: ...
 
 class StoredPart(_message.Message):
-    __slots__ = ("kind", "name", "size_bytes")
+    __slots__ = ("kind", "name", "size_bytes", "imported")
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IMPORTED_FIELD_NUMBER: _ClassVar[int]
     kind: str
     name: str
     size_bytes: int
-    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    imported: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., imported: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ImportModel(_message.Message):
     __slots__ = ("source", "task")

@@ -47,7 +47,7 @@ class AliasHandlers:
             evidence = _evidence(comparison, versions[0])
             record = aliases.promote(record, model.id, evidence, request.command_id, force=wanted.force)
         _changed(request, namespace, record)
-        promotion.model.CopyFrom(namespace.describe(model))
+        promotion.model.CopyFrom(request.access.describe_in(namespace, model))
         return Reply(promotion=promotion)
 
     def rollback(self, request: Request, wanted: ModelName) -> Reply:
@@ -68,9 +68,13 @@ class AliasHandlers:
     def aliases(self, request: Request, listing: production_pb2.AliasListing) -> Reply:
         listed = []
         for namespace in request.access.namespaces("aliases", all_tenants=listing.all_tenants):
+            if listing.HasField("owner") and namespace.owner != listing.owner:
+                continue
             is_own = namespace is request.access.namespace
             # One tenant's corrupt record must not hide the others' from an admin.
             records = namespace.aliases.every() if is_own else namespace.aliases.readable()
+            if listing.HasField("name"):
+                records = [record for record in records if record.name == listing.name]
             for record in sorted(records, key=lambda record: record.title):
                 listed.append(info := describe_alias(record))
                 if not is_own:
@@ -112,4 +116,6 @@ def _name(request: Request, wanted: ModelName) -> None:
 def _changed(request: Request, namespace: Namespace, record: AliasRecord) -> Reply:
     versions = [0, *(each.version for each in record.history)]
     request.subject |= {"name": record.name, "from_version": versions[-2], "version": versions[-1]}
-    return Reply(model=namespace.describe(namespace.model(record.model_id))) if record.model_id else Reply()
+    if not record.model_id:
+        return Reply()
+    return Reply(model=request.access.describe_in(namespace, namespace.model(record.model_id)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from sparkloom_protos.errors import NotAllowedError, NotFoundError, PlanError
 from sparkloom_protos.v1 import jobs_pb2, training_pb2
 from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.coordinator.api.envelopes import Request
+from sparkloom_server.coordinator.api.paging import page_of
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.kind import Kind
 from sparkloom_server.coordinator.jobs.registry import Jobs
@@ -17,6 +19,7 @@ from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
 from sparkloom_server.coordinator.tenancy.access import Access
 from sparkloom_server.coordinator.tenancy.job_parts import Scoring, Training
+from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.training.submission import TrainingKind
 
 
@@ -51,17 +54,34 @@ class JobHandlers:
         self._jobs.delete(self._to_change(request, reference))
 
     def job(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
-        return Reply(job=self._jobs.describe(self._find(request.access, reference, by_prefix=True)))
+        job = self._find(request.access, reference, by_prefix=True)
+        return Reply(job=self._describe(request.access, job))
 
     def watch_job(self, request: Request, watch: jobs_pb2.WatchJob) -> Reply:
         job = self._find(request.access, watch.job)
         job.wait_for_end(watch.seconds)
-        return Reply(job=self._jobs.describe(job))
+        return Reply(job=self._describe(request.access, job))
 
     def jobs(self, request: Request, listing: jobs_pb2.JobListing) -> Reply:
         namespaces = set(request.access.namespaces("jobs", all_tenants=listing.all_tenants))
         jobs = [job for job in self._jobs.every() if job.namespace in namespaces]
-        return Reply(jobs=jobs_pb2.JobList(jobs=map(self._jobs.describe, jobs)))
+        if listing.HasField("owner"):
+            jobs = [job for job in jobs if job.record.owner == listing.owner]
+        if kind := listing.kind:
+            jobs = [job for job in jobs if job.record.kind == kind]
+        if text := listing.search.strip().casefold():
+            jobs = [job for job in jobs if _mentions(job.record, text)]
+        positions = self._jobs.admission.positions() if listing.queue else {}
+        if listing.queue:
+            jobs = [job for job in jobs if job in positions]
+        statuses, wanted = {job: self._jobs.status(job) for job in jobs}, set(listing.status)
+        shown, page = page_of(
+            (job for job in jobs if not wanted or statuses[job] in wanted),
+            (lambda job: (positions[job],)) if listing.queue else (lambda job: job.sort_key),
+            listing,
+        )
+        described = [self._describe(request.access, job) for job in shown]
+        return Reply(jobs=jobs_pb2.JobList(jobs=described, page=page, statuses=Counter(statuses.values())))
 
     def history(self, request: Request, reference: jobs_pb2.JobRef) -> Reply:
         job = self._find(request.access, reference)
@@ -84,6 +104,12 @@ class JobHandlers:
         job = self._find(request.access, wanted.job)
         ended = job.record.finished
         return Reply(log=jobs_pb2.Log(lines=job.log.after(wanted.after), ended=ended))
+
+    def _describe(self, access: Access, job: Job) -> jobs_pb2.JobInfo:
+        info = self._jobs.describe(job)
+        if info.HasField("model"):
+            access.add_parent(info.model, job.namespace.model(info.model.id, even_deleted=True))
+        return info
 
     def _find(self, access: Access, reference: jobs_pb2.JobRef, *, by_prefix: bool = False) -> Job:
         owner, wanted = reference.owner if reference.HasField("owner") else access.tenant, reference.id
@@ -125,6 +151,11 @@ class JobHandlers:
                 f"The job belongs to {job.record.owner!r}. An admin can only view or cancel it."
             )
         return job
+
+
+def _mentions(record: JobRecord, text: str) -> bool:
+    fields = (record.name, record.person, record.parts[0].base_model, record.output or "")
+    return record.id.startswith(text) or text in "\0".join(fields).casefold()
 
 
 def _no_such_job(job_id: str) -> NotFoundError:

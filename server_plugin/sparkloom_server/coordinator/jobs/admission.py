@@ -122,6 +122,12 @@ class Admission:
         ticket = self._tickets.get(job)
         return ticket.place if ticket else None
 
+    def positions(self) -> dict[Job, int]:
+        """Of the jobs that wait for their turn."""
+        with self._lock:
+            places = {job: ticket.place for job, ticket in self._tickets.items() if not job.record.finished}
+        return {job: place.position for job, place in places.items() if place}
+
     def slots_held(self) -> Counter[str]:
         held = Counter[str]()
         with self._lock:

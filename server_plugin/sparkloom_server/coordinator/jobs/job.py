@@ -18,6 +18,7 @@ from sparkloom_server.coordinator.spark.stages import Interrupted
 from sparkloom_server.coordinator.tenancy.job_parts import Part
 from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
+from sparkloom_server.store.days import added_by_day, day_of
 
 
 class Job:
@@ -36,6 +37,33 @@ class Job:
         self._rounds: dict[str, list[Round]] = {}
         self.log = JobLog(namespace.store, f"{namespace.folder}/logs/{record.id}.json")
         self.slot_seconds = record.slot_seconds
+        # It is replaced and never changed, so reading it needs no lock.
+        self.slot_days = record.slot_days
+        if record.slot_seconds and not record.slot_days:
+            self.slot_days = {day_of(record.finished_at or record.created_at): record.slot_seconds}
+        # For a record that has only its slots' time, that is the nearest measure.
+        ran = record.run_seconds or record.slot_seconds / max(1, record.slots) or None
+        # The seconds of its earlier turns, and when this one began. Reading it needs no lock.
+        self._clock: tuple[float | None, float | None] = (ran, None)
+
+    @property
+    def sort_key(self) -> tuple[float, str, str]:
+        """Newest first."""
+        return -self.record.created_at, self.record.owner, self.record.id
+
+    @property
+    def run_seconds(self) -> float | None:
+        earlier, since = self._clock
+        return earlier if since is None else (earlier or 0) + time.monotonic() - since
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each turn that it holds its slots for."""
+        self._clock, self.activity = (self.run_seconds, time.monotonic()), ""
+        try:
+            yield
+        finally:
+            self._clock = (self.run_seconds, None)
 
     @property
     def rows_used(self) -> int:
@@ -45,7 +73,9 @@ class Job:
         return next(part for part in self.record.parts if part.id == part_id)
 
     def account(self, stage: Stage) -> None:
-        self.slot_seconds += stage.take_slot_seconds()
+        seconds = stage.take_slot_seconds()
+        self.slot_seconds += seconds
+        self.slot_days = added_by_day(self.slot_days, {day_of(time.time()): seconds})
         self.log.add(stage.take_log_lines())
 
     def rounds(self, part_id: str) -> list[Round]:
@@ -62,7 +92,8 @@ class Job:
     def update(self, part: Part | None = None, /, **changes: Any) -> None:
         """Takes effect only once it is in the store. A part replaces the one with its id, or comes last."""
         with self.lock:
-            record = self._changed(part, changes | {"slot_seconds": self.slot_seconds})
+            used = {name: getattr(self, name) for name in ("slot_seconds", "slot_days", "run_seconds")}
+            record = self._changed(part, changes | used)
             self.namespace.jobs.save(record)
             self.record, self.unsaved = record, False
 
@@ -118,7 +149,8 @@ class Job:
             # On a full disk, deleting a job must still work.
             with suppress(StoreError):
                 if self.slot_seconds:
-                    self.namespace.add_deleted_usage(self.record.id, self.slot_seconds, self.rows_used)
+                    used = (self.slot_seconds, self.rows_used, self.slot_days)
+                    self.namespace.add_deleted_usage(self.record.id, *used)
             self.namespace.jobs.delete(self.record.id)
             self.unsaved = False
         self.log.erase()
@@ -134,5 +166,13 @@ class Job:
         info = self.record.describe()
         models = filter(None, (self.namespace.models.get(part.id) for part in reversed(self.record.parts)))
         model = next((self.namespace.describe(each) for each in models if not each.deleted_at), None)
-        info.MergeFrom(JobInfo(activity=self.activity, step=self.step, loss=self.loss, model=model))
+        info.MergeFrom(
+            JobInfo(
+                activity=self.activity,
+                step=self.step,
+                loss=self.loss,
+                model=model,
+                run_seconds=self.run_seconds,
+            )
+        )
         return info

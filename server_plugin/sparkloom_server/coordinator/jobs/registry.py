@@ -66,9 +66,9 @@ class Jobs:
                 self._start(job)
 
     def every(self) -> list[Job]:
+        """In no order."""
         with self._lock:
-            jobs = list(self._jobs.values())
-        return sorted(jobs, key=lambda job: job.record.created_at, reverse=True)
+            return list(self._jobs.values())
 
     def of(self, owner: str) -> list[Job]:
         return [job for job in self.every() if job.record.owner == owner]
@@ -122,6 +122,7 @@ class Jobs:
             with self.admission.submitting(), labelled(owner, job_id, "copying the data"):
                 parts = kind.submit(submission, plan)
                 ready = self._jobs[owner, job_id]
+                ready.activity = ""
                 ready.update(status=QUEUED, parts=parts, notes=submission.notes, **kind.fields(plan))
                 self.admission.enqueue(ready)
         except BaseException:

@@ -63,7 +63,7 @@ class Runner:
                 if not (step := self._next_step()):
                     return
                 self._wait_for_spark()
-                with admission.slots_for(job):
+                with admission.slots_for(job), job.running():
                     self._advance(step)
                     while (step := self._next_step()) and not admission.should_pause(job):
                         self._advance(step)

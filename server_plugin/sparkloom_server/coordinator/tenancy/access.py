@@ -14,6 +14,8 @@ from sparkloom_server.coordinator.tenancy.namespace import Namespace, Namespaces
 from sparkloom_server.coordinator.tenancy.records import AliasRecord, FunctionRecord, ModelRecord, alias_id
 from sparkloom_server.inference.loans import is_shared, not_shared
 
+_MOST_NAMED = 20
+
 
 class Access:
     def __init__(self, config: Config, namespaces: Namespaces, caller: Caller) -> None:
@@ -48,8 +50,8 @@ class Access:
         namespace = self._namespace_of(reference)
         if namespace is self.namespace:
             return namespace, namespace.model(reference.id, even_deleted=True)
-        for record in namespace.models.readable() if namespace else ():
-            if namespace and record.id == reference.id and self._may_read(record):
+        for record in namespace.models.by("id").get(reference.id, ()) if namespace else ():
+            if namespace and self._may_read(record):
                 if not is_shared(record.shared_with, self.tenant):
                     self.as_admin |= {"owner": namespace.owner, "model": record.id}
                 return namespace, record
@@ -102,18 +104,34 @@ class Access:
             raise NotFoundError(f"{name!r} has no alias {wanted.alias!r}. {suggest(wanted.alias, known)}")
         version = wanted.version if wanted.HasField("version") else max(versions)
         if version not in versions:
-            raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(map(str, versions))}.")
+            known_versions = ["..."] * (len(versions) > _MOST_NAMED) + list(map(str, versions))[-_MOST_NAMED:]
+            raise NotFoundError(f"{name!r} has no version {version}; it has {', '.join(known_versions)}.")
         return self.describe(ModelRef(id=versions[version].id, owner=namespace.owner))
 
-    def models(self, *, all_tenants: bool) -> list[ModelInfo]:
-        return [
-            self._describe(namespace, record)
-            for namespace in (self._every_namespace() if all_tenants else [self.namespace])
-            for record in self._named_in(namespace)
-        ]
+    def models(self, *, all_tenants: bool) -> dict[Namespace, list[ModelRecord]]:
+        """The stored versions that the caller may read, by name and version."""
+        namespaces = self._every_namespace() if all_tenants else [self.namespace]
+        return {namespace: self._named_in(namespace) for namespace in namespaces}
 
     def describe(self, reference: ModelRef) -> ModelInfo:
-        return self._describe(*self.model(reference))
+        return self.describe_in(*self.model(reference))
+
+    def describe_in(self, namespace: Namespace, record: ModelRecord) -> ModelInfo:
+        """For a record that the caller is known to have a right to."""
+        info = namespace.describe(record)
+        if namespace is not self.namespace and not self.is_admin:
+            info.ClearField("shared_with")
+        self.add_parent(info, record)
+        return info
+
+    def add_parent(self, info: ModelInfo, record: ModelRecord) -> None:
+        owner, title = record.parent or ("", "")
+        home = self._namespaces.find(owner) if title else None
+        for parent in home.models.by("title").get(title, ()) if home else ():
+            is_own = home is self.namespace
+            if (parent.name and not parent.deleted_at) if is_own else self._may_read(parent):
+                name = ModelName(name=parent.name, version=parent.version, owner=None if is_own else owner)
+                info.parent.CopyFrom(name)
 
     def _every_namespace(self) -> list[Namespace]:
         if self.is_admin:
@@ -134,9 +152,3 @@ class Access:
         """A model with no name is a copy from the hub, perhaps gated, and stays with whoever fetched it."""
         allowed = self.is_admin or is_shared(record.shared_with, self.tenant)
         return allowed and bool(record.name) and not record.deleted_at
-
-    def _describe(self, namespace: Namespace, record: ModelRecord) -> ModelInfo:
-        info = namespace.describe(record)
-        if namespace is not self.namespace and not self.is_admin:
-            info.ClearField("shared_with")
-        return info

@@ -38,6 +38,18 @@ class JobRecord(Struct, frozen=True, kw_only=True, tag_field="kind"):
     step: int = 0
     resumed_at: float | None = None
     slot_seconds: float = 0
+    # The same by day. Empty in a record that has only the total.
+    slot_days: dict[str, float] = {}
+    # How long it has held its slots. None until it has started.
+    run_seconds: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def output(self) -> str | None:
+        return next((part.to for part in reversed(self.parts) if isinstance(part, Scoring)), None)
 
     @property
     def name(self) -> str:
@@ -86,7 +98,9 @@ class JobRecord(Struct, frozen=True, kw_only=True, tag_field="kind"):
                 *(text for part in self.parts for text in part.warnings),
             ],
             failure=self.failure,
-            output=next((part.to for part in reversed(self.parts_of(Scoring))), None),
+            output=self.output,
+            kind=self.kind,
+            slots=self.slots,
         )
         shared.MergeFrom(self.current.describe())
         return shared

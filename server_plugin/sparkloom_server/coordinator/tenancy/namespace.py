@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 import time
 import uuid
@@ -12,8 +13,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from sparkloom_protos.errors import NotFoundError, PlanError
-from sparkloom_protos.v1.models_pb2 import ModelInfo
-from sparkloom_server.coordinator.tenancy.job_parts import Scoring
+from sparkloom_protos.v1.models_pb2 import ModelInfo, Storage
 from sparkloom_server.coordinator.tenancy.job_records import JobRecord, job_types
 from sparkloom_server.coordinator.tenancy.receipts import Receipts
 from sparkloom_server.coordinator.tenancy.records import (
@@ -24,6 +24,8 @@ from sparkloom_server.coordinator.tenancy.records import (
     ModelRecord,
     Records,
 )
+from sparkloom_server.coordinator.tenancy.storage import FolderSizes, job_folders, of_models
+from sparkloom_server.store.days import added_by_day
 from sparkloom_server.store.layout import MODELS, OWNERS, owner_folder
 from sparkloom_server.store.store import Files, Store
 
@@ -43,6 +45,7 @@ class Namespace:
         self.receipts = Receipts(
             store, folder, lambda job: job in self.jobs.corrupt or bool(self.jobs.get(job))
         )
+        self._sizes = {kind: FolderSizes(store, f"{folder}/{kind}") for kind in (SNAPSHOTS, WORK)}
         # Known from a record, or else once the owner calls.
         owned: list[JobRecord | ModelRecord] = [*self.jobs.readable(), *self.models.readable()]
         self.owner = max((record.owner for record in owned), default="")
@@ -115,10 +118,11 @@ class Namespace:
     def deleted_usage(self) -> DeletedUsage:
         return self.store.read_json(f"{self.folder}/{_USAGE}", DeletedUsage) or DeletedUsage()
 
-    def add_deleted_usage(self, job_id: str, slot_seconds: float, rows: int) -> None:
+    def add_deleted_usage(self, job_id: str, slot_seconds: float, rows: int, days: dict[str, float]) -> None:
         with self.lock:
             if (so_far := self.deleted_usage()).last_job != job_id:
-                total = DeletedUsage(so_far.slot_seconds + slot_seconds, so_far.rows + rows, job_id)
+                days = added_by_day(so_far.slot_days, days)
+                total = DeletedUsage(so_far.slot_seconds + slot_seconds, so_far.rows + rows, job_id, days)
                 self.store.write_json(f"{self.folder}/{_USAGE}", total, durable=True)
 
     def share_model(self, model_id: str, tenant: str, *, withdraw: bool) -> ModelRecord:
@@ -134,20 +138,25 @@ class Namespace:
             self.models.save(record)
             return record
 
-    def stored_bytes(self) -> int:
+    def storage(self) -> Storage:
         """What the owner's jobs, models and uploads hold. Deleting one frees its share at once."""
-        parts = [part for record in self.jobs.readable() for part in record.parts]
-        models = [each for each in self.models.readable() if not each.deleted_at]
-        every_files = [
-            *(part.charged_files for part in parts),
-            *(files for record in models for files in record.every_files),
-            *({"": file} for record in models for file in (record.seen_rows, record.examples) if file),
-        ]
-        folders = {f"{self.folder}/{kind}" for kind in (WORK, UPLOADS, RESULTS)}
-        folders |= {part.snapshot.folder for part in parts if part.snapshot}
-        folders |= {part.failures for part in parts if isinstance(part, Scoring) and part.failures}
-        named = {file.path: file.size for files in every_files for file in files.values()}
-        return sum(named.values()) + sum(map(self.bytes_in, folders))
+        jobs = self.jobs.readable()
+        storage = of_models(self.folder, jobs, self.models.readable(), self.hub.readable())
+        data, work = job_folders(jobs)
+        present = {name: work.get(name, math.inf) for name in self.store.list(f"{self.folder}/{WORK}")}
+        for kind, size in (
+            ("job data", self._sizes[SNAPSHOTS].total(data)),
+            ("checkpoints and working files", self._sizes[WORK].total(present)),
+            ("unfinished uploads", self.bytes_in(f"{self.folder}/{UPLOADS}")),
+            ("evaluation results", self.bytes_in(f"{self.folder}/{RESULTS}")),
+        ):
+            if size:
+                storage.parts.add(kind=kind, size_bytes=size)
+        storage.parts.sort(key=lambda part: -part.size_bytes)
+        return storage
+
+    def stored_bytes(self) -> int:
+        return sum(part.size_bytes for part in self.storage().parts)
 
     def bytes_in(self, folder: str) -> int:
         return sum(entry.size or 0 for entry in self.store.list(folder, recursive=True).values())
@@ -171,7 +180,7 @@ class Namespace:
             provenance=record.provenance,
             owner=self.owner,
             shared_with=record.shared_with,
-            aliases=sorted(each.alias for each in self.aliases.readable() if each.model_id == record.id),
+            aliases=sorted(each.alias for each in self.aliases.by("model_id").get(record.id, ())),
         )
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import re
 import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -20,6 +23,10 @@ from sparkloom_server.store.store import Files, Store, StoredFile
 from sparkloom_server.tasks.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
+
+_STORED_VERSION = re.compile(r"(?:(?P<owner>.*)/)?(?P<title>[\w.-]+:\d+)")
+# An object store takes a round trip for each record.
+_READS_AT_ONCE = 32
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
@@ -56,6 +63,12 @@ class ModelRecord(msgspec.Struct, frozen=True):
     @property
     def is_from_hub(self) -> bool:
         return not self.name and "://" not in self.base_model
+
+    @property
+    def parent(self) -> tuple[str, str] | None:
+        """The owner and the title of the stored version that it was trained from. No title is given twice."""
+        found = _STORED_VERSION.fullmatch(self.base_model) if self.job_id else None
+        return found and (self.owner if found["owner"] is None else found["owner"], found["title"])
 
     @property
     def reference(self) -> ModelRef:
@@ -152,6 +165,7 @@ class DeletedUsage:
     rows: int = 0
     # So that a deletion which is repeated after a crash counts once.
     last_job: str = ""
+    slot_days: dict[str, float] = field(default_factory=dict)
 
 
 Record = TypeVar("Record", JobRecord, ModelRecord, HubRecord, AliasRecord, FunctionRecord)
@@ -165,15 +179,26 @@ class Records(Generic[Record]):
         self._folder = folder
         self._lock = threading.Lock()
         self._by_id: dict[str, Record] = {}
+        self._indexes: dict[str, dict[str, list[Record]]] = {}
         self.corrupt: dict[str, CorruptFileError] = {}
         # An earlier coordinator that only stalled could still move one into place.
         store.delete_drafts(folder, -math.inf)
-        for name in store.list(folder):
+        names = list(store.list(folder))
+
+        def read(name: str) -> Record | CorruptFileError:
             try:
-                self._by_id[name.removesuffix(".json")] = store.read_json(f"{folder}/{name}", kind)
+                record: Record = store.read_json(f"{folder}/{name}", kind)
             except CorruptFileError as error:
                 log.error("%s", error)
-                self.corrupt[name.removesuffix(".json")] = error
+                return error
+            return record
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            for name, found in zip(names, (map if store.is_local else pool.map)(read, names), strict=True):
+                if isinstance(found, CorruptFileError):
+                    self.corrupt[name.removesuffix(".json")] = found
+                else:
+                    self._by_id[name.removesuffix(".json")] = found
 
     def get(self, record_id: str) -> Record | None:
         if record_id in self.corrupt:
@@ -183,6 +208,15 @@ class Records(Generic[Record]):
     def readable(self) -> list[Record]:
         with self._lock:
             return list(self._by_id.values())
+
+    def by(self, attribute: str) -> Mapping[str, list[Record]]:
+        """The readable ones that have each value."""
+        with self._lock:
+            if attribute not in self._indexes:
+                index = self._indexes[attribute] = {}
+                for record in self._by_id.values():
+                    index.setdefault(getattr(record, attribute), []).append(record)
+            return self._indexes[attribute]
 
     def every(self) -> list[Record]:
         """For answers that would be wrong with a record missing, such as which version is the latest."""
@@ -194,8 +228,10 @@ class Records(Generic[Record]):
         self._store.write_json(f"{self._folder}/{record.id}.json", record, durable=True)
         with self._lock:
             self._by_id[record.id] = record
+            self._indexes.clear()
 
     def delete(self, record_id: str) -> None:
         self._store.delete(f"{self._folder}/{record_id}.json")
         with self._lock:
             self._by_id.pop(record_id, None)
+            self._indexes.clear()
