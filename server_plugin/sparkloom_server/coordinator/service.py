@@ -79,7 +79,10 @@ class Service:
                 log.error("Cannot start: %s", failure)
                 self._announce(failure)
                 time.sleep(_RETRY_SECONDS)
+        running.hosts.recover()
+        threading.Thread(target=running.hosts.follow, daemon=True).start()
         prometheus_client.REGISTRY.register(metrics.Gauges(self._cluster, running.jobs))
+        prometheus_client.REGISTRY.register(metrics.Predictions(running.namespaces, running.hosts))
         self._announce(running.api)
         while True:
             time.sleep(min(_COLLECT_SECONDS, max(1, running.config.retention_hours * 3600)))

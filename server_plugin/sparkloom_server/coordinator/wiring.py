@@ -32,6 +32,7 @@ from sparkloom_server.coordinator.jobs.admission import Admission
 from sparkloom_server.coordinator.jobs.kind import Kind, Services
 from sparkloom_server.coordinator.jobs.registry import Jobs
 from sparkloom_server.coordinator.ops.cleanup import clean_up
+from sparkloom_server.coordinator.ops.hosts import Hosts
 from sparkloom_server.coordinator.scoring.submission import ScoringKind
 from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.coordinator.spark.sessions import Sessions
@@ -50,17 +51,18 @@ class Coordinator:
     ) -> None:
         self.config = config
         self._store = environment.store
-        self._namespaces = Namespaces(environment.store)
+        self.namespaces = Namespaces(environment.store)
+        self.hosts = Hosts(environment.store, self.namespaces)
         launcher = StageLauncher(sessions, environment)
         sources, admission = Sources(config, launcher), Admission(config, cluster)
         snapshots = Snapshots(config, sessions, environment)
-        outputs = Outputs(config, self._namespaces, environment.store)
+        outputs = Outputs(config, self.namespaces, environment.store)
         guard = Guard(config, cluster, sessions, outputs)
         services = Services(
             config, cluster, launcher, admission, sources, snapshots, outputs, guard.check_sql
         )
         self.kinds: dict[type[Kind], Any] = {kind: kind(services) for kind in JOB_KINDS}
-        self.jobs = Jobs(config, self._namespaces, admission, self.kinds.values())
+        self.jobs = Jobs(config, self.namespaces, admission, self.kinds.values())
         job_handlers = JobHandlers(self.jobs, self.kinds[TrainingKind], sessions)
         udfs = Udfs(config, cluster, environment)
         evaluations = Evaluations(sessions, EvaluationPlans(cluster, snapshots, udfs))
@@ -77,7 +79,7 @@ class Coordinator:
             ChunkHandlers(cluster, sessions, udfs),
             MistakeHandlers(cluster, sessions, udfs),
             FunctionHandlers(sessions, udfs),
-            ServerHandlers(cluster, launcher),
+            ServerHandlers(cluster, launcher, admission, self.hosts),
         ]
         # A handler has a method for each kind of message that it answers.
         routes = {
@@ -87,7 +89,7 @@ class Coordinator:
             if not name.startswith("_")
         }
         routes |= {kind.command: partial(job_handlers.submit, kind) for kind in self.kinds.values()}
-        in_sessions = SessionFunctions(config, self._namespaces, sessions, udfs)
+        in_sessions = SessionFunctions(config, self.namespaces, sessions, udfs)
         private = {
             "Functions": in_sessions.catalog,
             "RegisterFunctions": in_sessions.register,
@@ -95,7 +97,7 @@ class Coordinator:
             "CheckRequest": guard.check_request,
             "Confine": lambda caller, payload: questions.answer(guard.confinement(caller), payload),
         }
-        self.api = Api(config, self._namespaces, routes, private)
+        self.api = Api(config, self.namespaces, routes, private)
 
     def clean_up(self) -> None:
-        clean_up(self._store, self._namespaces, self.config.retention_hours, self.jobs.every())
+        clean_up(self._store, self.namespaces, self.config.retention_hours, self.jobs.every())

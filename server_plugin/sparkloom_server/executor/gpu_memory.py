@@ -34,6 +34,8 @@ class Holding:
 
 
 holdings = Notices(Holding)
+# Each is called when kept models have been dropped.
+after_dropping: list[Callable[[], None]] = []
 _caches: list[dict[Any, Any]] = []
 # Held by a task while it uses the GPU, and by the thread while it releases.
 _turn = threading.Lock()
@@ -160,6 +162,8 @@ def _drop(keeping: Hashable = None) -> bool:
     dropped = [(each, key) for each in _caches for key in each if key != keeping]
     for each, key in dropped:
         del each[key]
+    for tell in after_dropping:
+        tell()
     return bool(dropped)
 
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from sparkloom_server.executor import model_cache
+from sparkloom_server.executor import gpu_memory, model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.engines.onednn import quantize_linear_layers, speed_up_wide_layers
@@ -18,6 +18,9 @@ from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.finite import CheckedEngine
 from sparkloom_server.inference.loans import Loan
+from sparkloom_server.inference.metering.client import count, report_loaded
+from sparkloom_server.inference.metering.receipts import Predicted
+from sparkloom_server.inference.metering.wire import Account, Loaded
 from sparkloom_server.models.arithmetic import narrowest_type
 from sparkloom_server.models.batching import device_of
 from sparkloom_server.models.engine import Engine
@@ -33,6 +36,9 @@ from sparkloom_server.tasks.text.local_backend import LocalBackend
 _public_engines = WeakValueDictionary[Hashable, TorchEngine]()
 # A larger model may have no room in fp32. bf16 has the same range in half the memory.
 _LARGEST_IN_FP32 = 2 << 30
+_LONGEST_NAME = 200
+# By store, and then by their keys in the cache.
+_reported: dict[str, dict[Hashable, Loaded]] = {}
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,18 @@ class ModelOnExecutor:
     is_public: bool = False
     # Set if it is another tenant's.
     loan: Loan | None = None
-    # The job that an endpoint's tokens are counted for, if any.
+    # The job that its predictions and tokens are counted for, if any.
     job: str = ""
+    # Its name and version. A model without one is not counted.
+    title: str = ""
+
+    @property
+    def account(self) -> Account:
+        name = f"{self.loan.owner}/{self.title}" if self.loan and self.title else self.title
+        return Account(self.tenant, name[:_LONGEST_NAME], self.job)
+
+    def count(self, predicted: Predicted) -> None:
+        count(self.environment.store.uri, self.account, predicted)
 
     def task(self) -> InferenceTask[Any]:
         self.environment.check()
@@ -60,9 +76,15 @@ class ModelOnExecutor:
         device, precision = claim_device(), Precision.named(self.precision)
         self.environment.check()
         how = (cached_version(self.environment.store, self.model_spec.files), device, precision)
-        task, engine = model_cache.get_or_load(
-            (self.environment.store_id, self.tenant, self.id, how), partial(self._load, how)
-        )
+        key = (self.environment.store_id, self.tenant, self.id, how)
+        try:
+            task, engine = model_cache.get_or_load(key, partial(self._load, how))
+        finally:
+            # Even a load that fails may have pushed others out.
+            if self.title:
+                loaded = Loaded(self.tenant, self.account.model, str(device))
+                _reported.setdefault(self.environment.store.uri, {})[key] = loaded
+            _report_loaded()
         engine.serve(self.tenant)
         return task, engine
 
@@ -82,6 +104,16 @@ def open_local(model: ModelOnExecutor) -> tuple[InferenceTask[Any], LocalBackend
     is_large = sum(file.size for file in model.model_spec.files.values()) > _LARGEST_IN_FP32
     wider = replace(model, precision=Precision.BF16 if is_large else Precision.FP32)
     return task, LocalBackend(task, CheckedEngine(engine, lambda: wider.load()[1]))
+
+
+def _report_loaded() -> None:
+    kept = model_cache.loaded_keys()
+    for uri, models in _reported.items():
+        _reported[uri] = {key: models[key] for key in kept if key in models}
+        report_loaded(uri, _reported[uri].values())
+
+
+gpu_memory.after_dropping.append(_report_loaded)
 
 
 def loaded_ids() -> tuple[str, ...]:

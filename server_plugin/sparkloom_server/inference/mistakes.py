@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.loaded import ModelOnExecutor
-from sparkloom_server.inference.prediction import RecentAnswers, answer_rows, as_reported, no_answer
+from sparkloom_server.inference.prediction import Counting, RecentAnswers, answer_rows, as_reported, no_answer
 from sparkloom_server.store.arrow_streams import table_bytes
 from sparkloom_server.tasks.base import InferenceTask, Predictor
 
@@ -25,12 +25,13 @@ class JudgeRows(msgspec.Struct, frozen=True, tag=True, dict=True):
     label: pa.Schema
     options: InferenceOptions
 
-    def __call__(self, rows: pa.Table, _: bytes) -> bytes:
+    def __call__(self, rows: pa.Table, asker: bytes) -> bytes:
         *inputs, labels = (column.combine_chunks() for column in rows.columns)
         if pa.types.is_floating(labels.type):
             labels = pc.if_else(pc.is_nan(labels), None, labels)
         task, backend = open_backend(self.model)
-        answers = answer_rows(self._judge(task), backend, (*inputs, labels), self._recent)
+        counting = Counting(self.model.count, asker)
+        answers = answer_rows(self._judge(task), backend, (*inputs, labels), self._recent, counting)
         return table_bytes(pa.table({"judgment": as_reported(*answers)}))
 
     def output_type(self, task: InferenceTask[Any]) -> pa.DataType:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -23,6 +24,7 @@ from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.metering.receipts import Predicted
 from sparkloom_server.models.backend import Backend
 from sparkloom_server.store.arrow_streams import table_bytes, with_valid_text
 from sparkloom_server.tasks.base import InferenceTask, Predictor
@@ -66,6 +68,12 @@ def check_argument_count(predictor: Predictor, count: int) -> None:
         raise PlanError(f"The model takes {predictor.required} input(s) a row ({wanted}), but got {count}.")
 
 
+class Counting(NamedTuple):
+    count: Callable[[Predicted], None]
+    # Names the function that Spark is running. A row that another one has had answered counted there.
+    asker: bytes
+
+
 class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
     model: ModelOnExecutor
     method: str
@@ -75,13 +83,15 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
     # As in ModelCall.
     reported: bool = False
 
-    def __call__(self, rows: pa.Table, _: bytes) -> bytes:
+    def __call__(self, rows: pa.Table, asker: bytes) -> bytes:
         # A user's module may draw a new sample for each of several equal feature rows.
         may_draw = self.model.model_spec.has_user_code and set(rows.schema.types) != {pa.string()}
-        return table_bytes(pa.table({"prediction": self.column(rows, None if may_draw else self._recent)}))
+        column = self.column(rows, None if may_draw else self._recent, asker)
+        return table_bytes(pa.table({"prediction": column}))
 
-    def column(self, rows: pa.Table, recent: RecentAnswers | None = None) -> pa.Array:
-        answers = predict_rows(*open_backend(self.model), self.method, self.options, _arrays(rows), recent)
+    def column(self, rows: pa.Table, recent: RecentAnswers | None = None, asker: bytes = b"") -> pa.Array:
+        (task, backend), counting = open_backend(self.model), Counting(self.model.count, asker)
+        answers = predict_rows(task, backend, self.method, self.options, _arrays(rows), recent, counting)
         return self._shaped(*answers)
 
     @cached_property
@@ -124,15 +134,19 @@ def predict_rows(
     options: InferenceOptions,
     arguments: tuple[pa.Array, ...],
     recent: RecentAnswers | None = None,
+    counting: Counting | None = None,
 ) -> tuple[pa.Array, ...]:
     predictor = predictor_for(task, method, options)
-    return answer_rows(
-        predictor, backend, arguments, recent if is_repeatable(task, method, options) else None
-    )
+    recent = recent if is_repeatable(task, method, options) else None
+    return answer_rows(predictor, backend, arguments, recent, counting)
 
 
 def answer_rows(
-    predictor: Predictor, backend: Backend, arguments: tuple[pa.Array, ...], recent: RecentAnswers | None
+    predictor: Predictor,
+    backend: Backend,
+    arguments: tuple[pa.Array, ...],
+    recent: RecentAnswers | None,
+    counting: Counting | None = None,
 ) -> tuple[pa.Array, ...]:
     check_argument_count(predictor, len(arguments))
     rows = pa.table(dict(zip(predictor.roles, arguments, strict=False)))
@@ -141,12 +155,27 @@ def answer_rows(
     rows, answers = with_valid_text(rows.filter(present)), []
     if len(rows):
         compute = partial(_answers, predictor, backend)
-        answers.append(recent.answer(rows, compute) if recent else compute(rows))
+        answers.append(_counted(rows, compute, recent, counting or Counting(lambda _: None, b"")))
     # The rows with a null all take the last answer.
     answers.append(_refused(predictor, _NULL_INPUT))
     chosen = np.full(len(present), len(rows))
     chosen[present] = np.arange(len(rows))
     return _arrays(pa.concat_tables(answers).take(chosen))
+
+
+def _counted(
+    rows: pa.Table, compute: Callable[[pa.Table], pa.Table], recent: RecentAnswers | None, counting: Counting
+) -> pa.Table:
+    began, asker = time.perf_counter_ns(), pa.scalar(counting.asker)
+
+    def signed(some: pa.Table) -> pa.Table:
+        return compute(some).append_column("asker", pa.repeat(asker, len(some)))
+
+    answers = recent.answer(rows, signed) if recent else signed(rows)
+    own = answers.select(["error", "truncated"]).filter(pc.equal(answers["asker"], asker))
+    failed, cut = len(own) - own["error"].null_count, pc.sum(own["truncated"]).as_py() or 0
+    counting.count(Predicted(len(own), failed, cut, (time.perf_counter_ns() - began) // 1000))
+    return answers.select(_ANSWER_NAMES)
 
 
 def _arrays(table: pa.Table) -> tuple[pa.Array, ...]:

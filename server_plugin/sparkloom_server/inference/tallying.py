@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
 from sparkloom_server.inference.cells import Cell, Tallied, complete_rows, hash_sum
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.metering.receipts import Predicted
 from sparkloom_server.models.backend import Backend
 from sparkloom_server.store.class_names import named_as_in
 from sparkloom_server.tasks.base import TrainableTask, trainable
@@ -55,9 +57,12 @@ class TallyRows(msgspec.Struct, frozen=True, tag=True):
         if len(rows):
             loaded, backend = open_backend(self.model)
             task, start = trainable(loaded.with_max_length(self.max_length)), 0
+            began, before = time.perf_counter_ns(), _left_out_and_cut(tallied)
             for portion in in_portions(named_as_in(self.schema, rows), backend):
                 places, start = positions[start : start + len(portion)], start + len(portion)
                 faults |= self._add_portion(task, backend, portion, places, tallied, cells[places])
+            found = Predicted(len(rows), len(faults), 0, (time.perf_counter_ns() - began) // 1000)
+            self.model.count(found + _left_out_and_cut(tallied) - before)
         skipped = np.ones(len(batch), bool)
         skipped[positions] = False
         skipped[list(faults)] = True
@@ -118,6 +123,13 @@ class TallyRows(msgspec.Struct, frozen=True, tag=True):
         if self.paired and faults:
             raise RowError(faults[0])
         return tally, {"skipped_rows": len(faults)}, next(iter(faults), "")
+
+
+def _left_out_and_cut(tallied: Tallied) -> Predicted:
+    return Predicted(
+        failed_rows=sum(cell.counts["skipped_rows"] for cell in tallied.cells),
+        truncated_rows=sum(cell.counts["truncated_rows"] for cell in tallied.cells),
+    )
 
 
 def _generate(

@@ -76,5 +76,12 @@ class Udfs:
         policy.check_model_spec(self._config.for_tenant(tenant), record.model_spec)
         loan = loan_of(self._config, self._environment, tenant, record.id, record.title)
         return ModelOnExecutor(
-            self._environment, record.id, record.model_spec, precision, tenant, record.is_from_hub, loan
+            self._environment,
+            record.id,
+            record.model_spec,
+            precision,
+            tenant,
+            record.is_from_hub,
+            loan,
+            title=record.title,
         )

@@ -2,54 +2,98 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from msgspec.structs import asdict
 
-from sparkloom_protos.v1 import usage_pb2
 from sparkloom_protos.v1.endpoints_pb2 import EndpointUsage
 from sparkloom_protos.v1.service_pb2 import Reply
+from sparkloom_protos.v1.usage_pb2 import DayUsage, PredictionUsage, Usage, UsageList, UsageListing
 from sparkloom_server.coordinator.api.envelopes import Request
+from sparkloom_server.coordinator.api.paging import page_of
 from sparkloom_server.coordinator.jobs.job import Job
 from sparkloom_server.coordinator.jobs.registry import Jobs
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
-from sparkloom_server.inference.endpoints.spending import Spent
+from sparkloom_server.coordinator.tenancy.receipts import Totals
+from sparkloom_server.inference.metering.receipts import Predicted, Spent
+from sparkloom_server.store.days import last_days
 
 
 class UsageHandlers:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
 
-    def usage(self, request: Request, listing: usage_pb2.UsageListing) -> Reply:
+    def usage(self, request: Request, listing: UsageListing) -> Reply:
         namespaces = request.access.namespaces("usage", all_tenants=listing.all_tenants)
-        jobs, usage = self._jobs.every(), []
+        jobs_of: dict[Namespace, list[Job]] = {namespace: [] for namespace in namespaces}
+        jobs = [job for job in self._jobs.every() if job.namespace in jobs_of]
+        for job in jobs:
+            jobs_of[job.namespace].append(job)
+        shown, page = page_of(jobs, lambda job: job.sort_key, listing)
+        days, usage = last_days(listing.days), []
         for namespace in sorted(namespaces, key=lambda namespace: namespace.owner):
-            usage += _usage_of(namespace, [job for job in jobs if job.namespace is namespace])
-        return Reply(usage=usage_pb2.UsageList(usage=usage))
+            totals = namespace.receipts.collect()
+            spent = totals.by_endpoint()
+            usage.append(_of_tenant(namespace, jobs_of[namespace], totals, spent[None], days))
+            usage += (
+                _of_job(job, spent.get(job.record.id, {})) for job in shown if job.namespace is namespace
+            )
+        return Reply(usage=UsageList(usage=usage, page=page))
 
 
-def _usage_of(namespace: Namespace, jobs: list[Job]) -> list[usage_pb2.Usage]:
-    """The tenant's total, and then each job's."""
-    spent = namespace.receipts.by_endpoint()
-    by_job = [
-        usage_pb2.Usage(
-            tenant=namespace.owner,
-            job=job.record.id,
-            name=job.record.name,
-            slot_seconds=job.slot_seconds,
-            rows=job.rows_used,
-            stored_bytes=_stored_bytes(job),
-            endpoints=_endpoint_usage(spent.get(job.record.id, {})),
-        )
-        for job in jobs
-    ]
+def _of_tenant(
+    namespace: Namespace, jobs: list[Job], totals: Totals, spent: dict[str, Spent], days: list[str]
+) -> Usage:
     deleted = namespace.deleted_usage()
-    total = usage_pb2.Usage(
+    slot_days = defaultdict(float, deleted.slot_days)
+    for job in jobs if days else ():
+        for day, seconds in job.slot_days.items():
+            slot_days[day] += seconds
+    return Usage(
         tenant=namespace.owner,
-        slot_seconds=deleted.slot_seconds + sum(each.slot_seconds for each in by_job),
-        rows=deleted.rows + sum(each.rows for each in by_job),
+        slot_seconds=deleted.slot_seconds + sum(job.slot_seconds for job in jobs),
+        rows=deleted.rows + sum(job.rows_used for job in jobs),
         stored_bytes=namespace.stored_bytes(),
-        endpoints=_endpoint_usage(spent[None]),
+        endpoints=_endpoint_usage(spent),
+        predictions=[_of_model(name, totals.in_queries[name]) for name in sorted(totals.in_queries)],
+        days=[_of_day(day, slot_days[day], totals) for day in days],
     )
-    return [total, *by_job]
+
+
+def _of_job(job: Job, spent: dict[str, Spent]) -> Usage:
+    return Usage(
+        tenant=job.namespace.owner,
+        job=job.record.id,
+        name=job.record.name,
+        slot_seconds=job.slot_seconds,
+        rows=job.rows_used,
+        stored_bytes=_stored_bytes(job),
+        endpoints=_endpoint_usage(spent),
+    )
+
+
+def _of_model(name: str, predicted: Predicted) -> PredictionUsage:
+    return PredictionUsage(
+        model=name,
+        rows=predicted.rows,
+        failed_rows=predicted.failed_rows,
+        truncated_rows=predicted.truncated_rows,
+        seconds=predicted.seconds,
+    )
+
+
+def _of_day(day: str, slot_seconds: float, totals: Totals) -> DayUsage:
+    predicted, spent = totals.predicted_days.get(day, Predicted()), totals.spent_days.get(day, Spent())
+    return DayUsage(
+        day=day,
+        slot_seconds=slot_seconds,
+        predicted_rows=predicted.rows,
+        failed_rows=predicted.failed_rows,
+        truncated_rows=predicted.truncated_rows,
+        prediction_seconds=predicted.seconds,
+        prompt_tokens=spent.prompt_tokens,
+        completion_tokens=spent.completion_tokens,
+    )
 
 
 def _endpoint_usage(spent: dict[str, Spent]) -> list[EndpointUsage]:

@@ -133,8 +133,16 @@ class DistillingStep(Step[Distilling]):
         )
 
     def _students_fill(self) -> Fill:
-        part, environment = self.part, self.services.launcher.environment
-        model = ModelOnExecutor(environment, part.embedder_id, part.model_spec, "", self.job.record.owner)
+        part, record, environment = self.part, self.job.record, self.services.launcher.environment
+        model = ModelOnExecutor(
+            environment,
+            part.embedder_id,
+            part.model_spec,
+            "",
+            record.owner,
+            job=record.id,
+            title=part.embedder_title,
+        )
         places = [len(self._scoring.key) + place for place in part.inputs]
         predict = Predict(model, "predict", InferenceOptions(details=True))
         fill = self._fill_of(predict, partial(for_student, places, part.images))

@@ -24,6 +24,7 @@ from sparkloom_server.coordinator.tenancy.namespace import (
     Namespace,
     Namespaces,
 )
+from sparkloom_server.inference.metering.wire import HOSTS
 from sparkloom_server.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ def clean_up(store: Store, namespaces: Namespaces, retention_hours: float, jobs:
             namespace.receipts.collect()
             for kind in _RECORD_FOLDERS:
                 store.delete_drafts(f"{namespace.folder}/{kind}", _ABANDONED_DRAFT_SECONDS)
-    store.delete_drafts("", _ABANDONED_DRAFT_SECONDS)
+    for folder in ("", HOSTS):
+        store.delete_drafts(folder, _ABANDONED_DRAFT_SECONDS)
 
 
 @contextmanager

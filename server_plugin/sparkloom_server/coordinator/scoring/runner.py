@@ -184,5 +184,6 @@ def predict_of(services: Services, owner: str, part: Scoring, job_id: str = "") 
         owner,
         loan=loan_of(services.config, environment, owner, part.model_id, part.base_model),
         job=job_id,
+        title=part.base_model,
     )
     return Predict(model, "predict", part.options, part.base_model)

@@ -7,7 +7,7 @@ import hashlib
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from sparkloom_server.inference.endpoints.connection import Connection
@@ -15,8 +15,8 @@ from sparkloom_server.inference.endpoints.flight import Asking, Flight, Question
 from sparkloom_server.inference.endpoints.gate import Gate
 from sparkloom_server.inference.endpoints.retries import Retries
 from sparkloom_server.inference.endpoints.shares import Share
-from sparkloom_server.inference.endpoints.spending import Meter
 from sparkloom_server.inference.loaded import ModelOnExecutor
+from sparkloom_server.inference.metering.receipts import Meter, Receipt, Spent
 from sparkloom_server.store.layout import owner_folder
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import Endpoint
@@ -26,7 +26,7 @@ _making = threading.Lock()
 
 class Calls:
     def __init__(self, store: Store, endpoint: Endpoint, tenant: str, job: str) -> None:
-        self.meter = Meter(store, tenant, endpoint.name, job)
+        self.meter = Meter(store, tenant, Spent(), partial(Receipt, endpoint.name, job))
         self._store, self._endpoint, self._loop = store, endpoint, _event_loop()
         self._connection, self._gate = _connection(endpoint), Gate(endpoint.config)
         home = f"{owner_folder(tenant)}/" if endpoint.is_own else ""

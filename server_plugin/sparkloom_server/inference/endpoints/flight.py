@@ -13,7 +13,7 @@ from sparkloom_server.executor import hang_ups
 from sparkloom_server.inference.endpoints.answer_cache import cache_of_query
 from sparkloom_server.inference.endpoints.retries import Probe, Retries
 from sparkloom_server.inference.endpoints.shares import Share
-from sparkloom_server.inference.endpoints.spending import Meter
+from sparkloom_server.inference.metering.receipts import Meter, Spent
 from sparkloom_server.tasks.model_spec import Endpoint
 
 _STORE_OUTAGE_SECONDS, _LAST_DUTY_SECONDS = 60, 5
@@ -57,7 +57,7 @@ class _Place(NamedTuple):
 
 
 class Flight:
-    def __init__(self, endpoint: Endpoint, retries: Retries, share: Share, meter: Meter) -> None:
+    def __init__(self, endpoint: Endpoint, retries: Retries, share: Share, meter: Meter[Spent]) -> None:
         self._config, self._retries, self._share, self._meter = endpoint.config, retries, share, meter
         self._cache, self._loop = cache_of_query(endpoint), asyncio.get_running_loop()
         # Enough to keep the gate full while some wait to try again, and few enough for their images.

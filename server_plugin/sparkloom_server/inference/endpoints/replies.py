@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from sparkloom_server.inference.endpoints.messages import mended
-from sparkloom_server.inference.endpoints.spending import Spent
+from sparkloom_server.inference.metering.receipts import Spent
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 _NOT_EMPTY = msgspec.Meta(min_length=1)

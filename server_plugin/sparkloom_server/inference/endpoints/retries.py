@@ -17,7 +17,7 @@ from sparkloom_protos.cells import NOT_TEXT
 from sparkloom_protos.errors import DataError, EndpointError
 from sparkloom_server.inference.endpoints.connection import Cause, Connection, Fault
 from sparkloom_server.inference.endpoints.gate import Gate
-from sparkloom_server.inference.endpoints.spending import Meter
+from sparkloom_server.inference.metering.receipts import Meter, Spent
 from sparkloom_server.tasks.model_spec import Endpoint
 
 # How much each fault uses up of a row's tries. A call that timed out may still be paid for.
@@ -41,7 +41,7 @@ class Probe:
 
 
 class Retries:
-    def __init__(self, endpoint: Endpoint, connection: Connection, gate: Gate, meter: Meter) -> None:
+    def __init__(self, endpoint: Endpoint, connection: Connection, gate: Gate, meter: Meter[Spent]) -> None:
         self._endpoint, self._connection, self._gate, self._meter = endpoint, connection, gate, meter
         # When the latest call that was answered began. One that began before a fault says nothing about it.
         self._alive_at: dict[Probe, float] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ from sparkloom_server.executor.device import executor_pid, gpu_failure, own_slot
 from sparkloom_server.executor.hang_ups import ending_with_task
 from sparkloom_server.executor.liveness import Pulse
 from sparkloom_server.executor.preloading import ask_for_later_workers
+from sparkloom_server.inference.metering.client import count
+from sparkloom_server.inference.metering.receipts import Predicted
 from sparkloom_server.inference.model_process.address import connect, supervisor_of
 from sparkloom_server.inference.model_process.fatal_rows import AroundFatalRows, RunnerDied
 from sparkloom_server.inference.model_process.wire import Greeting, Outcome, PackedWork, hang_up
@@ -57,8 +60,10 @@ class Performer:
         self._lent_until = 0.0
         self._leaving = ExitStack()
         self._leaving.enter_context(using_slot())
+        asker = os.urandom(8)
         self._around_fatal_rows = AroundFatalRows(
-            lambda rows, deaths: read_table(self(rows, deaths=deaths))[0].combine_chunks()
+            lambda rows, deaths: read_table(self(rows, asker, deaths=deaths))[0].combine_chunks(),
+            partial(count, work.store_uri, work.account, Predicted(rows=1, failed_rows=1)),
         )
 
     def __call__(self, rows: pa.Table, carried: bytes = b"", *, deaths: int = _ATTEMPTS) -> bytes:

@@ -31,8 +31,8 @@ class RunnerDied(SparkloomError):
 class AroundFatalRows:
     """Predicts for one task's batches. `predict` is also told how many runners it may use up."""
 
-    def __init__(self, predict: Callable[[pa.Table, int], pa.Array]) -> None:
-        self._predict = predict
+    def __init__(self, predict: Callable[[pa.Table, int], pa.Array], on_fatal: Callable[[], None]) -> None:
+        self._predict, self._on_fatal = predict, on_fatal
         self._has_answered = False
         self._fatal = 0
 
@@ -64,6 +64,7 @@ class AroundFatalRows:
         if self._fatal >= _MOST_WITHOUT_AN_ANSWER and not self._has_answered:
             raise RunnerDied
         log.warning("A row is left out: %s", REASON)
+        self._on_fatal()
         return refused
 
 

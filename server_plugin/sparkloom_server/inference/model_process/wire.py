@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 from sparkloom_server.executor.device import Slot
 from sparkloom_server.inference.loans import Loan
+from sparkloom_server.inference.metering.wire import Account
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class PackedWork:
     in_worker: bool
     stall_seconds: float
     loan: Loan | None
+    # For a row that kills its runner, which only the worker can count.
+    store_uri: str
+    account: Account
 
 
 @dataclass(frozen=True)

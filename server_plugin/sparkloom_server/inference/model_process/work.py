@@ -25,7 +25,10 @@ def pack(work: Work) -> PackedWork:
     store_id, stall_seconds = model.environment.store_id, model.environment.stall_seconds
     # An endpoint has no weights to share, and must not wait for a GPU's turn.
     in_worker = model.model_spec.has_user_code or model.model_spec.endpoint is not None
-    return PackedWork(description, store_id, model.id, in_worker, stall_seconds, model.loan)
+    uri = model.environment.store.uri
+    return PackedWork(
+        description, store_id, model.id, in_worker, stall_seconds, model.loan, uri, model.account
+    )
 
 
 def unpack(description: bytes) -> Work:

@@ -5,6 +5,7 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -13,7 +14,7 @@ from sparkloom_server.config import Config, EndpointConfig
 from sparkloom_server.coordinator.tenancy.receipts import Receipts
 from sparkloom_server.inference.endpoints.gate import Gate
 from sparkloom_server.inference.endpoints.shares import Share
-from sparkloom_server.inference.endpoints.spending import Meter, Spent
+from sparkloom_server.inference.metering.receipts import Meter, Receipt, Spent
 from sparkloom_server.store.layout import owner_folder
 from sparkloom_server.store.store import Store
 from tests.served import refusal
@@ -111,7 +112,7 @@ def test_no_call_starts_before_retry_after(endpoint, served, header):
 def test_receipts_count_once_whenever_they_are_added_up(tmp_path, monkeypatch):
     store = Store(str(tmp_path))
     receipts = Receipts(store, owner_folder("ada"), lambda job: job == "kept")
-    meters = [Meter(store, "ada", "big", job) for job in ("kept", "deleted", "")]
+    meters = [Meter(store, "ada", Spent(), partial(Receipt, "big", job)) for job in ("kept", "deleted", "")]
     for step in range(1, 5):
         for meter in meters:
             meter.total += Spent(1, 10, 2)
@@ -121,9 +122,9 @@ def test_receipts_count_once_whenever_they_are_added_up(tmp_path, monkeypatch):
             with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
                 crash.setattr(store, "delete", lambda path: 1 / 0)
                 receipts.collect()
-        assert receipts.by_endpoint()[None] == {"big": Spent(3 * step, 30 * step, 6 * step)}
+        assert receipts.collect().by_endpoint()[None] == {"big": Spent(3 * step, 30 * step, 6 * step)}
         assert receipts.of_job("kept").tokens == 12 * step
-    assert not list(tmp_path.glob("owners/*/receipts/*")) and len(receipts.collect()) == 2
+    assert not list(tmp_path.glob("owners/*/receipts/*")) and len(receipts.collect().receipts) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Counting predictions and tokens, and telling what a host has loaded."""
