@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +28,7 @@ from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store import codec
 from sparkloom_server.store.cache import cached_folder, cached_version
+from sparkloom_server.store.uris import without_options
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
@@ -36,7 +38,8 @@ from sparkloom_server.tasks.text.local_backend import LocalBackend
 _public_engines = WeakValueDictionary[Hashable, TorchEngine]()
 # A larger model may have no room in fp32. bf16 has the same range in half the memory.
 _LARGEST_IN_FP32 = 2 << 30
-_LONGEST_NAME = 200
+# A hub model is counted under its id, whatever its commit.
+_COMMIT, _LONGEST_NAME = re.compile("@[0-9a-f]{40}$"), 200
 # By store, and then by their keys in the cache.
 _reported: dict[str, dict[Hashable, Loaded]] = {}
 
@@ -62,8 +65,8 @@ class ModelOnExecutor:
 
     @property
     def account(self) -> Account:
-        name = f"{self.loan.owner}/{self.title}" if self.loan and self.title else self.title
-        return Account(self.tenant, name[:_LONGEST_NAME], self.job)
+        name = _COMMIT.sub("", without_options(self.title))[:_LONGEST_NAME]
+        return Account(self.tenant, f"{self.loan.owner}/{name}" if self.loan and name else name, self.job)
 
     def count(self, predicted: Predicted) -> None:
         count(self.environment.store.uri, self.account, predicted)

@@ -48,9 +48,8 @@ class Hosts:
         """Reads every tenant's totals, so that the counters go on from where they were."""
         for namespace in self._namespaces.loaded():
             try:
-                namespace.receipts.collect()
-            except CorruptFileError as error:
-                log.error("%s", error)
+                tenant = namespace.receipts.collect().tenant
+                namespace.owner = namespace.owner or tenant
             except StoreError as error:
                 # A full disk must not keep the server from starting.
                 log.warning("Could not add up receipts: %s", error)

@@ -94,14 +94,14 @@ class Predictions(prometheus_client.registry.Collector):
         self._hosts = hosts
 
     def collect(self) -> Iterator[Metric]:
-        totals = [(each.owner, each.receipts.latest) for each in self._namespaces.loaded()]
+        totals = [each.receipts.latest for each in self._namespaces.loaded()]
         for amount, (name, meaning) in _PREDICTION_COUNTERS.items():
             family = CounterMetricFamily(name, meaning, labels=["tenant", "model", "source"])
-            for tenant, latest in totals:
+            for latest in totals:
                 for source, models in (("query", latest.in_queries), ("job", latest.in_jobs)):
                     # That sum grows by old rows, which would pass for new ones.
                     for model in models.keys() - {OTHER_MODELS}:
-                        family.add_metric([tenant, model, source], getattr(models[model], amount))
+                        family.add_metric([latest.tenant, model, source], getattr(models[model], amount))
             yield family
         labels = ["host", "tenant", "model", "device"]
         loaded = GaugeMetricFamily("sparkloom_loaded_models", "Processes that hold a model.", labels=labels)

@@ -32,6 +32,8 @@ class Totals:
     # By day. The predictions are those of queries.
     predicted_days: dict[str, Predicted] = field(default_factory=dict)
     spent_days: dict[str, Spent] = field(default_factory=dict)
+    # No record names a tenant that only runs others' models.
+    tenant: str = ""
 
     def by_endpoint(self) -> dict[str | None, dict[str, Spent]]:
         """For each job, and under None for all of the tenant's jobs and queries."""
@@ -111,6 +113,7 @@ class Receipts:
             _bounded(in_jobs, in_use),
             added_by_day(so_far.predicted_days, predicted_days),
             added_by_day(so_far.spent_days, spent_days),
+            max([so_far.tenant, *(receipt.tenant for receipt in receipts)]),
         )
 
 

@@ -72,6 +72,8 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str = ""
     predicted: Predicted = Predicted()
     day: str = ""
+    # The folder that it lies in holds only a hash of this.
+    tenant: str = ""
 
 
 class Meter(Generic[A]):
@@ -97,7 +99,8 @@ class Meter(Generic[A]):
             self._path = f"{owner_folder(self._tenant)}/{RECEIPTS}/{uuid.uuid4().hex}.json"
             self._opened_at, self._before_receipt = now, self._saved
         receipt = self._receipt_for(total - self._before_receipt)
-        self._store.write_json(self._path, replace(receipt, is_final=is_final, day=day_of(now)))
+        receipt = replace(receipt, is_final=is_final, day=day_of(now), tenant=self._tenant)
+        self._store.write_json(self._path, receipt)
         self._saved, self._saved_at = total, now
         if is_final:
             self._path, self._before_receipt = "", total
