@@ -21,6 +21,7 @@ from sparkloom.cli import (
     search,
     search_metrics,
     train,
+    ui,
 )
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.doctor import diagnose
@@ -82,6 +83,7 @@ def build_parser() -> Parser:
         models,
         aliases,
         production,
+        ui,
     ):
         module.add_commands(parser)
     parser.command("doctor", doctor, examples="sparkloom doctor --remote sc://spark.example.com:15002")

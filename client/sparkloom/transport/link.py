@@ -57,8 +57,8 @@ class Link:
                 self.in_session(_touch)
         return self.session
 
-    def query(self, **kind: Any) -> Reply:
-        return self._resending(lambda: self.query_once(_READ_SECONDS, **kind))
+    def query(self, seconds: float = _READ_SECONDS, /, **kind: Any) -> Reply:
+        return self._resending(lambda: self.query_once(seconds, **kind))
 
     def query_once(self, seconds: float, **kind: Any) -> Reply:
         return Reply.FromString(self._execute(Query(client=PEER, **kind), None, seconds) or b"")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from sparkloom_protos.v1.comparisons_pb2 import Result, ResultList
+from sparkloom_protos.v1.inference_pb2 import Evaluation
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 
 _MOST_KEPT, _MOST_BYTES = 20, 1_000_000
+_MOST_CLASS_BYTES = 40_000
 
 
 def kept_results(namespace: Namespace, model_id: str) -> ResultList:
@@ -19,7 +21,7 @@ def keep_result(namespace: Namespace, model_id: str, result: Result) -> None:
             return
         question = _question(result)
         others = [each for each in kept_results(namespace, model_id).results if _question(each) != question]
-        kept = ResultList(results=[_without_classes(result), *others][:_MOST_KEPT])
+        kept = ResultList(results=[_trimmed(result), *others][:_MOST_KEPT])
         while len(kept.results) > 1 and kept.ByteSize() > _MOST_BYTES:
             del kept.results[-1]
         namespace.store.write_json(namespace.results_file(model_id), kept, durable=True)
@@ -32,10 +34,13 @@ def _question(result: Result) -> tuple[object, ...]:
     return origin.fingerprint, origin.by, origin.options, titles, compared.counts.get("trained_rows")
 
 
-def _without_classes(result: Result) -> Result:
-    """Their reports grow with the data, and a confusion matrix with the square of their number."""
+def _trimmed(result: Result) -> Result:
+    """Reports by class grow with the data, and a confusion matrix with the square of their number."""
     kept = Result.FromString(result.SerializeToString())
     if kept.HasField("evaluation"):
-        for evaluation in (kept.evaluation, *(each.evaluation for each in kept.evaluation.slices)):
-            del evaluation.classes[:], evaluation.confusion[:]
+        whole = kept.evaluation
+        for each in whole.slices:
+            del each.evaluation.classes[:], each.evaluation.confusion[:]
+        if Evaluation(classes=whole.classes, confusion=whole.confusion).ByteSize() > _MOST_CLASS_BYTES:
+            del whole.classes[:], whole.confusion[:]
     return kept

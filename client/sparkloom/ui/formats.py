@@ -1,0 +1,72 @@
+"""Values as the pages show them."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sparkloom.display import summaries
+from sparkloom.display.text import cell, flattened
+
+
+def number(value: Any) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return f"{value:,.0f}" if isinstance(value, float) and 1e3 <= abs(value) < 1e15 else cell(value)
+
+
+def signed(value: float | None) -> str:
+    return "" if value is None else "+" * (value > 0) + number(value)
+
+
+def short(value: float) -> str:
+    """For an axis."""
+    for limit, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if limit <= abs(value) < 1e3 * limit:
+            return f"{value / limit:.6g}{letter}"
+    return f"{value:.6g}"
+
+
+def size(count: int) -> str:
+    power = min(4, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.{int(0 < seconds < 10)}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def date(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return summaries.moment(seconds).astimezone().strftime(form)
+
+
+def ago(seconds: float) -> str:
+    minutes = int(time.time() - seconds) // 60
+    if not -1 <= minutes < 24 * 60:
+        return date(seconds, "%Y-%m-%d")
+    return "just now" if minutes < 1 else f"{minutes} min ago" if minutes < 60 else f"{minutes // 60} h ago"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def counts(values: Mapping[str, int]) -> dict[str, int]:
+    return {name.replace("_", " "): count for name, count in sorted(values.items()) if count}
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (number, signed, size, duration, date, ago, counted, counts)},
+    "cell": cell,
+    "flattened": flattened,
+    "model_title": summaries.model_title,
+    "task_name": summaries.task_name,
+    "step_unit": summaries.step_unit,
+    "pretty_json": lambda value: json.dumps(value, ensure_ascii=False, indent=2, default=str),
+}
