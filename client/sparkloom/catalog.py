@@ -14,9 +14,9 @@ from sparkloom.options.descriptions import spells_out_options
 from sparkloom.options.messages import build, refuse_unknown
 from sparkloom.tasks import Task
 from sparkloom.training_options import HubOptions
-from sparkloom.transport import transfers
+from sparkloom.transport import listings, transfers
 from sparkloom.transport.link import Link
-from sparkloom_protos.errors import NotFoundError, PlanError
+from sparkloom_protos.errors import NotFoundError, PlanError, suggest
 from sparkloom_protos.v1 import models_pb2, production_pb2
 
 
@@ -37,10 +37,57 @@ class Catalog:
             return self.endpoint(endpoint)
         return Model(self._link, self._link.query(model=production.parse_name(name)).model)
 
-    def models(self, *, all_tenants: bool = False) -> list[Model]:
-        """Every version of your stored models, by name. `all_tenants` adds those shared with you."""
-        found = self._link.query(models={"all_tenants": all_tenants}).models.models
-        return notebook.Listing([Model(self._link, info) for info in found], "Models", summaries.model_row)
+    def models(
+        self,
+        *,
+        name: str | None = None,
+        search: str | None = None,
+        latest: bool = False,
+        newest_first: bool = False,
+        limit: int | None = None,
+        all_tenants: bool = False,
+    ) -> list[Model]:
+        """The versions of your stored models, by name. A version is listed if it passes every filter.
+
+        Args:
+            name: Such as "topics", or "ada/topics" for those that ada shares.
+            search: A part of a model's name, task or base model.
+            latest: Gives only the latest version of each name.
+            newest_first: Gives each name's versions from the latest down.
+            limit: Gives only the first this many.
+            all_tenants: Adds those that others share with you.
+        """
+        listing = listings.model_listing(
+            name=name, search=search, latest=latest, newest_first=newest_first, all_tenants=all_tenants
+        )
+        found, total = listings.fetch(self._link, "models", listing, limit)
+        models = (Model(self._link, info) for info in found)
+        return notebook.Listing(models, "Models", summaries.model_line, total)
+
+    def storage(self) -> dict[str, Any]:
+        """What you keep in the store: `stored_bytes`, the `parts` that add up to it, and `quota_bytes`.
+
+        `uncounted` lists what is also kept for you: hub copies that nothing uses, and deleted models.
+        """
+        return summaries.storage_values(self._link.query(storage={}).storage)
+
+    def delete_pretrained(self, model: str) -> None:
+        """Gives up a hub model or a folder that you have opened, so that it stops counting as stored.
+
+        It still counts while a job or a stored version uses its files. You can open it again at any time.
+
+        Args:
+            model: A hub id, alone or with its commit, or a folder's URI, as `storage` names them.
+        """
+        parts = [part for part in self._link.query(storage={}).storage.parts if part.name]
+        named = [part for part in parts if model in (part.name, summaries.without_commit(part.name))]
+        if not named:
+            names = (summaries.without_commit(part.name) for part in parts)
+            raise NotFoundError(f"No copy of {model!r} counts as stored. {suggest(str(model), names)}")
+        if not any(part.imported for part in named):
+            raise PlanError(f"Only jobs or stored versions use {model}. Delete those to free it.")
+        for model_id in (each for part in named for each in part.imported):
+            self._link.command(delete_model={"id": model_id})
 
     def pretrained(self, model: str, *, task: Task | None = None, **options: Unpack[HubOptions]) -> Model:
         """A hub model, or a folder on the cluster, to use as it is. By default its config names the task."""

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, cast, overload
 
@@ -76,6 +76,11 @@ class Job(Generic[Result]):
         return self._info.name
 
     @property
+    def kind(self) -> str:
+        """train, score or cascade."""
+        return self._info.kind
+
+    @property
     def owner(self) -> str:
         """The tenant that it belongs to."""
         return self._info.owner
@@ -94,6 +99,17 @@ class Job(Generic[Result]):
     def status(self) -> Status:
         """Where it stands now."""
         return cast(Status, self._refresh().status)
+
+    @property
+    def duration(self) -> timedelta | None:
+        """How long it has run so far, without its time in the queue. None until it has started."""
+        info = self._refresh()
+        return timedelta(seconds=info.run_seconds) if info.HasField("run_seconds") else None
+
+    @property
+    def failure(self) -> str | None:
+        """Why it failed, or None if it has not."""
+        return self._refresh().failure.message or None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from sparkloom.options.messages import build, refuse_unknown
 from sparkloom.scoring import ScoreOptions, ScoringJob, start_scoring
 from sparkloom.sweeps import Search, Sweep, start_sweep
 from sparkloom.training_options import TrainOptions
+from sparkloom.transport import listings
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
 from sparkloom.usage import usage_rows
@@ -214,10 +215,29 @@ class Loom(Catalog):
         reference = build(jobs_pb2.JobRef, {"id": id}, owner="job")
         return self._attach(self._link.query(job=reference).job)
 
-    def jobs(self, *, all_tenants: bool = False) -> list[Job[Any]]:
-        """Your jobs, newest first. An admin may ask for those of `all_tenants`."""
-        found = self._link.query(jobs={"all_tenants": all_tenants}).jobs.jobs
-        return notebook.Listing(map(self._attach, found), "Jobs", summaries.job_row)
+    def jobs(
+        self,
+        *,
+        status: str | Sequence[str] | None = None,
+        kind: str | None = None,
+        search: str | None = None,
+        limit: int | None = None,
+        all_tenants: bool = False,
+        owner: str | None = None,
+    ) -> list[Job[Any]]:
+        """Your jobs, newest first. A job is listed if it passes every filter.
+
+        Args:
+            status: One or more of submitting, queued, running, succeeded, failed and cancelled.
+            kind: train, score or cascade.
+            search: The start of a job's id, or a part of its name, person, base model or output.
+            limit: Gives only this many of the newest.
+            all_tenants: For an admin: everyone's jobs.
+            owner: For an admin: this tenant's jobs.
+        """
+        listing = listings.job_listing(status, kind, search=search, all_tenants=all_tenants, owner=owner)
+        found, total = listings.fetch(self._link, "jobs", listing, limit)
+        return notebook.Listing(map(self._attach, found), "Jobs", summaries.job_line, total)
 
     def usage(self, *, all_tenants: bool = False) -> list[dict[str, Any]]:
         """Your slot-seconds, rows, stored bytes and endpoints' tokens, in all and by job.

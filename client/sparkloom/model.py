@@ -68,6 +68,13 @@ class Model(Searcher):
         return self._info.base_model
 
     @property
+    def parent(self) -> Model | None:
+        """The stored version that it was trained from, if there is one that you may read."""
+        if not self._info.HasField("parent"):
+            return None
+        return Model(self._link, self._link.query(model=self._info.parent).model)
+
+    @property
     def created_at(self) -> datetime:
         """When it was stored, in UTC."""
         return datetime.fromtimestamp(self._info.created_at, timezone.utc)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,6 @@ from sparkloom.cli.flags import flag_of
 from sparkloom.cli.parser import Arguments
 from sparkloom.connection import connect
 from sparkloom.display.shortfalls import PredictionWarning
-from sparkloom.display.summaries import without_lone_owner
 from sparkloom.display.text import printable, text_table
 from sparkloom.evaluation import EvaluationWarning
 from sparkloom.job import TrainingWarning
@@ -111,8 +110,13 @@ def exit_when_terminated() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def show_listing(arguments: Arguments, rows: list[dict[str, Any]]) -> None:
-    show(arguments, rows, text_table(rows if "all_tenants" in arguments else without_lone_owner(rows)))
+def show_listing(arguments: Arguments, listing: Any, row: Callable[[Any], Any], footer: str = "") -> None:
+    """Of `loom.jobs` or `loom.models`. `row` gives an entry's JSON."""
+    table = text_table(listing._lines(owners="all_tenants" in arguments))
+    show(arguments, [row(each._info) for each in listing], "\n\n".join(filter(None, [table, footer])))
+    if listing._left_out and (is_watched(arguments) or "limit" not in arguments):
+        total = len(listing) + listing._left_out
+        say(f"There are {listing._left_out:,} more. --limit {total} lists them all, and --search finds some.")
 
 
 def show(arguments: Arguments, result: Any, text: str, *, indent: int | None = 2) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,18 @@ from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
 from sparkloom.display.text import text_fields, text_table
 from sparkloom.job import STILL_RUNS, Job
+from sparkloom.loom import Loom
 from sparkloom.scoring import ScoringJob
-from sparkloom.transport import fetching
+from sparkloom.transport import fetching, listings
 from sparkloom_protos.errors import PlanError
 
 _LIMITS = ("token_budget", "max_failed")
+_FILTERS = ("status", "kind", "search", "owner")
+_IN_A_TERMINAL = 30
 _PICTURES = (".png", ".svg", ".pdf")
 _EXAMPLES = """\
 sparkloom jobs
+sparkloom jobs --status failed,cancelled --search router
 sparkloom jobs watch 3f2a
 sparkloom jobs show 3f2a --json
 sparkloom jobs plot 3f2a --output job.png"""
@@ -30,6 +35,9 @@ sparkloom jobs plot 3f2a --output job.png"""
 def add_commands(root: Parser) -> None:
     parser = root.command("jobs", list_jobs, "[COMMAND]", examples=_EXAMPLES)
     commands = [parser, parser.command("list", list_jobs)]
+    for listing in commands:
+        flags.add_options(listing, Loom.jobs, (*_FILTERS, "limit"))
+        listing.flags["--limit"].help = f"Lists only the newest N. In a terminal it is {_IN_A_TERMINAL}."
     for run in (watch, show, plot, logs, examples, failed_rows, cancel, resume, delete):
         command = parser.command(run.__name__.replace("_", "-"), run, "ID")
         command.add_argument("id", metavar="ID", help="The job's id, or a unique prefix of it.")
@@ -111,8 +119,15 @@ def _job(arguments: Arguments) -> Job[Any]:
 
 def list_jobs(arguments: Arguments) -> None:
     """List your jobs, newest first, or act on one."""
-    jobs = console.loom_of(arguments).jobs(all_tenants="all_tenants" in arguments)
-    console.show_listing(arguments, [summaries.job_row(job._info) for job in jobs])
+    filters = flags.given(arguments, (*_FILTERS, "all_tenants"))
+    is_read_by_eye = sys.stdout.isatty() and "json" not in arguments
+    limit = getattr(arguments, "limit", _IN_A_TERMINAL if is_read_by_eye else None)
+    # So that a mistake shows before a server starts.
+    listings.job_listing(**filters)
+    listings.check_limit(limit)
+    console.show_listing(
+        arguments, console.loom_of(arguments).jobs(**filters, limit=limit), summaries.job_row
+    )
 
 
 def watch(arguments: Arguments) -> None:

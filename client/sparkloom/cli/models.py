@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
+from sparkloom.catalog import Catalog
 from sparkloom.cli import console, flags, model_flags
 from sparkloom.cli.parser import Arguments, Parser
 from sparkloom.display import summaries
-from sparkloom.display.text import text_fields
+from sparkloom.display.text import amount, text_fields, text_table
 from sparkloom.model import Model
 from sparkloom.options.descriptions import described
+from sparkloom.transport import listings
 from sparkloom_protos.errors import PlanError
 
 _EXAMPLES = """\
 sparkloom models
+sparkloom models --name topics --newest-first --limit 5
 sparkloom models download topics:2 ./topics
 sparkloom models upload ./my-bert --name mine --task text-classification"""
+_FILTERS = ("name", "search", "latest", "newest_first", "all_tenants")
 _DOWNLOADING = ("adapter", "format", "precision")
 _NAME_HELP = "Such as topics:2, topics@production, or topics for the latest version."
 
@@ -23,9 +28,12 @@ _NAME_HELP = "Such as topics:2, topics@production, or topics for the latest vers
 def add_commands(root: Parser) -> None:
     parser = root.command("models", list_models, "[COMMAND]", examples=_EXAMPLES)
     for listing in (parser, parser.command("list", list_models)):
-        listing.add_argument(
-            "--all-tenants", action="store_true", help="Adds those that others share with you."
-        )
+        flags.add_options(listing, Catalog.models, ("name", "search", "limit"))
+        for name in ("latest", "newest_first", "all_tenants"):
+            listing.add_argument(
+                flags.flag_of(name), action="store_true", help=described(Catalog.models).get(name)
+            )
+    parser.command("storage", storage)
     parser.command("show", show, "NAME").add_argument("model", metavar="NAME", help=_NAME_HELP)
 
     command = parser.command("download", download, "NAME FOLDER")
@@ -56,13 +64,37 @@ def add_commands(root: Parser) -> None:
         command.add_argument("tenant", metavar="TENANT", help="A tenant's name, or '*' for all.")
 
     parser.command("delete", delete, "NAME:VERSION").add_argument("model", metavar="NAME:VERSION")
+    command = parser.command("delete-pretrained", delete_pretrained, "MODEL")
+    command.add_argument("model", metavar="MODEL", help=described(Catalog.delete_pretrained).get("model"))
 
 
 def list_models(arguments: Arguments) -> None:
-    """List every version of your stored models, or act on one."""
-    models = console.loom_of(arguments).models(all_tenants="all_tenants" in arguments)
-    rows = [summaries.model_row(model._info) for model in models]
-    console.show_listing(arguments, rows)
+    """List the versions of your stored models and all that you keep in the store, or act on one."""
+    filters = flags.given(arguments, _FILTERS)
+    # So that a mistake shows before a server starts.
+    listings.model_listing(**filters)
+    listings.check_limit(limit := getattr(arguments, "limit", None))
+    loom = console.loom_of(arguments)
+    is_of_all = not flags.given(arguments, ("name", "search", "json"))
+    stored = _storage_text(loom.storage()) if is_of_all else ""
+    console.show_listing(arguments, loom.models(**filters, limit=limit), summaries.model_row, stored)
+
+
+def storage(arguments: Arguments) -> None:
+    """Print what your stored bytes are for: versions, copies of hub models, job data and more."""
+    stored = console.loom_of(arguments).storage()
+    console.show(arguments, stored, _storage_text(stored))
+
+
+def _storage_text(stored: dict[str, Any]) -> str:
+    def line(part: dict[str, Any], remark: str = "") -> dict[str, Any]:
+        what = " ".join(filter(None, [part["kind"], part["name"], remark]))
+        return {"size": amount(part["size_bytes"]).rjust(8), "stored": what}
+
+    quota = f", of a quota of {amount(stored['quota_bytes'])}" if stored["quota_bytes"] else ""
+    total = {"kind": f"in all{quota}", "name": "", "size_bytes": stored["stored_bytes"]}
+    uncounted = (line(part, "(kept, but not counted)") for part in stored["uncounted"])
+    return text_table([*map(line, stored["parts"]), line(total), *uncounted])
 
 
 def show(arguments: Arguments) -> None:
@@ -122,3 +154,9 @@ def delete(arguments: Arguments) -> None:
         raise PlanError(f"Name the version to delete. The latest is {title}.")
     model.delete()
     console.show(arguments, {"deleted": title}, "")
+
+
+def delete_pretrained(arguments: Arguments) -> None:
+    """Give up a hub model or a folder that you have opened, so that it stops counting as stored."""
+    console.loom_of(arguments).delete_pretrained(arguments.model)
+    console.show(arguments, {"deleted": arguments.model}, "")

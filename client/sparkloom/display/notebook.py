@@ -20,13 +20,20 @@ _MOST_CHARACTERS = 2000
 class Listing(list[Handle]):
     """A list of jobs or models, which a notebook shows as a table."""
 
-    def __init__(self, handles: Iterable[Handle], title: str, row: Callable[[Any], dict[str, Any]]) -> None:
+    def __init__(
+        self, handles: Iterable[Handle], title: str, row: Callable[[Any], dict[str, Any]], total: int = 0
+    ) -> None:
+        """`total` is how many there are on the server, if a limit left some out."""
         super().__init__(handles)
-        self._title, self._row = title, row
+        self._title, self._row, self._left_out = title, row, max(0, total - len(self))
+
+    def _lines(self, *, owners: bool = False) -> list[dict[str, Any]]:
+        lines = [self._row(handle._info) for handle in self]  # type: ignore[attr-defined]
+        return summaries.without_needless_columns(lines, owners=owners)
 
     def _repr_html_(self) -> str:
-        rows = [self._row(handle._info) for handle in self]  # type: ignore[attr-defined]
-        return panel(f"{self._title}: {len(self):,}", table(summaries.without_lone_owner(rows)))
+        of_all = f" of {len(self) + self._left_out:,}" if self._left_out else ""
+        return panel(f"{self._title}: {len(self):,}{of_all}", table(self._lines()))
 
 
 def job_html(job: JobInfo, report: str = "") -> str:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
 from google.protobuf.message import Message
 
+from sparkloom.display.text import amount, cell, duration, one_line
 from sparkloom.options.messages import as_dict
 from sparkloom_protos.v1.jobs_pb2 import JobInfo, LogLine
-from sparkloom_protos.v1.models_pb2 import ModelInfo
+from sparkloom_protos.v1.models_pb2 import ModelInfo, Storage, StoredPart
 from sparkloom_protos.v1.tasks_pb2 import Task
+
+_FAILURE_WIDTH, _METRICS_SHOWN = 80, 2
+_COMMIT = re.compile(r"@([0-9a-f]{7})[0-9a-f]{33}$")
 
 
 def moment(seconds: float) -> datetime:
@@ -30,6 +35,10 @@ def model_title(model: ModelInfo) -> str:
 def full_name(model: ModelInfo) -> str:
     """The name under which other tenants open it. A server without tokens has no owners."""
     return f"{model.owner}/{model_title(model)}".removeprefix("/")
+
+
+def without_commit(source: str) -> str:
+    return _COMMIT.sub("", source)
 
 
 def settings_of(settings: Message) -> dict[str, Any]:
@@ -53,11 +62,27 @@ def job_row(job: JobInfo) -> dict[str, Any]:
         "name": job.name,
         "owner": job.owner,
         "person": job.person,
+        "kind": job.kind,
         "status": job.status,
         "step": job.step,
         "total_steps": job.total_steps,
         "loss": job.loss if job.HasField("loss") else None,
         "created_at": moment(job.created_at),
+        "run_seconds": job.run_seconds if job.HasField("run_seconds") else None,
+        "failure": job.failure.message or None,
+    }
+
+
+def job_line(job: JobInfo) -> dict[str, Any]:
+    """Its row, for a person to read in a table."""
+    row = job_row(job)
+    return {
+        **{name: row[name] for name in ("id", "name", "owner", "person", "status")},
+        "progress": f"{job.step}/{job.total_steps}" if job.total_steps else "",
+        "loss": row["loss"],
+        "created_at": row["created_at"],
+        "duration": duration(job.run_seconds) if job.HasField("run_seconds") else "",
+        "failure": one_line(job.failure.message, _FAILURE_WIDTH),
     }
 
 
@@ -66,7 +91,6 @@ def job_details(job: JobInfo) -> dict[str, Any]:
         **job_row(job),
         "finished_at": moment(job.finished_at) if job.HasField("finished_at") else None,
         "activity": job.activity,
-        "failure": job.failure.message or None,
         "base_model": job.base_model,
         "model": model_title(job.model) if job.HasField("model") else None,
         "metrics": dict(sorted(job.model.metrics.items())),
@@ -89,6 +113,25 @@ def model_row(model: ModelInfo) -> dict[str, Any]:
         "size_bytes": model.size_bytes,
         "created_at": moment(model.created_at),
         "base_model": model.base_model,
+        "aliases": list(model.aliases),
+        "metrics": dict(sorted(model.metrics.items())),
+    }
+
+
+def model_line(model: ModelInfo) -> dict[str, Any]:
+    """Its row, for a person to read in a table."""
+    row = model_row(model)
+    # The loss says least about a model, so it is the first to go.
+    names = sorted(model.metrics, key=lambda name: (name == "loss", name))
+    metrics = [f"{name} {cell(model.metrics[name])}" for name in names[:_METRICS_SHOWN]]
+    return {
+        **{name: row[name] for name in ("name", "version", "owner")},
+        "aliases": cell(row["aliases"]),
+        "task": row["task"],
+        "metrics": ", ".join(metrics + ["..."] * (len(names) > _METRICS_SHOWN)),
+        "size": amount(model.size_bytes),
+        "created_at": row["created_at"],
+        "base_model": _COMMIT.sub(r"@\1", model.base_model),
     }
 
 
@@ -98,20 +141,31 @@ def model_details(model: ModelInfo) -> dict[str, Any]:
         "job_id": model.job_id or None,
         "input_columns": list(model.input_columns),
         "labels": json.loads(model.labels or "[]"),
-        "aliases": list(model.aliases),
         "shared_with": list(model.shared_with),
         "has_adapter": model.has_adapter,
-        "metrics": dict(sorted(model.metrics.items())),
     }
 
 
-def without_lone_owner(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Also without the person, where that only repeats the owner."""
-    needless = {
-        "owner": len({row["owner"] for row in rows}) < 2,
-        "person": all(row.get("person") == row["owner"] for row in rows),
+def storage_values(storage: Storage) -> dict[str, Any]:
+    def values(part: StoredPart) -> dict[str, Any]:
+        return {"kind": part.kind, "name": part.name or None, "size_bytes": part.size_bytes}
+
+    return {
+        "stored_bytes": sum(part.size_bytes for part in storage.parts),
+        "quota_bytes": storage.quota_bytes or None,
+        "parts": list(map(values, storage.parts)),
+        "uncounted": list(map(values, storage.uncounted)),
     }
-    return [{name: value for name, value in row.items() if not needless.get(name)} for row in rows]
+
+
+def without_needless_columns(lines: list[dict[str, Any]], *, owners: bool = False) -> list[dict[str, Any]]:
+    """Those that are empty, a lone owner unless `owners` are wanted, and a person who repeats the owner."""
+    needed = {name for line in lines for name, value in line.items() if value not in (None, "")}
+    if not owners and len({line["owner"] for line in lines}) < 2:
+        needed.discard("owner")
+    if all(line.get("person") == line["owner"] for line in lines):
+        needed.discard("person")
+    return [{name: value for name, value in line.items() if name in needed} for line in lines]
 
 
 def round_row(entry: Mapping[str, Any]) -> dict[str, Any]:

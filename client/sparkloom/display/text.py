@@ -22,6 +22,28 @@ def cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def duration(seconds: float) -> str:
+    """In its two largest units, such as "3m 07s"."""
+    whole = round(seconds)
+    for size, unit, smaller, subunit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        if whole >= size:
+            return f"{whole // size}{unit} {whole % size // smaller:02}{subunit}"
+    return f"{whole}s"
+
+
+def amount(size: int) -> str:
+    """Of bytes, in the powers of 1,000 that quotas are set in."""
+    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= 0.99995 * unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size} B"
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 3].rstrip()}..."
+
+
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested names joined by dots, less the values that are empty."""
     flat: dict[str, Any] = {}

@@ -48,9 +48,9 @@ def evaluation_of(labels):
     "draw",
     [
         lambda: notebook.job_html(JOB),
-        lambda: notebook.Listing([Job(None, JOB)], "Jobs", summaries.job_row)._repr_html_(),
+        lambda: notebook.Listing([Job(None, JOB)], "Jobs", summaries.job_line)._repr_html_(),
         lambda: notebook.model_html(MODEL),
-        lambda: notebook.Listing([Model(None, MODEL)], "Models", summaries.model_row)._repr_html_(),
+        lambda: notebook.Listing([Model(None, MODEL)], "Models", summaries.model_line)._repr_html_(),
         lambda: evaluation_of([MARKUP, "b"])._repr_html_(),
         lambda: MarkdownIt().enable("table").render(model_card(MODEL)),
     ],
