@@ -28,7 +28,7 @@ from sparkloom.training_options import TrainOptions
 from sparkloom.transport import listings
 from sparkloom.transport.link import Link
 from sparkloom.transport.spark import SparkSession
-from sparkloom.usage import usage_rows
+from sparkloom.usage import fetch_usage
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1 import jobs_pb2
 from sparkloom_protos.v1.comparisons_pb2 import Compare
@@ -239,12 +239,14 @@ class Loom(Catalog):
         found, total = listings.fetch(self._link, "jobs", listing, limit)
         return notebook.Listing(map(self._attach, found), "Jobs", summaries.job_line, total)
 
-    def usage(self, *, all_tenants: bool = False) -> list[dict[str, Any]]:
-        """Your slot-seconds, rows, stored bytes and endpoints' tokens, in all and by job.
+    def usage(self, *, all_tenants: bool = False, days: int | None = None) -> list[dict[str, Any]]:
+        """Your slot-seconds, rows, stored bytes and tokens, in all and by job, and your queries' predictions.
 
-        An admin may ask for `all_tenants`.
+        Args:
+            all_tenants: For an admin: every tenant's.
+            days: Also gives `days`, with what was used on each of so many, up to today in UTC. At most 366.
         """
-        return usage_rows(self._link.query(usage={"all_tenants": all_tenants}).usage.usage)
+        return fetch_usage(self._link, all_tenants=all_tenants, days=days)
 
     def close(self) -> None:
         """Closes the session or local server that `connect` started. Remote jobs keep running."""
