@@ -152,7 +152,7 @@ class Namespace:
         ):
             if size:
                 storage.parts.add(kind=kind, size_bytes=size)
-        storage.parts.sort(key=lambda part: -part.size_bytes)
+        storage.parts.sort(key=lambda part: (-part.size_bytes, part.kind, part.name))
         return storage
 
     def stored_bytes(self) -> int:
