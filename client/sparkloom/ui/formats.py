@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,6 +54,17 @@ def ago(seconds: float) -> str:
     return "just now" if minutes < 1 else f"{minutes} min ago" if minutes < 60 else f"{minutes // 60} h ago"
 
 
+def exact(value: Any) -> str:
+    """For a setting, where two that differ must not look the same."""
+    if isinstance(value, list):
+        return ", ".join(map(exact, value))
+    return f"{value:.12g}" if isinstance(value, float) else cell(value)
+
+
+def short_commit(model: str) -> str:
+    return re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", model)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -63,7 +75,8 @@ def counts(values: Mapping[str, int]) -> dict[str, int]:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (number, signed, size, duration, date, ago, counted, counts)},
-    "cell": cell,
+    "exact": exact,
+    "short_commit": short_commit,
     "flattened": flattened,
     "model_title": summaries.model_title,
     "task_name": summaries.task_name,

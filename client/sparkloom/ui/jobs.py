@@ -14,6 +14,7 @@ from sparkloom.display.text import flattened
 from sparkloom.job import Status
 from sparkloom.options.messages import as_dict, build
 from sparkloom.ui.charts import Chart, line_chart
+from sparkloom.ui.formats import short_commit
 from sparkloom.ui.visits import act, ask, given, is_mine, job_url, me, page
 from sparkloom_protos.errors import PlanError, SparkloomError, UnreachableError
 from sparkloom_protos.v1.jobs_pb2 import JobInfo, JobRef, Round
@@ -119,7 +120,7 @@ def compare() -> ResponseReturnValue:
         jobs=jobs,
         charts=[_side_by_side(name, curves) for name in names],
         metrics=_columns([dict(job.model.metrics) for job in jobs]),
-        settings=_columns([{"base model": job.base_model, **_settings(job)} for job in jobs]),
+        settings=_columns([{"base model": short_commit(job.base_model), **_settings(job)} for job in jobs]),
     )
 
 

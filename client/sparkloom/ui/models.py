@@ -19,7 +19,7 @@ from sparkloom_protos.v1.models_pb2 import ModelInfo
 
 pages = Blueprint("models", __name__)
 
-_PAGE, _MOST_ANCESTORS, _CHILDREN_SHOWN, _METRICS_SHOWN = 50, 8, 20, 4
+_PAGE, _MOST_ANCESTORS, _CHILDREN_SHOWN, _METRICS_SHOWN = 50, 8, 20, 3
 
 
 @pages.get("/models")

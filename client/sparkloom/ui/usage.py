@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from flask import Blueprint, render_template, request
 
-from sparkloom.ui.charts import bar_chart
+from sparkloom.ui.charts import Chart, bar_chart
 from sparkloom.ui.formats import duration
 from sparkloom.ui.visits import ask, page
 from sparkloom_protos.v1.usage_pb2 import Usage
@@ -24,7 +24,6 @@ def over_time(all_tenants: bool = False) -> str:
     days = request.args.get("days", _PERIODS[1], int)
     found = ask(usage={"all_tenants": all_tenants, "days": days, "page": page(_PAGE)}).usage
     tenants = [each for each in found.usage if not each.job]
-    slot_hours = {day: seconds / 3600 for day, seconds in _by_day(tenants, "slot_seconds").items()}
     predictions = [(tenant.tenant, each) for tenant in tenants for each in tenant.predictions]
     return render_template(
         "usage.html",
@@ -38,9 +37,9 @@ def over_time(all_tenants: bool = False) -> str:
         more_predictions=max(0, len(predictions) - _MODELS_SHOWN),
         storage=None if all_tenants else ask(storage={}).storage,
         charts=[
-            bar_chart("Slot-hours of jobs", slot_hours, lambda hours: duration(3600 * hours)),
+            _slot_chart(_by_day(tenants, "slot_seconds")),
             bar_chart("Rows predicted in queries", _by_day(tenants, "predicted_rows")),
-            bar_chart("Of those, rows that failed", _by_day(tenants, "failed_rows")),
+            bar_chart("Rows that failed in queries", _by_day(tenants, "failed_rows")),
             bar_chart("Tokens at endpoints", _by_day(tenants, "prompt_tokens", "completion_tokens")),
         ],
     )
@@ -52,6 +51,12 @@ def cluster() -> str:
     running = ask(jobs={"all_tenants": True, "status": ["running"], "page": {"size": _QUEUED_SHOWN}}).jobs
     queue = ask(jobs={"all_tenants": True, "queue": True, "page": {"size": _QUEUED_SHOWN}}).jobs
     return render_template("cluster.html", cluster=state, running=running, queue=queue)
+
+
+def _slot_chart(seconds: dict[str, float]) -> Chart:
+    unit, length = ("hours", 3600) if max(seconds.values(), default=0) > 7200 else ("minutes", 60)
+    amounts = {day: each / length for day, each in seconds.items()}
+    return bar_chart(f"Slot-{unit} of jobs", amounts, lambda amount: duration(amount * length))
 
 
 def _by_day(tenants: Sequence[Usage], *fields: str) -> dict[str, float]:

@@ -37,7 +37,11 @@ function patchChildren(old, fresh) {
     const kept = before.get(key);
     if (kept) patch(kept, node);
     // Moving an element would take its focus away, so the text between elements gives way.
-    while (kept?.tagName && next && !next.tagName) [next] = [next.nextSibling, next.remove()];
+    while (kept?.tagName && next && !next.tagName) {
+      const text = next;
+      next = text.nextSibling;
+      text.remove();
+    }
     if (kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? node, next);
   }
