@@ -10,7 +10,7 @@ import sparkloom as sl
 from sparkloom.transport.spark import SparkSession
 from sparkloom_server.executor.allocator import freeze_new_imports
 from tests.served import serving_model
-from tests.servers import TRUSTING, Server, serving, serving_through_gateway
+from tests.servers import TRUSTING, Server, free_port, serving, serving_through_gateway
 from tests.topics import tiny_encoder, topic_rows
 
 # Threads that share their cores with servers spend their time waiting for each other.
@@ -107,12 +107,14 @@ def server(request, tmp_path_factory, model_server):
     }
     settings |= {"big.url": model_server.url, "vectors.url": model_server.url}
     conf = TRUSTING | {f"spark.sparkloom.endpoint.{name}": value for name, value in settings.items()}
+    conf["spark.sparkloom.metricsPort"] = metrics_port = free_port()
     folder, through_gateway = tmp_path_factory.mktemp("server"), request.config.getoption("--gateway")
     with (
         serving_through_gateway(folder, own_conf=conf)
         if through_gateway
         else serving(folder, conf=conf) as running
     ):
+        running.metrics_port = metrics_port
         yield running
 
 

@@ -63,6 +63,12 @@ networkPolicy:
   #   - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
   operators: []
 
+# For the Prometheus Operator: a PodMonitor, and the rules in alerts.yml. Also list Prometheus in networkPolicy.operators.
+prometheus:
+  enabled: false
+  # By which your Prometheus selects the two, such as release: kube-prometheus-stack
+  labels: {}
+
 # For a cloud's workload identity, which can stand in for the store's keys.
 serviceAccountAnnotations: {}
 # For all pods. Azure's workload identity needs azure.workload.identity/use: "true".

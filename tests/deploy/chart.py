@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import pytest
+import yaml
 
 from tests.deploy.kubernetes import API, POD_IP, ROOT, Node, control_plane
 from tests.servers import StockServer, running, until
@@ -163,3 +164,13 @@ def test_a_gateway_trains_on_its_upstream(cluster, tmp_path):
 )
 def test_values_that_could_not_work_are_named(cluster, values, message):
     assert message in cluster.run("helm", "template", CHART, f"--set={values}", check=False)
+
+
+def test_prometheus_gets_the_alert_rules(cluster):
+    values = "image=a,prometheus.enabled=true,prometheus.labels.release=watch"
+    rendered = cluster.run("helm", "template", CHART, f"--set={values}")
+    made = {each["kind"]: each for each in yaml.safe_load_all(rendered[rendered.index("---") :]) if each}
+    assert made["PrometheusRule"]["spec"] == yaml.safe_load((ROOT / "deploy" / "alerts.yml").read_text())
+    assert made["PodMonitor"]["metadata"]["labels"]["release"] == "watch"
+    pod = made["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    assert made["PodMonitor"]["spec"]["selector"]["matchLabels"].items() <= pod.items()

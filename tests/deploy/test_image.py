@@ -14,7 +14,7 @@ from tests.deploy.image import DOCKERFILE, PROGRAMS, ROOT
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
-NOT_FOR_SERVERS = {"client", "dev", "docs", "mlflow", "notebook", "tensorboard"}
+NOT_FOR_SERVERS = {"client", "dev", "docs", "mlflow", "notebook", "tensorboard", "ui"}
 PINS = {
     canonicalize_name(name): version
     for name, version in re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)

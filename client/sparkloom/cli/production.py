@@ -62,7 +62,8 @@ def add_commands(root: Parser) -> None:
     command.keep_help_short(inference.USUAL)
 
     root.command("endpoints", endpoints, examples=_EXAMPLES["endpoints"])
-    parser = root.command("usage", usage)
+    parser = root.command("usage", usage, examples="sparkloom usage --days 7")
+    parser.add_argument("--days", type=int, metavar="N", help="Also each of the last N days, in UTC.")
     parser.add_argument("--all-tenants", action="store_true", help="For an admin: everyone's.")
 
 
@@ -149,8 +150,9 @@ def endpoints(arguments: Arguments) -> None:
 
 
 def usage(arguments: Arguments) -> None:
-    """Print the slot-seconds, rows and stored bytes of your jobs, and your tokens at each endpoint."""
-    tenants = console.loom_of(arguments).usage(all_tenants="all_tenants" in arguments)
+    """Print the slot-seconds, rows and stored bytes of your jobs, your queries' predictions and tokens."""
+    loom = console.loom_of(arguments)
+    tenants = loom.usage(all_tenants="all_tenants" in arguments, days=getattr(arguments, "days", None))
     rows: list[dict[str, Any]] = []
     for each in tenants:
         total = {
@@ -161,5 +163,8 @@ def usage(arguments: Arguments) -> None:
         rows += [
             {"tenant": each["tenant"]} | {name: row[name] for name in total} for row in (*each["jobs"], total)
         ]
-    tokens = [{"tenant": each["tenant"], **row} for each in tenants for row in each["endpoints"]]
-    console.show(arguments, tenants, "\n\n".join(map(text_table, [rows, tokens] if tokens else [rows])))
+    others = (
+        [{"tenant": each["tenant"], **row} for each in tenants for row in each.get(kind, ())]
+        for kind in ("predictions", "endpoints", "days")
+    )
+    console.show(arguments, tenants, "\n\n".join(map(text_table, filter(None, [rows, *others]))))

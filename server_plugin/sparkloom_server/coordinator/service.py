@@ -81,8 +81,9 @@ class Service:
                 time.sleep(_RETRY_SECONDS)
         running.hosts.recover()
         threading.Thread(target=running.hosts.follow, daemon=True).start()
-        prometheus_client.REGISTRY.register(metrics.Gauges(self._cluster, running.jobs))
+        # In this order, since the alert rules take sparkloom_slots as the sign that the counters are there.
         prometheus_client.REGISTRY.register(metrics.Predictions(running.namespaces, running.hosts))
+        prometheus_client.REGISTRY.register(metrics.Gauges(self._cluster, running.jobs))
         self._announce(running.api)
         while True:
             time.sleep(min(_COLLECT_SECONDS, max(1, running.config.retention_hours * 3600)))

@@ -87,7 +87,7 @@ class ModelOnExecutor:
             if self.title:
                 loaded = Loaded(self.tenant, self.account.model, str(device))
                 _reported.setdefault(self.environment.store.uri, {})[key] = loaded
-            _report_loaded()
+                _report_loaded()
         engine.serve(self.tenant)
         return task, engine
 

@@ -36,6 +36,7 @@ _ANSWER_NAMES = ["value", "error", "truncated"]
 _DETAILS = pa.struct({"error": pa.string(), "truncated": pa.bool_(), "model": pa.string()})
 # Spark's second request for a row follows the first by a few batches, of 10,000 rows each.
 _RECENT_ROWS, _RECENT_BYTES = 50_000, 128 << 20
+_Compute = Callable[[pa.Table], pa.Table]
 
 
 def predictor_for(task: InferenceTask[Any], method: str, options: InferenceOptions) -> Predictor:
@@ -90,7 +91,8 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
         return table_bytes(pa.table({"prediction": column}))
 
     def column(self, rows: pa.Table, recent: RecentAnswers | None = None, asker: bytes = b"") -> pa.Array:
-        (task, backend), counting = open_backend(self.model), Counting(self.model.count, asker)
+        task, backend = open_backend(self.model)
+        counting = Counting(self.model.count, asker) if self.model.title else None
         answers = predict_rows(task, backend, self.method, self.options, _arrays(rows), recent, counting)
         return self._shaped(*answers)
 
@@ -155,7 +157,8 @@ def answer_rows(
     rows, answers = with_valid_text(rows.filter(present)), []
     if len(rows):
         compute = partial(_answers, predictor, backend)
-        answers.append(_counted(rows, compute, recent, counting or Counting(lambda _: None, b"")))
+        answer = recent.answer if recent else _afresh
+        answers.append(_counted(answer, rows, compute, counting) if counting else answer(rows, compute))
     # The rows with a null all take the last answer.
     answers.append(_refused(predictor, _NULL_INPUT))
     chosen = np.full(len(present), len(rows))
@@ -163,15 +166,19 @@ def answer_rows(
     return _arrays(pa.concat_tables(answers).take(chosen))
 
 
+def _afresh(rows: pa.Table, compute: _Compute) -> pa.Table:
+    return compute(rows)
+
+
 def _counted(
-    rows: pa.Table, compute: Callable[[pa.Table], pa.Table], recent: RecentAnswers | None, counting: Counting
+    answer: Callable[[pa.Table, _Compute], pa.Table], rows: pa.Table, compute: _Compute, counting: Counting
 ) -> pa.Table:
     began, asker = time.perf_counter_ns(), pa.scalar(counting.asker)
 
     def signed(some: pa.Table) -> pa.Table:
         return compute(some).append_column("asker", pa.repeat(asker, len(some)))
 
-    answers = recent.answer(rows, signed) if recent else signed(rows)
+    answers = answer(rows, signed)
     own = answers.select(["error", "truncated"]).filter(pc.equal(answers["asker"], asker))
     failed, cut = len(own) - own["error"].null_count, pc.sum(own["truncated"]).as_py() or 0
     counting.count(Predicted(len(own), failed, cut, (time.perf_counter_ns() - began) // 1000))
@@ -222,7 +229,7 @@ class RecentAnswers:
         # The place of the first row that is still kept.
         self._first = 0
 
-    def answer(self, rows: pa.Table, compute: Callable[[pa.Table], pa.Table]) -> pa.Table:
+    def answer(self, rows: pa.Table, compute: _Compute) -> pa.Table:
         """`compute(rows)`, which is given only the rows that are new."""
         encode, digest = msgspec.msgpack.Encoder(enc_hook=repr).encode, xxhash.xxh3_128_digest
         keys = [digest(encode(row)) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True)]

@@ -10,12 +10,13 @@ import pytest
 
 from sparkloom_protos.v1 import tasks_pb2
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_server.coordinator.tenancy.receipts import Receipts
 from sparkloom_server.executor.environment import Environment
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.model_process.work import pack
 from sparkloom_server.inference.prediction import Predict
 from sparkloom_server.store.folders import put_folder
-from sparkloom_server.store.layout import open_format
+from sparkloom_server.store.layout import open_format, owner_folder
 from sparkloom_server.store.store import Store
 from sparkloom_server.tasks.model_spec import ModelSpec
 from tests.server.tasks.text.text_models import causal
@@ -77,6 +78,10 @@ class Host:
         self._worker.stdin.flush()
         return pickle.load(self._worker.stdout)
 
+    def failed_rows(self):
+        totals = Receipts(self._model.environment.store, owner_folder("ada"), bool).collect()
+        return sum(each.failed_rows for each in totals.in_queries.values())
+
     def processes(self):
         return sorted(model_processes(self._model.environment.store_id), key=psutil.Process.create_time)
 
@@ -91,7 +96,7 @@ def host(tmp_path_factory):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", _WORKER], env=env, **pipes) as worker:
-        yield (host := Host(worker, ModelOnExecutor(environment, "id", spec, "")))
+        yield (host := Host(worker, ModelOnExecutor(environment, "id", spec, "", "ada", title="gpt:1")))
         pickle.dump(None, worker.stdin)
     until(lambda: not host.processes())
 
@@ -108,6 +113,7 @@ def test_a_row_that_kills_its_runner_costs_only_that_row(host, expected):
     fatal, other = host.generate(["crash", PROMPTS[0]], details=True)
     assert fatal["text"] is None and "died or froze on this row" in fatal["error"]
     assert (other["text"], other["error"]) == (expected[0]["text"], None)
+    until(lambda: host.failed_rows() == 2, 30)
 
 
 def test_a_model_that_kills_every_runner_is_an_error(host):

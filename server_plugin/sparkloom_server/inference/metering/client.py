@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 
 import msgspec
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 # For another process that is starting the reporter, which takes milliseconds.
 _PATIENCE_SECONDS = 1
-_RETRY_SECONDS = 10
+# Until the next try, if it cannot be started, and if its socket is full.
+_RETRY_SECONDS, _FULL_SECONDS = 10, 0.2
 _MOST_UNSENT_BYTES = 1 << 20
 # A GPU's models are dropped by another thread, and an endpoint's rows are counted by many.
 _lock = threading.Lock()
@@ -50,9 +52,9 @@ class _Line:
         self._socket: socket.socket | None = None
         self._unsent = bytearray()
         self._retry_at = 0.0
+        self._has_timer = False
 
     def send(self, message: Count | Holds) -> None:
-        """What the reporter does not take now goes with the next message."""
         if len(self._unsent) < _MOST_UNSENT_BYTES:
             self._unsent += _line_of(message)
         if self._socket and self._flush(self._socket):
@@ -70,13 +72,23 @@ class _Line:
     def _flush(self, connection: socket.socket) -> bool:
         """Says whether the reporter is still there."""
         try:
-            del self._unsent[: connection.send(self._unsent)]
-        except BlockingIOError:
-            pass
+            with suppress(BlockingIOError):
+                del self._unsent[: connection.send(self._unsent)]
         except OSError:
             connection.close()
             self._socket = None
-        return self._socket is not None
+            return False
+        if self._unsent and not self._has_timer:
+            timer = threading.Timer(_FULL_SECONDS, self._flush_later)
+            timer.daemon = self._has_timer = True
+            timer.start()
+        return True
+
+    def _flush_later(self) -> None:
+        with _lock:
+            self._has_timer = False
+            if self._socket:
+                self._flush(self._socket)
 
     def _connect(self) -> socket.socket:
         alike = repr((self._store_uri, sys.executable, __file__, sparkloom_protos.__version__))

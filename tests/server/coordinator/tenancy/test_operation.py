@@ -99,6 +99,8 @@ def test_metrics_and_health(office, recent_job):
     assert values["sparkloom_slots",] == 2
     succeeded = sum(job.status == "succeeded" for job in office["ada"].jobs())
     assert values["sparkloom_jobs", "ada", "succeeded"] == succeeded > 0
+    assert 0 < values["sparkloom_jobs_ended_last_hour", "ada", "succeeded"] <= succeeded
+    assert values["sparkloom_healthy",] == 1
     assert values["sparkloom_calls_total", "ok", "train"] >= 1
     assert values["sparkloom_call_seconds_count", "train"] >= 1
 

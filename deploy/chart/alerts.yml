@@ -1,0 +1,1 @@
+../alerts.yml
