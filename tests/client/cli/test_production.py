@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.server.tasks.text.text_models import encoder
+from tests.servers import until
 from tests.topics import tiny_classifier
 
 
@@ -30,6 +31,10 @@ def test_a_model_is_promoted_called_scored_and_rolled_back(cli, loom, tmp_path, 
         in json.loads(cli(f"jobs logs {job['id']} -f --json").ok().out.splitlines()[-1])["text"]
     )
     assert job["id"] in cli("usage").ok().out
+    until(lambda: "shipped:1" in cli("usage").ok().out.partition("truncated_rows")[2], 30)
+    days = cli("usage --days 3 --json").json()[0]["days"]
+    assert len(days) == 3 and days[0]["day"] in cli("usage --days 4").ok().out
+    assert "from 1 to 366" in cli("usage --days 0").err
 
     assert "model.onnx" in [
         file.name

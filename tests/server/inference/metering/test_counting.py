@@ -1,5 +1,6 @@
 """Each way to predict has models of its own, and says what it has sent them: rows, failed and cut."""
 
+import json
 import re
 import shutil
 import socket
@@ -10,6 +11,9 @@ import yaml
 from pyspark.sql import functions as F
 
 import sparkloom as sl
+from sparkloom_server.coordinator.jobs.job import Job
+from sparkloom_server.coordinator.tenancy.namespace import Namespace
+from sparkloom_server.store.store import Store
 from tests.deploy.image import ROOT
 from tests.served import refusal
 from tests.server.coordinator.cascade.sorting import Sorter, asking, inputs, tickets
@@ -208,3 +212,15 @@ def test_the_alert_rules_name_only_what_the_server_has(ways, server):
     assert len(named) == 9 and matching(samples, "sparkloom_slots")
     [loaded, *_] = matching(samples, "sparkloom_loaded_models", model="counted-last:1")
     assert loaded.labels["host"] == socket.gethostname()
+
+
+def test_a_job_that_was_stored_without_days_counts_on_the_day_of_its_end(topics_job, server, tmp_path):
+    [file] = server.store.glob(f"owners/*/jobs/{topics_job.id}.json")
+    record = json.loads(file.read_text())
+    assert sum(record.pop("slot_days").values()) == pytest.approx(record["slot_seconds"])
+    record["finished_at"] = datetime(2026, 12, 31, 23, 59, tzinfo=UTC).timestamp()
+    (store := Store(str(tmp_path))).write_json(f"owner/jobs/{file.name}", record)
+    namespace = Namespace(store, "owner")
+    assert Job(namespace, namespace.jobs.get(topics_job.id)).slot_days == {
+        "2026-12-31": record["slot_seconds"]
+    }
