@@ -27,7 +27,7 @@ QUERIES = {
     "50 versions by a search": {"models": PAGE | {"search": "Spam"}},
     "A model by its alias": {"model": {"name": BUSIEST, "alias": "production"}},
     "All aliases": {"aliases": {}},
-    "All functions": {"functions": {}},
+    "50 functions": {"functions": PAGE},
     "What is stored": {"storage": {}},
 }
 

@@ -128,7 +128,7 @@ RULES: dict[str, Rule] = {
     "Page.size": Rule(lambda value: value <= MAX_PAGE, f"from 0 to {MAX_PAGE:,}"),
     "Page.token": Rule(lambda value: len(value) <= 4096, "one that an earlier page gave"),
     **dict.fromkeys(
-        ("JobListing.search", "ModelListing.search", "ModelListing.name", "AliasListing.name"),
+        ("search", "ModelListing.name", "AliasListing.name"),
         Rule(lambda value: len(value) <= 1000, "at most 1,000 characters"),
     ),
     "days": Rule(lambda value: 1 <= value <= MAX_DAYS, f"from 1 to {MAX_DAYS}"),

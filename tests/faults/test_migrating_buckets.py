@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from sparkloom_server.coordinator.migration.opening import open_store
+from sparkloom_server.coordinator.tenancy.namespace import Namespaces
 from sparkloom_server.store.lease import Lease, LeasedStore
 from sparkloom_server.store.store import Store
 from tests.compatibility.stores import unpack_releases
@@ -26,3 +27,12 @@ def test_a_bucket_ends_with_the_same_files_as_a_disk(request, kind, tmp_path):
     lease.release()
     assert files_in(bucket) == files_in(disk)
     assert backup_of(bucket) == backup_of(disk)
+    # A bucket's records are read several at a time.
+    assert held_in(bucket) == held_in(disk)
+
+
+def held_in(store):
+    return {
+        each.folder: ({job.id: job.describe() for job in each.jobs.every()}, each.stored_bytes())
+        for each in Namespaces(store).every()
+    }

@@ -1,4 +1,5 @@
 from sparkloom_protos.v1 import inference_pb2 as _inference_pb2
+from sparkloom_protos.v1 import listings_pb2 as _listings_pb2
 from sparkloom_protos.v1 import models_pb2 as _models_pb2
 from sparkloom_protos.v1 import training_pb2 as _training_pb2
 from google.protobuf.internal import containers as _containers
@@ -136,11 +137,21 @@ class FunctionInfo(_message.Message):
     problem: str
     def __init__(self, name: _Optional[str] = ..., model: _Optional[_Union[_models_pb2.ModelInfo, _Mapping]] = ..., options: _Optional[_Union[_inference_pb2.InferenceOptions, _Mapping]] = ..., created_at: _Optional[float] = ..., target: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
+class FunctionListing(_message.Message):
+    __slots__ = ("search", "page")
+    SEARCH_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    search: str
+    page: _listings_pb2.Page
+    def __init__(self, search: _Optional[str] = ..., page: _Optional[_Union[_listings_pb2.Page, _Mapping]] = ...) -> None: ...
+
 class FunctionList(_message.Message):
-    __slots__ = ("functions",)
+    __slots__ = ("functions", "page")
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     functions: _containers.RepeatedCompositeFieldContainer[FunctionInfo]
-    def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
+    page: _listings_pb2.PageInfo
+    def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ..., page: _Optional[_Union[_listings_pb2.PageInfo, _Mapping]] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("model", "data", "to", "key", "input_columns", "options", "overwrite", "workers", "token_budget", "to_table", "incremental", "max_failed")

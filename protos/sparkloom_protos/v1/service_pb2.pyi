@@ -121,7 +121,7 @@ class Query(_message.Message):
     progress: CommandRef
     upload: _models_pb2.UploadRef
     aliases: _production_pb2.AliasListing
-    functions: Nothing
+    functions: _production_pb2.FunctionListing
     log: _jobs_pb2.ReadLog
     usage: _usage_pb2.UsageListing
     spread: _inference_pb2.SmallInput
@@ -129,7 +129,7 @@ class Query(_message.Message):
     results: _models_pb2.ModelRef
     storage: Nothing
     cluster: Nothing
-    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobListing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelListing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasListing, _Mapping]] = ..., functions: _Optional[_Union[Nothing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[_usage_pb2.UsageListing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ..., results: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., storage: _Optional[_Union[Nothing, _Mapping]] = ..., cluster: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+    def __init__(self, client: _Optional[_Union[Peer, _Mapping]] = ..., server: _Optional[_Union[Nothing, _Mapping]] = ..., outcome: _Optional[_Union[CommandRef, _Mapping]] = ..., job: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., jobs: _Optional[_Union[_jobs_pb2.JobListing, _Mapping]] = ..., history: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., model: _Optional[_Union[_models_pb2.ModelName, _Mapping]] = ..., models: _Optional[_Union[_models_pb2.ModelListing, _Mapping]] = ..., read_file: _Optional[_Union[_models_pb2.ReadFile, _Mapping]] = ..., evaluate: _Optional[_Union[_inference_pb2.Evaluate, _Mapping]] = ..., watch_job: _Optional[_Union[_jobs_pb2.WatchJob, _Mapping]] = ..., examples: _Optional[_Union[_jobs_pb2.JobRef, _Mapping]] = ..., progress: _Optional[_Union[CommandRef, _Mapping]] = ..., upload: _Optional[_Union[_models_pb2.UploadRef, _Mapping]] = ..., aliases: _Optional[_Union[_production_pb2.AliasListing, _Mapping]] = ..., functions: _Optional[_Union[_production_pb2.FunctionListing, _Mapping]] = ..., log: _Optional[_Union[_jobs_pb2.ReadLog, _Mapping]] = ..., usage: _Optional[_Union[_usage_pb2.UsageListing, _Mapping]] = ..., spread: _Optional[_Union[_inference_pb2.SmallInput, _Mapping]] = ..., endpoints: _Optional[_Union[Nothing, _Mapping]] = ..., results: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., storage: _Optional[_Union[Nothing, _Mapping]] = ..., cluster: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("client", "call")

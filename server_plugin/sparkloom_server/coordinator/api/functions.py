@@ -11,8 +11,9 @@ from pyspark.sql.connect.session import SparkSession
 from sparkloom_protos.errors import NotFoundError, PlanError, SparkloomError, suggest
 from sparkloom_protos.v1 import production_pb2
 from sparkloom_protos.v1.inference_pb2 import ModelCall
-from sparkloom_protos.v1.service_pb2 import Nothing, Reply
+from sparkloom_protos.v1.service_pb2 import Reply
 from sparkloom_server.coordinator.api.envelopes import Request
+from sparkloom_server.coordinator.api.paging import page_of
 from sparkloom_server.coordinator.api.udfs import Udfs
 from sparkloom_server.coordinator.spark import plans
 from sparkloom_server.coordinator.spark.sessions import Sessions
@@ -68,10 +69,17 @@ class FunctionHandlers:
                 raise NotFoundError(f"You have no function {name!r}. {suggest(name, names)}")
             functions.delete(name)
 
-    def functions(self, request: Request, _: Nothing) -> Reply:
-        access, listed = request.access, production_pb2.FunctionList()
+    def functions(self, request: Request, listing: production_pb2.FunctionListing) -> Reply:
+        access, text = request.access, listing.search.strip().casefold()
         access.namespace.functions.every()  # Raises if a record is corrupt.
-        for name, (record, target) in sorted(targets_of(access).items()):
+        targets = targets_of(access)
+        found = (
+            name for name, (_, target) in targets.items() if text in name or text in target.title.casefold()
+        )
+        shown, page = page_of(found, lambda name: (name,), listing)
+        listed = production_pb2.FunctionList(page=page)
+        for name in shown:
+            record, target = targets[name]
             info = listed.functions.add(
                 name=name, target=target.title, options=record.options, created_at=record.created_at
             )

@@ -20,6 +20,9 @@ from sparkloom_server.coordinator.tenancy.job_records import JobRecord
 from sparkloom_server.coordinator.tenancy.namespace import Namespace
 from sparkloom_server.store.days import added_by_day, day_of
 
+# Fields of the record that change too often to be written each time.
+_KEPT_IN_MEMORY = ("slot_seconds", "slot_days", "run_seconds", "loss")
+
 
 class Job:
     def __init__(self, namespace: Namespace, record: JobRecord) -> None:
@@ -33,7 +36,7 @@ class Job:
         self.activity = ""
         # Of the step under way.
         self.step = record.step if record.finished else record.current.committed
-        self.loss: float | None = None
+        self.loss = record.loss
         self._rounds: dict[str, list[Round]] = {}
         self.log = JobLog(namespace.store, f"{namespace.folder}/logs/{record.id}.json")
         self.slot_seconds = record.slot_seconds
@@ -92,8 +95,7 @@ class Job:
     def update(self, part: Part | None = None, /, **changes: Any) -> None:
         """Takes effect only once it is in the store. A part replaces the one with its id, or comes last."""
         with self.lock:
-            used = {name: getattr(self, name) for name in ("slot_seconds", "slot_days", "run_seconds")}
-            record = self._changed(part, changes | used)
+            record = self._changed(part, changes | {name: getattr(self, name) for name in _KEPT_IN_MEMORY})
             self.namespace.jobs.save(record)
             self.record, self.unsaved = record, False
 

@@ -36,6 +36,8 @@ class JobRecord(Struct, frozen=True, kw_only=True, tag_field="kind"):
     finished_at: float | None = None
     # How far its last step had come by then.
     step: int = 0
+    # The latest, of a job that trains. One that is not finite is stored as None.
+    loss: float | None = None
     resumed_at: float | None = None
     slot_seconds: float = 0
     # The same by day. Empty in a record that has only the total.

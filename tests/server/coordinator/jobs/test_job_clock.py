@@ -1,7 +1,9 @@
-"""How long a job has run."""
+"""How long a job has run, and its loss, after a restart."""
 
+import math
 import time
 
+import pytest
 from msgspec.structs import replace
 
 from sparkloom_server.coordinator.jobs.job import Job
@@ -31,6 +33,14 @@ def test_turns_add_up_across_a_restart(tmp_path, monkeypatch):
     with job.running():
         now[0] += 1
         assert job.describe().run_seconds == 13
+
+
+@pytest.mark.parametrize(("loss", "kept"), [(0.25, 0.25), (math.nan, None), (math.inf, None)])
+def test_the_last_loss_is_kept(tmp_path, loss, kept):
+    job = Job(Namespaces(Store(str(tmp_path))).of("ada"), migrated(stored("v1", "unfinished")))
+    job.loss = loss
+    job.finish("failed")
+    assert reopened(tmp_path, job.record.id).loss == kept
 
 
 def test_a_record_without_it_goes_by_its_slots_time(tmp_path):

@@ -88,7 +88,7 @@ class Scene:
         train.data.CopyFrom(table)
         score = Score(data=table, to=str(to), key=["id"], input_columns=["text"], workers=1)
         plan, caller = SimpleNamespace(train=train, score=score, stops_midway=stops_midway), Caller("ada", "")
-        access = Access(self.config, self.coordinator._namespaces, caller)
+        access = Access(self.config, self.coordinator.namespaces, caller)
         return self.jobs.submit(self.coordinator.kinds[TrainAndScore], caller, access, name, plan)
 
     def ended(self, job):

@@ -131,6 +131,22 @@ def test_models_pass_every_filter_and_a_stranger_counts_only_what_is_shared(offi
     assert not bob._link.query(aliases={"owner": "lena"}).aliases.aliases
 
 
+def test_functions_are_searched_and_paged(office, lenas):
+    lena = office["lena"]
+    for name, model in {"route": "line@live", "baseline": "line:1", "tag": "tags@live"}.items():
+        lena.create_function(name, model)
+
+    def listed(loom, **wanted):
+        found = loom._link.query(functions=wanted).functions
+        return [each.name for each in found.functions], found.page
+
+    names, page = listed(lena, **PAGE)
+    assert (names, page.total) == (["baseline", "route"], 3)
+    assert listed(lena, page={"size": 2, "token": page.next})[0] == ["tag"]
+    assert [listed(lena, search=text)[0] for text in ("@LIVE", "Base")] == [["route", "tag"], ["baseline"]]
+    assert listed(office["bob"], search="baseline")[1].total == 0
+
+
 def test_a_parent_is_named_only_to_those_who_may_read_it(office, lenas):
     lena, bob, boss = office["lena"], office["bob"], office["boss"]
     first, second = lena.models(name="line")
