@@ -37,6 +37,7 @@ build/spark.jsa: .venv/.installed tests/class_archive.py
 
 test: install .venv-oldest/.installed build/spark.jsa test-simulated-gpu
 	bash scripts/require_nginx.sh
+	bash scripts/require_chromium.sh
 	bash scripts/install_seaweedfs.sh
 	bash scripts/install_azurite.sh
 	bash scripts/install_llama_cpp.sh

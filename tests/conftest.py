@@ -25,7 +25,7 @@ sys.dont_write_bytecode = False
 gc.set_threshold(50_000)
 
 # The groups of tests that take longest, from the longest down.
-_LONG_GROUPS = ["shared", "faults", "gateway", "tenancy", "confined-by-plugin", "confined-by-gateway"]
+_LONG_GROUPS = ["shared", "faults", "gateway", "tenancy", "ui", "confined-by-plugin", "confined-by-gateway"]
 
 
 def pytest_addoption(parser):
@@ -70,7 +70,7 @@ def _group_of(item):
     # These have servers and stores of their own.
     if folder == "faults" and item.path.stem in ("test_scoring", "test_search", "test_store"):
         return f"faults-{item.path.stem}"
-    if folder in ("faults", "gateway", "tenancy"):
+    if folder in ("faults", "gateway", "tenancy", "ui"):
         return folder
     if "confinement" in item.path.parts:
         building = item.callspec.params.get("building") if hasattr(item, "callspec") else None

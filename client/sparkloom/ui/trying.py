@@ -46,7 +46,7 @@ def answer(name: str, version: int) -> str:
     values = [_value(field, f"input-{place}") for place, field in enumerate(fields)]
     options: dict[str, Any] = {"all_scores": True} if model.labels and _scores_all(model) else {}
     if not fields[-1].is_required and (image := values.pop()):
-        rows: Any = {"image": [image], "text": [request.form["input-0"]]}
+        rows: Any = {"image": [image], "text": [_text("input-0")]}
         options["template"] = "{image}{text}"
     else:
         rows = [tuple(values) if len(values) > 1 else values[0]]
@@ -63,6 +63,11 @@ def _scores_all(model: Model) -> bool:
     return model.task.endswith("-classification") and model.task != "token-classification"
 
 
+def _text(name: str) -> str:
+    """A browser sends each line break as two characters."""
+    return request.form[name].replace("\r\n", "\n")
+
+
 def _value(field: Field, name: str) -> Any:
     """A file's field never takes a text, which `predict` would read as a path on this machine."""
     if field.is_file:
@@ -70,7 +75,7 @@ def _value(field: Field, name: str) -> Any:
         if not content and (field.is_required or request.files.get(name)):
             raise DataError(f"Choose a file for {field.column!r} that is not empty.")
         return content
-    text = request.form[name].replace("\r\n", "\n")
+    text = _text(name)
     if field.role == "messages":
         return [{"role": "user", "content": text}]
     if field.role != "features":

@@ -69,3 +69,29 @@ def signed_in(browser, ui, **options):
     page = browser.new_context(base_url=root, storage_state=state, **options).new_page()
     page.root = root
     return page
+
+
+def rows_of(page, label):
+    """The texts of a table's cells."""
+    rows = page.get_by_role("group", name=label, exact=True).locator("tbody tr")
+    script = (
+        "rows => rows.map(row => [...row.cells].map(cell => cell.innerText.replace(/\\s+/g, ' ').trim()))"
+    )
+    return rows.evaluate_all(script)
+
+
+def fields_of(locator):
+    return dict(
+        zip(locator.locator("dt").all_inner_texts(), locator.locator("dd").all_inner_texts(), strict=True)
+    )
+
+
+def press(page, name):
+    """A button that leads to another page."""
+    with page.expect_navigation():
+        page.get_by_role("button", name=name, exact=True).click()
+
+
+def follow(page, name):
+    with page.expect_navigation():
+        page.get_by_role("link", name=name, exact=True).first.click()
