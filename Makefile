@@ -41,6 +41,7 @@ test: install .venv-oldest/.installed build/spark.jsa test-simulated-gpu
 	bash scripts/install_seaweedfs.sh
 	bash scripts/install_azurite.sh
 	bash scripts/install_llama_cpp.sh
+	bash scripts/install_promtool.sh
 	$(BIN)/python -m pytest -q -m 'not pretrained and not gpu' -n 2 --dist loadgroup
 
 test-fast: .venv/.installed

@@ -93,8 +93,9 @@ def _confirmed(
         else:
             flash(f"{model.name}@{alias} now stands for version {version}.")
             return redirect(family_url(model.name, model.owner), 303)
-    functions = ask(functions={}).functions.functions if is_mine(model.owner) else []
-    followers = [each.name for each in functions if each.target == f"{model.name}@{alias}"]
+    title = f"{model.name}@{alias}"
+    functions = ask(functions={"search": title}).functions.functions if is_mine(model.owner) else []
+    followers = [each.name for each in functions if each.target == title]
     page = render_template(
         template, model=model, alias=alias, history=history, followers=followers, refusal=refusal
     )

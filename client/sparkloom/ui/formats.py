@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from sparkloom.display import summaries
-from sparkloom.display.text import cell, flattened
+from sparkloom.display.text import amount, cell, duration, flattened
 
 
 def number(value: Any) -> str:
@@ -29,18 +28,6 @@ def short(value: float) -> str:
         if limit <= abs(value) < 1e3 * limit:
             return f"{value / limit:.6g}{letter}"
     return f"{value:.6g}"
-
-
-def size(count: int) -> str:
-    power = min(4, int(math.log10(max(count, 1))) // 3)
-    return f"{count / 1000**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.5:
-        return f"{seconds:.{int(0 < seconds < 10)}f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
 
 
 def date(seconds: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
@@ -74,7 +61,8 @@ def counts(values: Mapping[str, int]) -> dict[str, int]:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (number, signed, size, duration, date, ago, counted, counts)},
+    **{each.__name__: each for each in (number, signed, duration, date, ago, counted, counts)},
+    "size": amount,
     "exact": exact,
     "short_commit": short_commit,
     "flattened": flattened,

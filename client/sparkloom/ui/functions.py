@@ -6,18 +6,20 @@ from flask import Blueprint, render_template
 
 from sparkloom.options.inference import template_columns
 from sparkloom.production import function_row
-from sparkloom.ui.visits import ask
+from sparkloom.ui.visits import ask, given, page
 from sparkloom_protos.columns import quoted
 from sparkloom_protos.v1.production_pb2 import FunctionInfo
 
 pages = Blueprint("functions", __name__)
 
+_PAGE = 25
+
 
 @pages.get("/functions")
 def listing() -> str:
-    found = ask(functions={}).functions.functions
-    shown = [(each, function_row(each)["options"], _sql(each)) for each in found]
-    return render_template("functions.html", functions=shown)
+    found = ask(functions={"search": given("search"), "page": page(_PAGE)}).functions
+    shown = [(each, function_row(each)["options"], _sql(each)) for each in found.functions]
+    return render_template("functions.html", functions=shown, page=found.page)
 
 
 @pages.get("/endpoints")

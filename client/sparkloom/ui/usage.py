@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from flask import Blueprint, render_template, request
 
+from sparkloom.display.text import duration
 from sparkloom.ui.charts import Chart, bar_chart
-from sparkloom.ui.formats import duration
 from sparkloom.ui.visits import ask, page
 from sparkloom_protos.v1.usage_pb2 import Usage
 

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
-from sparkloom.ui import formats
-from tests.client.ui.browsing import fields_of, follow, rows_of
+from sparkloom.display.text import amount
+from tests.client.ui.browsing import fields_of, follow, press, rows_of
 from tests.client.ui.team import COLUMN
 from tests.routers import router
 from tests.servers import until
@@ -20,6 +20,9 @@ def test_each_functions_sql_is_copied_and_runs(team, visit):
     topic = team.model.predict(["rome"])[0]["label"]
     assert answers == {"route": "places", "topic": topic, "shout": "<B>ROME</B>"}
     assert "follows router@production, now router:2" in page.inner_text("#function-route")
+    page.get_by_label("Search").fill("topics")
+    press(page, "Filter")
+    assert page.locator("h2").all_inner_texts() == ["topic"]
 
 
 def test_an_endpoint_shows_the_teams_tokens(team, visit):
@@ -55,7 +58,7 @@ def test_usage_shows_predictions_to_their_tenant_and_to_an_admin(team, visit):
         == [f"{each['day']}: {each['failed_rows']}" for each in usage["days"] if each["failed_rows"]]
         != []
     )
-    assert rows_of(reader, "Totals")[0][-1] == formats.size(usage["stored_bytes"])
+    assert rows_of(reader, "Totals")[0][-1] == amount(usage["stored_bytes"])
     assert "stored versions" in reader.inner_text("#storage")
     assert [row[0].split()[1] for row in rows_of(reader, "Usage by job")] == [
         j.id[:8] for j in team.loom.jobs()
