@@ -14,7 +14,7 @@ from sparkloom_protos.v1 import usage_pb2
 
 def fetch_usage(link: Link, *, all_tenants: bool, days: int | None) -> list[dict[str, Any]]:
     values = {"all_tenants": all_tenants, "days": days, "page": {"size": MAX_PAGE}}
-    listing, usage = build(usage_pb2.UsageListing, values, owner="usage"), []
+    listing, usage = build(usage_pb2.UsageListing, values, owner="usage"), list[usage_pb2.Usage]()
     while True:
         reply = link.query(usage=listing).usage
         usage += reply.usage

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -69,7 +69,7 @@ def check_argument_count(predictor: Predictor, count: int) -> None:
         raise PlanError(f"The model takes {predictor.required} input(s) a row ({wanted}), but got {count}.")
 
 
-class Counting(NamedTuple):
+class Counting(msgspec.Struct, frozen=True):
     count: Callable[[Predicted], None]
     # Names the function that Spark is running. A row that another one has had answered counted there.
     asker: bytes

@@ -59,8 +59,12 @@ class Reporter:
 
     def serve(self, listener: socket.socket) -> None:
         self._serve_until_idle(listener, _LINGER_SECONDS)
+        path = Path(listener.getsockname())
+        if not self._is_failing:
+            path.with_suffix(".log").unlink(missing_ok=True)
+        path.with_suffix(".pid").unlink(missing_ok=True)
         # From here on a caller starts a successor, but one may just have connected.
-        Path(listener.getsockname()).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         self._serve_until_idle(listener, 0)
         while not self._save(is_ending=True) and self._idle_seconds < _OUTAGE_SECONDS:
             time.sleep(_TICK_SECONDS)

@@ -43,8 +43,9 @@ def store(tmp_path):
 
 
 def reporters(store):
-    mark = ["sparkloom_server.inference.metering", store.uri]
-    return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == mark]
+    mark = ["-m", "sparkloom_server.inference.metering"]
+    every = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == mark]
+    return [each for each in every if store.uri in (each.as_dict(["environ"])["environ"] or {}).values()]
 
 
 def worker(store):
