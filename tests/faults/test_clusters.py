@@ -14,6 +14,7 @@ from tests.faults import scoring
 from tests.faults.recipe import CONF, Gate, Outcome, after_note, cancel_all, train
 from tests.faults.relay import Relay
 from tests.server.coordinator.cascade.sorting import Sorter, asking, inputs, tickets
+from tests.server.inference.metering.scraping import predictions
 from tests.server.tasks.vision import pictures
 from tests.servers import serving, until
 from tests.topics import tiny_classifier
@@ -64,6 +65,13 @@ def test_a_scoring_job_replaces_a_folder_on_s3(on_s3, s3):
     mark, *parts = sorted(to.list(""))
     keys = [key for name in parts for key in pq.read_table(pa.BufferReader(to.read(name)))["id"].to_pylist()]
     assert (mark, len(parts), sorted(keys)) == ("_SUCCESS", 4, list(range(256)))
+
+
+def test_two_executors_predictions_are_counted_on_s3(on_s3):
+    model = on_s3.upload(tiny_classifier(), name="counted", progress=False)
+    rows = on_s3.spark.range(400, numPartitions=4).selectExpr("concat('cat ', id) AS text")
+    assert len(rows.select(model("text")).collect()) == 400
+    until(lambda: predictions(on_s3.usage()[0]).get("counted:1") == (400, 0, 0), 30)
 
 
 def test_a_folder_and_a_table_grow_with_a_store_on_s3(on_s3, s3):

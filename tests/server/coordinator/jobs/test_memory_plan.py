@@ -13,6 +13,7 @@ from tests.comparing import near
 from tests.server.coordinator.tenancy.fake_hub import GATED
 from tests.server.tasks.jobs import train
 from tests.server.tasks.text.text_models import causal, sentences
+from tests.servers import contents_of
 
 TEXTS = [{"text": text} for text in sentences(64)]
 TASK = sl.CausalLM(text="text", max_length=32)
@@ -49,9 +50,16 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(secon
     assert not any(job.info()["base_model"].startswith(GATED) for job in loom.jobs())
 
 
+def files_in(store):
+    """Less the counts of other tests' predictions, which arrive in their own time."""
+    return sorted(
+        file for file in contents_of(store) if {"hosts", "receipts", "spent.json"}.isdisjoint(file.parts)
+    )
+
+
 def test_a_dry_run_gives_the_plan_and_starts_nothing(second):
     server, loom, requests = second.server, second.loom, second.requests
-    before = sorted(file for file in server.store.rglob("*") if file.is_file())
+    before = files_in(server.store)
 
     def plan(**options):
         return loom.train(GATED, TEXTS, task=TASK, dry_run=True, **options)
@@ -71,7 +79,7 @@ def test_a_dry_run_gives_the_plan_and_starts_nothing(second):
     assert int4.remedies == []
     assert int4.available_bytes == second.slot_gb * 1e9
     assert not any("safetensors" in each for each in requests)
-    assert sorted(file for file in server.store.rglob("*") if file.is_file()) == before
+    assert files_in(server.store) == before
 
 
 def test_the_plan_chooses_only_what_the_user_left_open(second):

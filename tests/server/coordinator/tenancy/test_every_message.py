@@ -189,6 +189,8 @@ def adas(office):
     ada.create_function("adas_own", model)
     [file, *_] = ada._link.command(export_model={"model": {"id": model.id}}).files.files
     folder = tiny_encoder().as_uri()
+    # Those of her earlier predictions are added up and deleted seconds later.
+    until(lambda: not contents_of(office.server.store / owner_folder("ada") / "receipts"))
     return SimpleNamespace(
         job=job.id,
         model=model.id,
