@@ -166,10 +166,11 @@ def test_values_that_could_not_work_are_named(cluster, values, message):
     assert message in cluster.run("helm", "template", CHART, f"--set={values}", check=False)
 
 
-def test_prometheus_gets_the_alert_rules(cluster):
+def test_prometheus_gets_the_alert_rules(cluster, tmp_path):
     values = "image=a,prometheus.enabled=true,prometheus.labels.release=watch"
-    rendered = cluster.run("helm", "template", CHART, f"--set={values}")
-    made = {each["kind"]: each for each in yaml.safe_load_all(rendered[rendered.index("---") :]) if each}
+    cluster.run("helm", "template", CHART, f"--set={values}", f"--output-dir={tmp_path}")
+    files = (yaml.safe_load_all(file.read_text()) for file in tmp_path.rglob("*.yaml"))
+    made = {each["kind"]: each for file in files for each in file if each}
     assert made["PrometheusRule"]["spec"] == yaml.safe_load((ROOT / "deploy" / "alerts.yml").read_text())
     assert made["PodMonitor"]["metadata"]["labels"]["release"] == "watch"
     pod = made["Deployment"]["spec"]["template"]["metadata"]["labels"]

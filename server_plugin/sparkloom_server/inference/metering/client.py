@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
 import msgspec
 
@@ -94,8 +94,10 @@ class _Line:
         alike = repr((self._store_uri, sys.executable, __file__, sparkloom_protos.__version__))
         path = private_folder("meters") / hashlib.sha256(alike.encode()).hexdigest()[:16]
         # Not as an argument, which every user of the host could read. Its options may hold a credential.
-        store = partial(dict, SPARKLOOM_STORE=self._store_uri)
-        return connect_or_start(path, [str(__package__)], _PATIENCE_SECONDS, blocking=False, variables=store)
+        store = {"SPARKLOOM_STORE": self._store_uri}
+        return connect_or_start(
+            path, [str(__package__)], _PATIENCE_SECONDS, blocking=False, variables=store.copy
+        )
 
 
 _line_for = cache(_Line)
