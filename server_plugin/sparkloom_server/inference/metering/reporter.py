@@ -102,7 +102,7 @@ class Reporter:
             self._left_at = time.monotonic()
 
     def _save(self, *, is_ending: bool) -> bool:
-        """Says whether nothing is left to write."""
+        """Says whether no count is left to write. A report that is not written lapses by itself."""
         with self._lock:
             counted, self._counted = self._counted, {}
             loaded = sorted(model for models in self._loaded.values() for model in models)
@@ -130,7 +130,7 @@ class Reporter:
         if failure and not self._is_failing:
             log.warning("Counts wait until the store takes them: %s", failure)
         self._is_failing = failure is not None
-        return not (self._meters or failure)
+        return not self._meters
 
     def _save_meter(self, account: Account, is_ending: bool) -> None:
         meter = self._meters[account]

@@ -97,7 +97,8 @@ def test_a_frozen_reporter_holds_up_nobody_and_a_dead_one_is_replaced(store):
             send(process, 3000)
         until(lambda: batches(store) == 3001, 30)
         reporter.kill()
-        until(lambda: has_ended(reporter))
+        # Its sockets stay open until its last thread has gone.
+        until(lambda: has_ended(reporter) and reporter.num_threads() == 1)
         send(process, 5)
         until(lambda: batches(store) == 3006, 30)
 
