@@ -22,6 +22,7 @@ from sparkloom_server.executor import model_cache
 from sparkloom_server.executor.failures import NotFinite
 from sparkloom_server.inference.backends import open_backend
 from sparkloom_server.inference.bad_rows import around_bad_rows, in_portions
+from sparkloom_server.inference.endpoints.answer_cache import first_askers
 from sparkloom_server.inference.finite import is_finite
 from sparkloom_server.inference.loaded import ModelOnExecutor
 from sparkloom_server.inference.metering.receipts import Predicted
@@ -73,6 +74,8 @@ class Counting(msgspec.Struct, frozen=True):
     count: Callable[[Predicted], None]
     # Names the function that Spark is running. A row that another one has had answered counted there.
     asker: bytes
+    # Gives each row's first asker, where the functions of one Spark task have no recent answers in common.
+    first_askers: Callable[[list[bytes], bytes], list[bytes]] | None = None
 
 
 class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
@@ -92,7 +95,9 @@ class Predict(msgspec.Struct, frozen=True, tag=True, dict=True):
 
     def column(self, rows: pa.Table, recent: RecentAnswers | None = None, asker: bytes = b"") -> pa.Array:
         task, backend = open_backend(self.model)
-        counting = Counting(self.model.count, asker) if self.model.title else None
+        endpoint, asked = self.model.model_spec.endpoint, self.options.SerializeToString()
+        shared = partial(first_askers, endpoint, asked) if endpoint else None
+        counting = Counting(self.model.count, asker, shared) if self.model.title else None
         answers = predict_rows(task, backend, self.method, self.options, _arrays(rows), recent, counting)
         return self._shaped(*answers)
 
@@ -157,8 +162,9 @@ def answer_rows(
     rows, answers = with_valid_text(rows.filter(present)), []
     if len(rows):
         compute = partial(_answers, predictor, backend)
-        answer = recent.answer if recent else _afresh
-        answers.append(_counted(answer, rows, compute, counting) if counting else answer(rows, compute))
+        answers.append(
+            _counted(rows, compute, recent, counting) if counting else _once(rows, compute, recent)
+        )
     # The rows with a null all take the last answer.
     answers.append(_refused(predictor, _NULL_INPUT))
     chosen = np.full(len(present), len(rows))
@@ -166,23 +172,30 @@ def answer_rows(
     return _arrays(pa.concat_tables(answers).take(chosen))
 
 
-def _afresh(rows: pa.Table, compute: _Compute) -> pa.Table:
-    return compute(rows)
+def _once(rows: pa.Table, compute: _Compute, recent: RecentAnswers | None) -> pa.Table:
+    return recent.answer(rows, compute) if recent else compute(rows)
 
 
-def _counted(
-    answer: Callable[[pa.Table, _Compute], pa.Table], rows: pa.Table, compute: _Compute, counting: Counting
-) -> pa.Table:
+def _counted(rows: pa.Table, compute: _Compute, recent: RecentAnswers | None, counting: Counting) -> pa.Table:
     began, asker = time.perf_counter_ns(), pa.scalar(counting.asker)
 
     def signed(some: pa.Table) -> pa.Table:
+        if recent and counting.first_askers:
+            return compute(some).append_column(
+                "asker", [counting.first_askers(_digests(some), counting.asker)]
+            )
         return compute(some).append_column("asker", pa.repeat(asker, len(some)))
 
-    answers = answer(rows, signed)
+    answers = _once(rows, signed, recent)
     own = answers.select(["error", "truncated"]).filter(pc.equal(answers["asker"], asker))
     failed, cut = len(own) - own["error"].null_count, pc.sum(own["truncated"]).as_py() or 0
     counting.count(Predicted(len(own), failed, cut, (time.perf_counter_ns() - began) // 1000))
     return answers.select(_ANSWER_NAMES)
+
+
+def _digests(rows: pa.Table) -> list[bytes]:
+    encode, digest = msgspec.msgpack.Encoder(enc_hook=repr).encode, xxhash.xxh3_128_digest
+    return [digest(encode(row)) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True)]
 
 
 def _arrays(table: pa.Table) -> tuple[pa.Array, ...]:
@@ -231,8 +244,7 @@ class RecentAnswers:
 
     def answer(self, rows: pa.Table, compute: _Compute) -> pa.Table:
         """`compute(rows)`, which is given only the rows that are new."""
-        encode, digest = msgspec.msgpack.Encoder(enc_hook=repr).encode, xxhash.xxh3_128_digest
-        keys = [digest(encode(row)) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True)]
+        keys = _digests(rows)
         new = {key: number for number, key in enumerate(keys) if key not in self._places}
         if new:
             answers = compute(rows.take(list(new.values())))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import sqlite3
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,17 @@ _DROP_OLDEST = "DELETE FROM answers WHERE rowid <= (SELECT (3 * min(rowid) + max
 def cache_of_query(endpoint: Endpoint) -> AnswerCache:
     query = (context := task_context()) and context.getLocalProperty("spark.sql.execution.id")
     return AnswerCache(scratch_folder() if query else None, f"{query} {endpoint!r}")
+
+
+def first_askers(endpoint: Endpoint, options: bytes, rows: list[bytes], asker: bytes) -> list[bytes]:
+    """Which of this Spark task's functions asked about each row first, so that the row counts once."""
+    task = (context := task_context()) and context.taskAttemptId()
+    with closing(cache_of_query(endpoint)) as cache:
+        keys = [cache.key_of(msgspec.msgpack.encode((task, options, row))) for row in rows]
+        for key in keys:
+            cache.put(key, asker)
+        cache.save()
+        return [cache.get(key) or asker for key in keys]
 
 
 class AnswerCache:

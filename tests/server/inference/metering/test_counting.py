@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 import yaml
@@ -111,6 +112,19 @@ class Ways:
         answered = [{"prompt": text, "completion": "yes"} for text in prompts]
         self.endpoint("evaluate").evaluate(answered, generate=True)
         self.in_queries["endpoint:counted-evaluate"] = (23, 3, 0)
+
+    def with_a_filter_at_an_endpoint(self):
+        self.served.reset()
+        said = self.endpoint("filter").generate(F.col("text"))
+        passed = self.frame.coalesce(1).withColumn("said", said).where("said.text != 'ADA'")
+        assert len(passed.collect()) == 6
+        self.in_queries["endpoint:counted-filter"] = (7, 0, 0)
+        # Two questions about one row are two rows, and equal rows of two tasks are one each.
+        asked = partial(self.endpoint("twice").generate, F.col("text"))
+        frame = self.loom.spark.range(6, numPartitions=2).selectExpr("concat('cat ', id % 3) AS text")
+        both = frame.withColumn("a", asked()).where("a.text != ''").withColumn("b", asked(max_new_tokens=9))
+        assert len(both.where("b.text != ''").collect()) == 6
+        self.in_queries["endpoint:counted-twice"] = (12, 0, 0)
 
     def in_a_job(self):
         ended(self.loom.score(self.model("job", by_job=True), LABELLED, to=self.folder / "scored", key="id"))
