@@ -63,8 +63,16 @@ def promote(name: str, version: int) -> ResponseReturnValue:
 @pages.route("/models/<name>/aliases/<alias>/rollback", methods=["GET", "POST"])
 def rollback(name: str, alias: str) -> ResponseReturnValue:
     model = version_of(name, None)
-    if alias not in histories(model):
+    if (history := histories(model).get(alias)) is None:
         raise NotFoundError(f"You have no alias {name}@{alias}.")
+    for earlier in history.versions[-2:-1]:
+        try:
+            version_of(name, earlier)
+        except NotFoundError:
+            raise NotFoundError(
+                f"{name}@{alias} cannot go back to version {earlier}, which has been deleted. Its owner can "
+                "promote another version instead."
+            ) from None
 
     def move(options: dict[str, Any]) -> int:
         values = {"name": name, "alias": alias, "owner": foreign(model.owner), **options}

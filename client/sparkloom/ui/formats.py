@@ -52,6 +52,17 @@ def short_commit(model: str) -> str:
     return re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", model)
 
 
+def shortened(label: Any) -> str:
+    """In its middle, since long labels often differ only at one end."""
+    return text if len(text := str(label)) <= 40 else f"{text[:20]}…{text[-19:]}"
+
+
+def why_waiting(activity: str) -> str:
+    """Without the job's place, which has a column of its own."""
+    reasons = [each for each in activity.split(", ") if not each.endswith(" in the queue")]
+    return ", ".join(reasons) or "for slots to come free"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -63,8 +74,7 @@ def counts(values: Mapping[str, int]) -> dict[str, int]:
 FILTERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (number, signed, duration, date, ago, counted, counts)},
     "size": amount,
-    "exact": exact,
-    "short_commit": short_commit,
+    **{each.__name__: each for each in (exact, short_commit, shortened, why_waiting)},
     "flattened": flattened,
     "model_title": summaries.model_title,
     "task_name": summaries.task_name,

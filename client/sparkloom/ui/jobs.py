@@ -108,7 +108,8 @@ def compare() -> ResponseReturnValue:
     chosen = list(dict.fromkeys(request.args.getlist("job")))
     if not 2 <= len(chosen) <= _MOST_COMPARED:
         raise PlanError(f"Tick from 2 to {_MOST_COMPARED} jobs to compare, not {len(chosen)}.")
-    references = ({"id": id, "owner": owner or None} for owner, _, id in (c.rpartition("/") for c in chosen))
+    split = (each.rpartition("/") for each in chosen)
+    references = ({"id": job_id, "owner": owner if slash else None} for owner, slash, job_id in split)
     jobs = [ask(job=reference).job for reference in references]
     curves = {
         f"{job.name} {job.id[:8]} {job.owner if me().admin else ''}".strip(): _curves(_rounds(job))
@@ -130,7 +131,7 @@ def home() -> ResponseReturnValue:
 
 
 def _job(job_id: str) -> JobInfo:
-    return ask(job={"id": job_id, "owner": given("owner")}).job
+    return ask(job={"id": job_id, "owner": request.args.get("owner")}).job
 
 
 def _reference(job: JobInfo) -> dict[str, Any]:

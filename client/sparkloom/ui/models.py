@@ -10,6 +10,7 @@ from flask import Blueprint, render_template
 from sparkloom.comparison import Comparison
 from sparkloom.evaluation import Evaluation
 from sparkloom.model import Model
+from sparkloom.options.messages import as_dict
 from sparkloom.ui import trying
 from sparkloom.ui.aliases import histories
 from sparkloom.ui.charts import line_chart
@@ -90,11 +91,8 @@ def _ancestors(model: ModelInfo) -> Iterator[ModelInfo]:
     for _ in range(_MOST_ANCESTORS):
         if not model.HasField("parent"):
             return
-        parent = model.parent
         try:
-            model = ask(
-                model={"name": parent.name, "version": parent.version, "owner": foreign(parent.owner)}
-            ).model
+            model = ask(model=as_dict(model.parent)).model
         except NotFoundError:  # It was deleted this moment.
             return
         yield model

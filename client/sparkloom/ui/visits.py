@@ -10,11 +10,12 @@ from flask import current_app, g, request, url_for
 from sparkloom.loom import Loom
 from sparkloom.options.messages import build
 from sparkloom_protos.v1.jobs_pb2 import JobInfo
-from sparkloom_protos.v1.models_pb2 import ModelInfo, ModelName
+from sparkloom_protos.v1.models_pb2 import ModelInfo
 from sparkloom_protos.v1.service_pb2 import Query, Reply, ServerInfo
 
 # After this, a page says that the server does not answer.
 _ANSWER_SECONDS = 15
+_FILTERS = ("status", "kind", "search", "owner", "days", "shared", "result")
 
 
 def loom() -> Loom:
@@ -54,11 +55,11 @@ def page(size: int) -> dict[str, Any]:
 
 def version_of(name: str, version: int | None) -> ModelInfo:
     """Of the owner in the address. By default the latest."""
-    return ask(model={"name": name, "version": version, "owner": given("owner")}).model
+    return ask(model={"name": name, "version": version, "owner": request.args.get("owner")}).model
 
 
 def is_mine(owner: str) -> bool:
-    return owner in ("", me().tenant)
+    return owner == me().tenant
 
 
 def may_change(owner: str, *, on_call: bool = False) -> bool:
@@ -70,7 +71,7 @@ def job_url(job: JobInfo, view: str = "overview") -> str:
     return url_for(f"jobs.{view}", job_id=job.id, owner=foreign(job.owner))
 
 
-def model_url(model: ModelInfo | ModelName, view: str = "models.version", **values: Any) -> str:
+def model_url(model: ModelInfo, view: str = "models.version", **values: Any) -> str:
     return url_for(view, name=model.name, version=model.version, owner=foreign(model.owner), **values)
 
 
@@ -84,7 +85,7 @@ def foreign(owner: str) -> str | None:
 
 def here(**changes: Any) -> str:
     """This page with other filters. Those start again at the first page."""
-    kept = {name: given(name) for name in ("status", "kind", "search", "owner", "days", "shared", "result")}
+    kept = {name: value for name, value in request.args.items() if name in _FILTERS}
     return url_for(str(request.endpoint), **{**kept, **(request.view_args or {}), **changes})
 
 

@@ -123,6 +123,8 @@ def test_a_job_is_watched_live_cancelled_and_resumed(visit, endless):
     assert "You are a reader" in reader.inner_text("#problem") and job.status == "cancelled"
 
     follow(page, "Resume…")
+    step = job.info()["checkpoint_step"]
+    assert (f"checkpoint at step {step:,}." if step else "starts again") in page.inner_text("main")
     press(page, "Resume the job")
     expect(page.locator("h1 .badge")).to_have_text("running")
 

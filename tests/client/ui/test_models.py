@@ -123,6 +123,15 @@ def test_a_confirmation_that_is_out_of_date_or_sent_twice_changes_nothing(team, 
     assert [version for _, version, *_ in history(team, alias)] == [1, 2, 3, 2]
 
 
+def test_a_rollback_to_a_deleted_version_is_refused_before_it_is_offered(visit, versions):
+    name, models = versions
+    models[1].set_alias("production")
+    models[0].delete()
+    page = visit("writer", f"models/{name}")
+    follow(page, "Roll back…")
+    assert "cannot go back to version 1, which has been deleted" in page.inner_text("#problem")
+
+
 def test_a_promotion_on_a_table_needs_a_better_model(team, visit, versions):
     name, _ = versions
     spark = team.loom.spark
