@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import warnings
@@ -53,6 +54,13 @@ def loom_of(arguments: Arguments) -> Loom:
     if "loom" not in arguments:
         arguments.loom = arguments.resources.enter_context(connect(getattr(arguments, "remote", None)))
     return arguments.loom
+
+
+def is_local(arguments: Arguments) -> bool:
+    """Whether its server is the private one, which ends with its last user."""
+    return (getattr(arguments, "remote", None) or os.environ.get("SPARK_REMOTE") or "local").startswith(
+        "local"
+    )
 
 
 def is_watched(arguments: Arguments) -> bool:

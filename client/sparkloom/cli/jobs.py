@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -72,8 +71,7 @@ def add_waiting_flags(parser: Parser, *, detach: bool) -> None:
 
 
 def refuse_detaching_from_local(arguments: Arguments) -> None:
-    remote = getattr(arguments, "remote", None) or os.environ.get("SPARK_REMOTE") or "local"
-    if "detach" in arguments and remote.startswith("local"):
+    if "detach" in arguments and console.is_local(arguments):
         raise PlanError("--detach needs a server that outlives this command. Pass --remote sc://host:15002.")
 
 

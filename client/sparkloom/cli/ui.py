@@ -35,7 +35,7 @@ def ui(arguments: Arguments) -> None:
     serving = optional_module("sparkloom.ui.serving", "ui")
     loom, wanted = console.loom_of(arguments), getattr(arguments, "port", 0)
     try:
-        served = serving.Console(loom, wanted)
+        served = serving.Console(loom, wanted, is_local=console.is_local(arguments))
     except OSError as error:
         raise SetupError(f"Cannot listen on port {wanted} ({error.strerror}). Pass another --port.") from None
     console.show(arguments, {"url": served.url}, served.url, indent=None)

@@ -52,6 +52,10 @@ def short_commit(model: str) -> str:
     return re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", model)
 
 
+def names_version(model: str) -> bool:
+    return re.fullmatch(r"[^:]+:\d+", model) is not None
+
+
 def shortened(label: Any) -> str:
     """In its middle, since long labels often differ only at one end."""
     return text if len(text := str(label)) <= 40 else f"{text[:20]}…{text[-19:]}"
@@ -74,7 +78,7 @@ def counts(values: Mapping[str, int]) -> dict[str, int]:
 FILTERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (number, signed, duration, date, ago, counted, counts)},
     "size": amount,
-    **{each.__name__: each for each in (exact, short_commit, shortened, why_waiting)},
+    **{each.__name__: each for each in (exact, short_commit, names_version, shortened, why_waiting)},
     "flattened": flattened,
     "model_title": summaries.model_title,
     "task_name": summaries.task_name,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 import waitress
-from flask import Blueprint, Flask, g, render_template, request
+from flask import Blueprint, Flask, current_app, g, render_template, request
 from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
@@ -28,8 +28,9 @@ _PROBLEMS: dict[type, tuple[int, str]] = {
 
 
 class Console:
-    def __init__(self, loom: Loom, port: int) -> None:
+    def __init__(self, loom: Loom, port: int, *, is_local: bool) -> None:
         app = _application(loom)
+        app.config["IS_LOCAL"] = is_local
         # It warns whenever a request waits for a thread, as each does while the server is away.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         self._server = waitress.create_server(
@@ -65,6 +66,8 @@ def _add_pages(app: Flask, prefix: str) -> None:
 
 def _our_error(error: errors.SparkloomError) -> ResponseReturnValue:
     status, heading = next(_PROBLEMS[kind] for kind in type(error).__mro__ if kind in _PROBLEMS)
+    if status == 503 and current_app.config["IS_LOCAL"]:
+        return _problem(status, heading, "If the private local server has ended, run sparkloom ui again.")
     return _problem(status, heading, str(error) if error.option else error.problem)
 
 

@@ -84,6 +84,9 @@ def test_jobs_side_by_side_with_the_keyboard_alone(team, visit):
                 return
         pytest.fail(f"Tab never reaches {selector}")
 
+    tab_to("#compare button")
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.validationMessage") == "Tick at least two jobs."
     for _ in range(2):
         tab_to("[name=job]")
         page.keyboard.press("Space")

@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 from sklearn.metrics import confusion_matrix
 
+import sparkloom as sl
 from tests.client.ui.browsing import follow, press, rows_of
 from tests.client.ui.team import COLUMN, MARKUP, marked_rows
 from tests.routers import router, tickets, weak_router
@@ -42,6 +43,17 @@ def test_the_list_leads_to_a_versions_metrics_and_lineage(team, visit):
     assert "topics:2\ntrained from this version" in page.inner_text(".lineage")
     follow(page, team.first.id[:8])
     assert team.first.id in page.url
+
+
+def test_a_lineage_that_is_cut_short_does_not_claim_its_start(team, visit, versions):
+    name, (first, *_) = versions
+    job = team.loom.train(first, tickets(30), task=sl.TextClassification(), name=name, max_steps=1, workers=1)
+    child = job.wait(timeout=300, progress=False)
+    job.delete()
+    child.set_alias("production", force=True)
+    first.delete()
+    page = visit("reader", f"models/{name}/{child.version}")
+    assert page.locator(".lineage li").first.inner_text().startswith(f"{name}:1\na version that was deleted")
 
 
 def test_the_confusion_matrix_is_scikit_learns(team, visit):

@@ -25,6 +25,12 @@ addEventListener("click", async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 });
 
+addEventListener("click", ({ target }) => {
+  if (!target.matches("#compare button")) return;
+  const ticked = new FormData(target.form).getAll("job").length;
+  target.setCustomValidity(ticked < 2 ? "Tick at least two jobs." : "");
+});
+
 // A promotion may first compare two models on a whole table.
 addEventListener("submit", ({ target, submitter }) => {
   if (target.method === "post" && target.closest(".confirmation") && submitter) submitter.textContent = "Working…";
