@@ -73,9 +73,9 @@ def compare(spark, functions: dict, rows: int, queries: int, pairs: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=TINY_BERT)
-    parser.add_argument("--rows", type=int, default=50_000)
+    parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--queries", type=int, default=40)
-    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--pairs", type=int, default=20)
     arguments = parser.parse_args()
     rows, queries, pairs = arguments.rows, arguments.queries, arguments.pairs
     conf = ("spark.sparkloom.allowUserCode=true", "spark.sparkloom.allowedRoots=/")
