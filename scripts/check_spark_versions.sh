@@ -12,6 +12,7 @@ jobs=(
   tests/client/search
   tests/server/coordinator/cascade/test_cascades.py
   tests/server/inference/test_bad_rows.py
+  tests/server/inference/metering/test_counting.py
   tests/server/tasks/text/test_text_tasks.py
   tests/server/tasks/vision/test_image_tasks.py
   tests/server/tasks/custom/test_own_modules.py

@@ -7,6 +7,7 @@ from tests.client.ui.browsing import follow, press, rows_of
 from tests.client.ui.team import COLUMN, MARKUP, marked_rows
 from tests.routers import router, tickets, weak_router
 from tests.server.tasks.text.text_models import tagger
+from tests.topics import topic_rows
 
 
 def history(team, alias):
@@ -47,7 +48,9 @@ def test_the_list_leads_to_a_versions_metrics_and_lineage(team, visit):
 
 def test_a_lineage_that_is_cut_short_does_not_claim_its_start(team, visit, versions):
     name, (first, *_) = versions
-    job = team.loom.train(first, tickets(30), task=sl.TextClassification(), name=name, max_steps=1, workers=1)
+    job = team.loom.train(
+        first, topic_rows(30), task=sl.TextClassification(), name=name, max_steps=1, workers=1
+    )
     child = job.wait(timeout=300, progress=False)
     job.delete()
     child.set_alias("production", force=True)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import socket
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -131,7 +130,8 @@ class Ways:
 
     def in_a_cascade(self):
         large = Sorter(self.served, rows := tickets(900))
-        student = shutil.copytree(tiny_encoder(), self.folder / "student").as_uri()
+        # Weights of its own, since equal ones are stored once, under the name that they first had.
+        student = tiny_encoder(initializer_range=0.051).as_uri()
         options = asking(student=student, to=self.folder / "cascade", key="id")
         ended(self.loom.score(self.endpoint("large"), inputs(rows), **options))
         self.in_jobs |= {"endpoint:counted-large": (large.asked.total(), 0, 0), student: (900, 0, 0)}
