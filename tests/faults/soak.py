@@ -63,9 +63,10 @@ def main():
                 until(lambda: not litter_in(server.store), 90)
             assert not litter_in(server.store), litter_in(server.store)
         until(lambda: not processes_of(name), 30)
-        # All servers of a user share the folder of the model processes' sockets.
-        with suppress(OSError):
-            (scratch / f"sparkloom-models-{os.getuid()}").rmdir()
+        # All servers of a user share the folders of the model processes' and the reporters' sockets.
+        for kind in ("models", "meters"):
+            with suppress(OSError):
+                (scratch / f"sparkloom-{kind}-{os.getuid()}").rmdir()
         left = [path for path in scratch.rglob("*") if not path.is_dir() or path.name.startswith("sparkloom")]
         assert not left, f"Temporary files are left: {left}"
     print(
