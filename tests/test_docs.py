@@ -180,7 +180,7 @@ def test_commands_parse(page):
             assert stop.code == 0, arguments  # It asked for help.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         if target.startswith("reference/") and page.name in ("index.md", "SUMMARY.md"):
@@ -190,6 +190,12 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_every_sample_is_closed():
+    for page in PAGES:
+        fences = re.findall(r"(?m)^```(.*)", page.read_text())
+        assert len(fences) % 2 == 0 and not any(fences[1::2]), page.name
 
 
 def test_every_page_is_in_the_navigation():
