@@ -96,6 +96,9 @@ class PredictOptions(RunOptions, GenerateOptions, total=False):
     null."""
     all_scores: bool | None
     """Adds the field `scores`, with a `label` and a `score` for every class."""
+    text_only: bool | None
+    """With `choices`: a model on the cluster finds the same `text` faster, and leaves `score` null. It is the
+    default where only the `text` of a Column is used."""
     logits: bool | None
     """For a classifier or a regression: adds the field `logits`, in the order of the model's labels."""
     threshold: float | None

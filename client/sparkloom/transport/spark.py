@@ -214,8 +214,26 @@ class _ModelCall(Expression):
         return f"{self._name}({', '.join(map(repr, self._arguments))})"
 
 
+class _Choice(Column):
+    """Asks for `text_only` until more than its text is used. All its uses share one call, which runs once."""
+
+    def __init__(self, expression: _ModelCall) -> None:
+        self._choosing, expression._call = expression, copy.deepcopy(expression._call)
+        expression._call.options.text_only = True
+
+    @property
+    def _expr(self) -> _ModelCall:
+        self._choosing._call.options.ClearField("text_only")
+        return self._choosing
+
+    def __getitem__(self, field: Any) -> Column:
+        return Column(self._choosing if isinstance(field, str) and field == "text" else self._expr)[field]
+
+
 def call_column(name: str, call: ModelCall, arguments: Sequence[Column]) -> Column:
-    return Column(_ModelCall(name, call, [argument._expr for argument in arguments]))
+    expression, options = _ModelCall(name, call, [argument._expr for argument in arguments]), call.options
+    may_skip_score = options.choices and not (options.all_scores or options.HasField("text_only"))
+    return _Choice(expression) if may_skip_score else Column(expression)
 
 
 def select_once(session: SparkSession, table: pa.Table, column: Column) -> pa.Table:

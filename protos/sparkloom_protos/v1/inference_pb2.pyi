@@ -22,7 +22,7 @@ class ModelCall(_message.Message):
     def __init__(self, model: _Optional[_Union[_models_pb2.ModelRef, _Mapping]] = ..., arguments: _Optional[_Iterable[bytes]] = ..., options: _Optional[_Union[InferenceOptions, _Mapping]] = ..., method: _Optional[str] = ..., reported: bool = ...) -> None: ...
 
 class InferenceOptions(_message.Message):
-    __slots__ = ("batch_size", "all_scores", "logits", "threshold", "token_ids", "logits_to_keep", "precision", "details", "prompt", "truncate_dim", "language", "max_new_tokens", "min_new_tokens", "max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams", "length_penalty", "early_stopping", "repetition_penalty", "no_repeat_ngram_size", "stop_strings", "eos_token_id", "suppress_tokens", "forced_bos_token_id", "num_return_sequences", "seed", "continue_final_message", "chat_template_kwargs", "max_input_length", "max_image_size", "chat", "template", "system", "examples", "choices", "schema")
+    __slots__ = ("batch_size", "all_scores", "logits", "threshold", "token_ids", "logits_to_keep", "precision", "details", "prompt", "truncate_dim", "language", "max_new_tokens", "min_new_tokens", "max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams", "length_penalty", "early_stopping", "repetition_penalty", "no_repeat_ngram_size", "stop_strings", "eos_token_id", "suppress_tokens", "forced_bos_token_id", "num_return_sequences", "seed", "continue_final_message", "chat_template_kwargs", "max_input_length", "max_image_size", "chat", "template", "system", "examples", "choices", "text_only", "schema")
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     ALL_SCORES_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class InferenceOptions(_message.Message):
     SYSTEM_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_ONLY_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     all_scores: bool
@@ -106,8 +107,9 @@ class InferenceOptions(_message.Message):
     system: str
     examples: str
     choices: _containers.RepeatedScalarFieldContainer[str]
+    text_only: bool
     schema: str
-    def __init__(self, batch_size: _Optional[int] = ..., all_scores: bool = ..., logits: bool = ..., threshold: _Optional[float] = ..., token_ids: bool = ..., logits_to_keep: _Optional[int] = ..., precision: _Optional[str] = ..., details: bool = ..., prompt: _Optional[str] = ..., truncate_dim: _Optional[int] = ..., language: _Optional[str] = ..., max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: bool = ..., repetition_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., eos_token_id: _Optional[_Iterable[int]] = ..., suppress_tokens: _Optional[_Iterable[int]] = ..., forced_bos_token_id: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., seed: _Optional[int] = ..., continue_final_message: bool = ..., chat_template_kwargs: _Optional[str] = ..., max_input_length: _Optional[int] = ..., max_image_size: _Optional[int] = ..., chat: bool = ..., template: _Optional[str] = ..., system: _Optional[str] = ..., examples: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., schema: _Optional[str] = ...) -> None: ...
+    def __init__(self, batch_size: _Optional[int] = ..., all_scores: bool = ..., logits: bool = ..., threshold: _Optional[float] = ..., token_ids: bool = ..., logits_to_keep: _Optional[int] = ..., precision: _Optional[str] = ..., details: bool = ..., prompt: _Optional[str] = ..., truncate_dim: _Optional[int] = ..., language: _Optional[str] = ..., max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: bool = ..., repetition_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., eos_token_id: _Optional[_Iterable[int]] = ..., suppress_tokens: _Optional[_Iterable[int]] = ..., forced_bos_token_id: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., seed: _Optional[int] = ..., continue_final_message: bool = ..., chat_template_kwargs: _Optional[str] = ..., max_input_length: _Optional[int] = ..., max_image_size: _Optional[int] = ..., chat: bool = ..., template: _Optional[str] = ..., system: _Optional[str] = ..., examples: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., text_only: bool = ..., schema: _Optional[str] = ...) -> None: ...
 
 class Evaluate(_message.Message):
     __slots__ = ("model", "data", "columns", "precision", "batch_size", "generate", "max_length", "by", "tags")

@@ -212,6 +212,8 @@ def _generating(config: Config, task: TrainableTask[Any], wanted: Evaluate) -> I
         raise PlanError("evaluate reads prompts from a column. Make one with sl.prompt, and name it.")
     if wanted.batch_size:
         options.batch_size = wanted.batch_size
+    if options.choices:
+        options.text_only = True
     limits.cap_generation(config, task, options)
     if not is_repeatable(task, "generate", options):
         # So that the metrics do not depend on the partitions.

@@ -35,6 +35,9 @@ class Udfs:
     def for_call(self, tenant: str, record: ModelRecord, call: ModelCall) -> Any:
         task, method = record.model_spec.plan(self._environment.store), call.method or "predict"
         check_options(record.model_spec.endpoint, method, call.options)
+        if record.model_spec.endpoint:
+            # It would be no faster, and Spark would ask twice for two functions that differ only in this.
+            call.options.ClearField("text_only")
         if method != "forward":
             limits.cap_generation(self._config, task, call.options)
         predictor = predictor_for(task, method, call.options)

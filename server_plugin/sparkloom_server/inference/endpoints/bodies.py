@@ -19,7 +19,7 @@ _OPTIONS = {
     "chat": {
         *("details", "template", "system", "examples", "chat", "choices", "all_scores", "schema"),
         *("max_new_tokens", "do_sample", "temperature", "top_p", "top_k", "min_p", "seed", "stop_strings"),
-        *("num_return_sequences", "continue_final_message", "chat_template_kwargs"),
+        *("num_return_sequences", "continue_final_message", "chat_template_kwargs", "text_only"),
     },
     "embedding": {"details", "batch_size", "prompt", "truncate_dim"},
 }

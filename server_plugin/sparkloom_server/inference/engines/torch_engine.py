@@ -13,6 +13,7 @@ import torch
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.first_token import classifier_logits
 from sparkloom_server.inference.engines.generation import scheduling
+from sparkloom_server.inference.engines.generation.choices import Spellings
 from sparkloom_server.inference.engines.generation.for_generate import generate_finite
 from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
 from sparkloom_server.inference.engines.padding import (
@@ -122,9 +123,9 @@ class TorchEngine:
             )
 
     def choose(
-        self, prompts: list[list[int]], answers: list[tuple[int, ...]], tolerance: float, batch_size: int
+        self, prompts: list[list[int]], answers: Spellings, tolerance: float | None, batch_size: int
     ) -> np.ndarray:
-        """For each prompt, each answer's probability among the answers, to within `tolerance`."""
+        """Each choice's probability for each prompt, to within `tolerance`, or else only the likeliest."""
         with self._computing(), self.prefixes.in_use():
             return scheduling.choose(
                 self.module, self.prefixes, self._token_logits, prompts, answers, tolerance, batch_size

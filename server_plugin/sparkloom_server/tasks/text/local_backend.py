@@ -74,15 +74,13 @@ class LocalBackend:
         (task, questions), options = self._asked(request), request.options
         spellings = _spellings(questions, list(options.choices), task.written_positions // 2)
         most = task.written_positions - max(map(len, spellings))
-        tolerance = 0 if options.all_scores else _TOLERANCE
+        tolerance = None if options.text_only else 0 if options.all_scores else _TOLERANCE
 
         def pick(ids: list[list[int]]) -> list[Choice | None]:
-            found = self.engine.choose(ids, list(spellings), tolerance, options.batch_size)
-            scores = [np.bincount(list(spellings.values()), row, len(options.choices)) for row in found]
+            scores = self.engine.choose(ids, spellings, tolerance, options.batch_size)
             if not np.isfinite(scores).all():
                 raise NotFinite
-            # The spellings' shares are rounded, so those of one choice may add up to just over 1.
-            return [Choice(int(row.argmax()), row / row.sum()) for row in scores]
+            return [Choice(int(row.argmax()), None if options.text_only else row) for row in scores]
 
         return _answers(questions.fit(Room(most, most)), pick, None)
 

@@ -14,8 +14,8 @@ from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.inference.engines.generation import fixed_batches, next_logits, running_batch
 from sparkloom_server.inference.engines.generation.choices import (
     BRANCHES_IN_A_ROUND,
-    Tokens,
-    answer_probabilities,
+    Spellings,
+    choice_probabilities,
 )
 from sparkloom_server.inference.engines.generation.json_guide import JsonGuides
 from sparkloom_server.inference.engines.generation.prefill import shared_length
@@ -62,25 +62,25 @@ def choose(
     prefixes: PrefixCache,
     token_logits: TokenLogits,
     prompts: list[list[int]],
-    answers: list[Tokens],
-    tolerance: float,
+    answers: Spellings,
+    tolerance: float | None,
     batch_size: int,
 ) -> np.ndarray:
     fast = not model.config.is_encoder_decoder and running_batch.fits(model, DecodingSettings())
     room = steady_length(model.config) - max(map(len, answers)) + 1
     shares = np.array([fast and len(prompt) <= room for prompt in prompts], bool)
-    found = np.zeros((len(prompts), len(answers)))
+    found = np.zeros((len(prompts), max(answers.values()) + 1))
     if sharing := list(compress(prompts, shares)):
         reader = next_logits.through_prefix_cache(model, prefixes)
         rows = batch_size or _sequences_at_once(model, sharing, sum(map(len, answers)) // 4)
-        found[shares] = answer_probabilities(reader, sharing, answers, tolerance, rows)
+        found[shares] = choice_probabilities(reader, sharing, answers, tolerance, rows)
     if others := list(compress(prompts, ~shares)):
         start = decoder_start(model) if model.config.is_encoder_decoder else None
         longest, places = max(map(len, answers)), np.flatnonzero(~shares)
         size = batch_size or _prompts_at_once(model, others, longest, min(len(answers), BRANCHES_IN_A_ROUND))
         for batch, reader in next_logits.in_batches(model, token_logits, start, others, longest, size):
             asked = [others[row] for row in batch]
-            found[places[batch]] = answer_probabilities(reader, asked, answers, tolerance, size)
+            found[places[batch]] = choice_probabilities(reader, asked, answers, tolerance, size)
     return found
 
 

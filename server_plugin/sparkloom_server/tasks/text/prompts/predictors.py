@@ -98,6 +98,8 @@ def _add_value(schema: AnswerSchema, answer: Any, unguided: bool) -> str | None:
 
 
 def _choosing(roles: tuple[str, ...], options: InferenceOptions) -> Predictor:
+    if options.text_only and options.all_scores:
+        raise PlanError("text_only leaves out the scores that all_scores or a teacher needs. Leave it out.")
     choices = list(options.choices)
     fields = {"text": pa.string(), "finish_reason": pa.string(), "score": pa.float64()}
     if options.all_scores:
@@ -116,7 +118,7 @@ def _choosing(roles: tuple[str, ...], options: InferenceOptions) -> Predictor:
         values = pa.array([each and answer(each) for each in chosen.values], pa.struct(fields))
         return replace(chosen, values=values)
 
-    honoured = frozenset({"batch_size", "choices", "all_scores"})
+    honoured = frozenset({"batch_size", "choices", "all_scores", "text_only"})
     return Predictor(roles, pa.struct(fields), run, honoured, asks_backend=True)
 
 

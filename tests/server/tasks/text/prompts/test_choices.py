@@ -1,3 +1,6 @@
+import math
+import random
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +9,7 @@ import torch
 import sparkloom as sl
 from sparkloom_protos.errors import PlanError
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
-from sparkloom_server.inference.engines.generation.choices import answer_probabilities
+from sparkloom_server.inference.engines.generation.choices import choice_probabilities
 from sparkloom_server.models.backend import Request
 from sparkloom_server.tasks.text.local_backend import LocalBackend
 from tests.server.tasks.by_hand import as_pretrained
@@ -28,6 +31,8 @@ def check(loaded, expected, **options):
     assert [answer["score"] for answer in answers] == pytest.approx(
         [float(each.max()) for each in expected], abs=1e-3
     )
+    texts = ask(loaded, QUESTIONS, choices=CHOICES, text_only=True, **options)
+    assert texts == [answer | {"score": None} for answer in answers]
 
 
 @pytest.mark.parametrize(
@@ -72,26 +77,63 @@ def test_after_plain_text_a_choice_does_not_get_the_share_of_a_longer_one():
 
 def test_the_likeliest_answer_need_not_begin_with_the_likeliest_token():
     after = {(): [0, 0.6, 0.4], (1,): [0, 0.5, 0.5], (2,): [1.0, 0, 0]}
-    found = answer_probabilities(
+    found = choice_probabilities(
         lambda steps: torch.tensor([after[start] for _, start in steps]).log(),
         [[0]],
-        [(1, 1), (1, 2), (2, 0)],
+        {(1, 1): 0, (1, 2): 1, (2, 0): 2},
         1e-3,
         1,
     )
     assert found.tolist() == [pytest.approx([0.3, 0.3, 0.4])]
 
 
+@pytest.mark.parametrize("seed", range(100))
+def test_a_search_that_stops_early_finds_the_choice_that_a_whole_one_does(seed):
+    """With answers that begin with others, and choices that have several spellings."""
+    chance = random.Random(seed)
+    answers = list({tuple(chance.choices(range(3), k=chance.randint(1, 4))): None for _ in range(12)})
+    spellings = {answer: number // 2 for number, answer in enumerate(answers)}
+    after = cache(lambda start: torch.tensor([chance.gauss(0, 1.5) for _ in range(4)]).softmax(0))
+
+    def probability(answer):
+        return math.prod(float(after(answer[:length])[token]) for length, token in enumerate(answer))
+
+    shares = torch.zeros(max(spellings.values()) + 1, dtype=torch.float64)
+    for answer, choice in spellings.items():
+        shares[choice] += probability(answer)
+        if shorter := [each for each in answers if each != answer and answer[: len(each)] == each]:
+            shares[spellings[max(shorter, key=len)]] -= probability(answer)
+
+    def search(tolerance):
+        def next_logits(steps):
+            return torch.stack([after(start) for _, start in steps]).log()
+
+        return choice_probabilities(next_logits, [[0]], spellings, tolerance, 1)[0]
+
+    assert search(None).argmax() == shares.argmax()
+    assert search(0.01) == pytest.approx((shares / shares.sum()).tolist(), abs=0.01)
+
+
+def test_the_text_alone_takes_fewer_tokens_than_its_score():
+    loaded, counts = chat_model(), []
+    choices = [f"{first}{second} mat" for first in "abcd" for second in "abcd"] + ["y"]
+    for text_only in (True, False):
+        with tokens_read(loaded[1]) as read:
+            ask(loaded, ["cat"], choices=choices, chat=True, text_only=text_only)
+        counts.append(len(read))
+    assert counts[0] < counts[1]
+
+
 def test_the_spellings_of_a_choice_add_up_to_no_more_than_one():
     task, model = chat_model()
-    random = torch.Generator().manual_seed(0)
+    chance = torch.Generator().manual_seed(0)
 
     def next_logits(steps):
-        logits = torch.randn(len(steps), model.config.vocab_size, generator=random)
+        logits = torch.randn(len(steps), model.config.vocab_size, generator=chance)
         logits[:, task.token_ids(["b"])[0]] = -100
         return logits
 
-    engine = SimpleNamespace(choose=lambda *asked: answer_probabilities(next_logits, *asked[:3], 8))
+    engine = SimpleNamespace(choose=lambda *asked: choice_probabilities(next_logits, *asked[:3], 8))
     request = Request(InferenceOptions(choices=["a", "b"], all_scores=True), texts=sentences(100))
     scores = [choice.probabilities[0] for choice in LocalBackend(task, engine).choose(request).values]
     assert 0.999 < min(scores) <= max(scores) <= 1

@@ -1,5 +1,6 @@
 """Prompts, choices and schemas through a real server."""
 
+import re
 from datetime import date
 from decimal import Decimal
 
@@ -10,6 +11,7 @@ from pyspark.errors import AnalysisException
 from rouge_score.rouge_scorer import RougeScorer
 
 import sparkloom as sl
+from sparkloom_protos.v1.service_pb2 import Call
 from tests.comparing import near
 from tests.server.tasks.jobs import train, values_of
 from tests.server.tasks.text.prompts.asking import chat_folder
@@ -70,6 +72,25 @@ def test_a_pydantic_decimal_is_a_decimal_column(model, table):
     assert len([bill(**row.asDict()) for row in prices.collect()]) == 3
 
 
+def test_a_column_computes_the_score_only_if_more_than_its_text_is_used(model, table):
+    def asks_for_text_only(column):
+        call = Call.FromString(column.to_plan(None).unresolved_extract_value.child.extension.value)
+        return call.call.options.text_only
+
+    expected = values_of(table, model.generate(question(), choices=CHOICES))
+    answer = model.generate(question(), choices=CHOICES)
+    text = answer.text
+    assert asks_for_text_only(text)
+    assert values_of(table, text) == [each and each["text"] for each in expected]
+    both = table.select(text, answer.score)
+    assert not asks_for_text_only(text)
+    assert [score for _, score in both.collect()] == near([each and each["score"] for each in expected])
+    # Spark names each function's result once.
+    assert len(set(re.findall(r"pythonUDF\d+#\d+", both._explain_string()))) == 1
+    plain = model.generate(ROWS, template=question(), choices=CHOICES, text_only=True)
+    assert plain == [each and each | {"score": None} for each in expected]
+
+
 def test_a_stream_is_asked_too(loom, model, table, tmp_path):
     table.write.json(str(tmp_path / "in"))
     stream = loom.spark.readStream.schema(table.schema).json(str(tmp_path / "in"))
@@ -100,6 +121,7 @@ def test_lora_learns_the_answers_to_a_prompt(loom, model):
         ({"template": "Hello"}, "names no column"),
         ({"examples": [("one", "a")]}, "Example 1 has no 'post.body'"),
         ({"examples": ["one"]}, "examples must be pairs"),
+        ({"choices": CHOICES, "text_only": True, "all_scores": True}, "text_only leaves out the scores"),
         ({"choices": []}, "choices is empty"),
         ({"choices": "a,b"}, "choices must be a list"),
         ({"choices": ["a", "a"]}, "must all differ"),
