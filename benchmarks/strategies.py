@@ -13,12 +13,13 @@ from benchmarks.serving import stock_server
 
 SET_UPS = {
     "The default on a gang: `AllReduce()`": {"exchange": "gang"},
-    "The default in waves": {"exchange": "waves"},
+    "The default in waves: `DiLoCo()`": {"exchange": "waves"},
     "`DiLoCo()`": {"strategy": sl.DiLoCo()},
     '`DiLoCo(compression="int8")`': {"strategy": sl.DiLoCo(compression="int8")},
     "`FedAdam()`": {"strategy": sl.FedAdam()},
-    "`FedAvg(sync_every=16)`": {"strategy": sl.FedAvg(sync_every=16)},
     "`FedAvg()`": {"strategy": sl.FedAvg()},
+    "`FedAvg(sync_every=32)`": {"strategy": sl.FedAvg(sync_every=32)},
+    '`FedAvg(sync_every="epoch")`': {"strategy": sl.FedAvg(sync_every="epoch")},
 }
 
 

@@ -42,8 +42,8 @@ class Settings(TypedDict, total=False):
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"] | None
     """How the learning rate changes from step to step. By default "linear"."""
     warmup_steps: float | None
-    """The length of the warm-up, in steps. A value below 1 is a fraction of all steps. By default 0.1, or 0
-    if you give both a strategy and a learning rate."""
+    """The length of the warm-up, in steps. A value below 1 is a fraction of all steps. By default 0.1, or up
+    to 0.5 under FedAvg."""
     lr_scaling: Literal["none", "linear", "sqrt"] | None
     """How the learning rate grows with the number of workers. By default the server chooses."""
     max_grad_norm: float | None
@@ -64,7 +64,7 @@ class Settings(TypedDict, total=False):
     for an embedding model with `negative` or `mine_negatives`."""
     eval_steps: int | None
     """Validates about every N steps, at the end of a round. By default every epoch, or every round if you
-    give a strategy other than AllReduce."""
+    give `sync_every`."""
     metric_for_best_model: str | None
     """The validation metric that decides which model is best. By default "loss"."""
     greater_is_better: bool | None

@@ -57,6 +57,7 @@ RULES: dict[str, Rule] = {
             *("eval_steps", "save_steps", "save_total_limit", "early_stopping_patience", "max_length"),
             *("lr", "eps", "outer_lr", "tau", "r", "lora_alpha", "max_target_length", "Embedding.scale"),
             *(
+                "lr_factor",
                 "max_new_tokens",
                 "repetition_penalty",
                 "logits_to_keep",

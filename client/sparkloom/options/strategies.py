@@ -11,7 +11,7 @@ from sparkloom_protos.v1 import training_pb2
 
 
 class Strategy(Options):
-    """Base of the strategies. Leave `strategy` out, and the server chooses one."""
+    """Base of the strategies. The server chooses whatever you leave out, also the strategy itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +32,14 @@ class FedAvg(_LocalSteps):
     """Workers train independently, and their models are averaged, weighted by the examples that each saw.
 
     Attributes:
-        sync_every: The optimizer steps between two averages, or "epoch". By default "epoch" for FedAvg, and
-            16 for FedAdam and DiLoCo.
+        sync_every: The optimizer steps between two averages, or "epoch". By default the server chooses.
         compression: "bf16" sends half the bytes, and "int8" a quarter. The rounding error is carried into
             the next round. By default "none".
+        lr_factor: Multiplies the workers' learning rate, since the mean of their changes is shorter than one
+            worker's. By default the server chooses.
     """
+
+    lr_factor: float | None = None
 
     _message_type = training_pb2.FedAvg
     _kind = "fedavg"
@@ -47,9 +50,9 @@ class FedAdam(_LocalSteps):
     """Like FedAvg, but an outer Adam optimizer applies the workers' mean update.
 
     Attributes:
-        outer_lr: The outer optimizer's learning rate. By default 0.01.
-        betas: The outer Adam's two decay rates. By default 0.9 and 0.99.
-        tau: The outer Adam's epsilon. A larger value makes it less adaptive. By default 0.001.
+        outer_lr: The outer optimizer's learning rate. By default the server chooses.
+        betas: The outer Adam's two decay rates. By default the server chooses.
+        tau: The outer Adam's epsilon. A larger value makes it less adaptive. By default the server chooses.
     """
 
     outer_lr: float | None = None
@@ -65,8 +68,8 @@ class DiLoCo(_LocalSteps):
     """Like FedAvg, but outer SGD with Nesterov momentum applies the workers' mean update.
 
     Attributes:
-        outer_lr: The outer optimizer's learning rate. By default 1.
-        outer_momentum: The outer optimizer's momentum. By default 0.5.
+        outer_lr: The outer optimizer's learning rate. By default the server chooses.
+        outer_momentum: The outer optimizer's momentum. By default the server chooses.
     """
 
     outer_lr: float | None = None

@@ -262,12 +262,14 @@ class Strategy(_message.Message):
     def __init__(self, fedavg: _Optional[_Union[FedAvg, _Mapping]] = ..., fedadam: _Optional[_Union[FedAdam, _Mapping]] = ..., diloco: _Optional[_Union[DiLoCo, _Mapping]] = ..., allreduce: _Optional[_Union[AllReduce, _Mapping]] = ...) -> None: ...
 
 class FedAvg(_message.Message):
-    __slots__ = ("sync_every", "compression")
+    __slots__ = ("sync_every", "compression", "lr_factor")
     SYNC_EVERY_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    LR_FACTOR_FIELD_NUMBER: _ClassVar[int]
     sync_every: int
     compression: str
-    def __init__(self, sync_every: _Optional[int] = ..., compression: _Optional[str] = ...) -> None: ...
+    lr_factor: float
+    def __init__(self, sync_every: _Optional[int] = ..., compression: _Optional[str] = ..., lr_factor: _Optional[float] = ...) -> None: ...
 
 class FedAdam(_message.Message):
     __slots__ = ("sync_every", "compression", "outer_lr", "betas", "tau")

@@ -30,20 +30,28 @@ class Schedule:
     def must_save(self, start: int, end: int) -> bool:
         return self.settings.save_steps > 0 and _passes_multiple(start, end, self.settings.save_steps)
 
-    def lr_factor(self, step: int) -> float:
+    @property
+    def lr_scale(self) -> float:
+        """What the optimizer's learning rate is multiplied by, at the top of the schedule."""
         workers = self.settings.workers
         scale = {"none": 1, "linear": workers, "sqrt": math.sqrt(workers)}[self.settings.lr_scaling]
-        return scale * self._shape(step)
+        return scale * (self.settings.strategy.fedavg.lr_factor or 1)
+
+    @property
+    def warmup_steps(self) -> int:
+        warmup = self.settings.warmup_steps
+        return math.ceil(warmup * self.total_steps if warmup < 1 else warmup)
+
+    def lr_factor(self, step: int) -> float:
+        return self.lr_scale * self._shape(step)
 
     @cached_property
     def _shape(self) -> Callable[[int], float]:
         from transformers.optimization import get_scheduler
 
-        warmup = self.settings.warmup_steps
-        warmup_steps = math.ceil(warmup * self.total_steps if warmup < 1 else warmup)
         stand_in = torch.optim.SGD([torch.zeros(1)])
         return get_scheduler(
-            self.settings.lr_scheduler_type, stand_in, warmup_steps, self.total_steps
+            self.settings.lr_scheduler_type, stand_in, self.warmup_steps, self.total_steps
         ).lr_lambdas[0]
 
 

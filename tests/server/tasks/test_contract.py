@@ -46,7 +46,7 @@ def trained(request, loom):
         workers=2,
         exchange="gang",
         optimizer=sl.AdamW(lr=case.lr),
-        strategy=sl.FedAvg(),
+        strategy=sl.FedAvg(sync_every="epoch"),
     )
     inputs = list(map(itemgetter(*columns), held_out))
     return Trained(
@@ -157,7 +157,7 @@ def test_a_stored_model_trains_further_in_waves(loom, trained):
         exchange="waves",
         lora=sl.LoRA(r=2) if case.auto_class else None,
         optimizer=sl.AdamW(lr=case.lr),
-        strategy=sl.FedAvg(),
+        strategy=sl.FedAvg(sync_every="epoch"),
     )
     assert (further.version, further.labels) == (trained.model.version + 1, trained.model.labels)
     first, earlier = job.history()[0], trained.job.history()[0]

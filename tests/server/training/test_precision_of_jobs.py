@@ -102,7 +102,12 @@ def test_lora_on_a_frozen_base_exchanges_the_adapter_and_merges_into_16_bits(
 ):
     base = in_16_bits(causal(model_type))
     options = {"optimizer": sl.AdamW(lr=2e-2), "epochs": 6, "batch_size": 2, "gradient_accumulation_steps": 2}
-    options |= {"workers": 2, "strategy": sl.FedAvg(), "gradient_checkpointing": True, "validation": TEXTS}
+    options |= {
+        "workers": 2,
+        "strategy": sl.FedAvg(sync_every="epoch"),
+        "gradient_checkpointing": True,
+        "validation": TEXTS,
+    }
     job, model = train(loom, base, TEXTS, task=TASK, lora=sl.LoRA(), precision=precision, **options)
     first, *_, last = job.history()
     assert last["metrics"]["loss"] < 0.95 * first["metrics"]["loss"]

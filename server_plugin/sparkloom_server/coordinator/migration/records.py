@@ -24,6 +24,12 @@ Json = dict[str, Any]
 # Only format 1 has this key.
 _SPEC = "blueprint"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_STRATEGY_DEFAULTS: dict[str, Json] = {
+    "allreduce": {},
+    "fedavg": {"sync_every": 0, "lr_factor": 1.0},
+    "diloco": {"sync_every": 16, "outer_lr": 1.0, "outer_momentum": 0.5},
+    "fedadam": {"sync_every": 16, "outer_lr": 0.01, "betas": [0.9, 0.99], "tau": 1e-3},
+}
 # A query may select any field of this, and so gets as far as hearing why the function has no model.
 _ANY_FIELDS = pyspark_types_to_proto_types(MapType(StringType(), StringType())).SerializeToString()
 
@@ -82,6 +88,8 @@ def _training(old: Json) -> Json:
     if not old.get("profile"):
         old["profile"] = {"own_loss": "loss_fn" in hooks or "collate_fn" in hooks}
         _fix_defaults(old)
+    if options.get("strategy") and not settings:
+        _fix_strategy(options, own_optimizer="optimizer_fn" in hooks)
     for each in filter(None, (options, settings)):
         if each.pop("bf16", False) and each.get("precision") not in ("int8", "int4"):
             each["precision"] = "bf16"
@@ -104,6 +112,18 @@ def _fix_defaults(old: Json) -> None:
         seen = options["epochs"] * old["counts"].get("examples", rows)
         steps = seen / (32 * workers * options.get("gradient_accumulation_steps", 1))
         options["batch_size"] = 32 if steps >= 2000 and "max_steps" not in options else max(1, 32 // workers)
+
+
+def _fix_strategy(options: Json, *, own_optimizer: bool) -> None:
+    """A named strategy had fixed defaults, and changed nothing else. A waiting job keeps those."""
+    [(name, strategy)] = options["strategy"].items()
+    options["strategy"] = {name: _STRATEGY_DEFAULTS[name] | strategy}
+    options.setdefault("lr_scaling", "none")
+    [(name, optimizer)] = (options.get("optimizer") or {"adamw": {}}).items()
+    if name in ("adam", "adamw"):
+        options["optimizer"] = {name: {"betas": [0.9, 0.999]} | optimizer}
+    if "lr" in optimizer or name == "sgd" or own_optimizer:
+        options.setdefault("warmup_steps", 0)
 
 
 def _with_spec(old: Json) -> Json:

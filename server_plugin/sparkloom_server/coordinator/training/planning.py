@@ -53,6 +53,8 @@ _NEED_VALIDATION = (
 class Resolved:
     settings: TrainingOptions
     notes: list[str]
+    # Those of the notes that depend on whether the workers run as a gang.
+    strategy_notes: list[str]
     warnings: list[str]
     # Whether replicas split one process's batches between them.
     interleaved: bool
@@ -165,28 +167,27 @@ def resolve(
         settings.batch_size = settings.global_batch_size // passes
 
     notes = _choose_epochs(settings, profile, examples) + _choose_batch(settings, profile, examples)
-    lr_notes = _choose_optimizer(settings, profile)
-    chosen = not settings.HasField("strategy")
-    if chosen or lr_notes:
-        lr_notes += _choose_warm_up(settings, options)
+    notes += _choose_optimizer(settings, profile)
+    if warms_up := not options.HasField("warmup_steps") and options.lr_scheduler_type != "constant":
+        settings.warmup_steps = _WARM_UP_SHARE
     settings.global_batch_size = settings.batch_size * passes
-    schedule = Schedule(settings, examples)
-    borrows = profile.shares_negatives and settings.batch_size < ENOUGH_EXAMPLES
-    if chosen:
+    schedule, strategy_notes = Schedule(settings, examples), []
+    if not settings.HasField("strategy"):
         settings.strategy.CopyFrom(strategy_choice.choose(schedule, gang=gang, trained_values=trained_values))
-        strategy_choice.fit_to_choice(settings, options, borrows_negatives=borrows)
-    strategy = strategy_for(settings.strategy)
-    _fill(strategy.spec, strategy.defaults)
+        strategy_notes.append(strategy_choice.describe(settings))
     # Rounds that the user did not choose are too short to validate each one.
-    if chosen or not strategy.validates_each_round:
+    if not strategy_for(settings.strategy).has_sync_every:
         _fill(settings, {"eval_steps": schedule.steps_per_epoch})
+    borrows = profile.shares_negatives and settings.batch_size < ENOUGH_EXAMPLES
+    strategy_notes += strategy_choice.complete(schedule, options, profile, borrows=borrows)
+    notes += [_note_on_warm_up(settings, options)] * warms_up
     if settings.early_stopping_patience or settings.load_best_model_at_end or settings.metric_for_best_model:
         _fill(settings, {"metric_for_best_model": "loss", "load_best_model_at_end": True})
         _fill(settings, {"greater_is_better": greater_is_better(settings.metric_for_best_model)})
 
-    notes += lr_notes + ([strategy_choice.describe(settings)] if chosen else [])
-    interleaved = strategy.interleaves_batches or borrows
-    return Resolved(settings, notes, strategy_choice.warnings(options, schedule), interleaved)
+    interleaved = strategy_for(settings.strategy).interleaves_batches or borrows
+    warnings = strategy_choice.warnings(options, schedule)
+    return Resolved(settings, notes + strategy_notes, strategy_notes, warnings, interleaved)
 
 
 def _choose_epochs(settings: TrainingOptions, profile: JobProfile, examples: int) -> list[str]:
@@ -207,12 +208,10 @@ def _choose_batch(settings: TrainingOptions, profile: JobProfile, examples: int)
     return [f"Chose a batch of {size}{shared}, for {steps:,} step(s): {reason}."]
 
 
-def _choose_warm_up(settings: TrainingOptions, given: TrainingOptions) -> list[str]:
-    if given.HasField("warmup_steps") or given.lr_scheduler_type == "constant":
-        return []
-    settings.warmup_steps = _WARM_UP_SHARE
+def _note_on_warm_up(settings: TrainingOptions, given: TrainingOptions) -> str:
+    share = "a tenth" if settings.warmup_steps == _WARM_UP_SHARE else f"{settings.warmup_steps:.0%}"
     decay = "" if given.lr_scheduler_type else " It then falls to 0, so that the model settles."
-    return [f"The learning rate rises for a tenth of the steps, to spare the starting weights.{decay}"]
+    return f"The learning rate rises for {share} of the steps, to spare the starting weights.{decay}"
 
 
 def _choose_optimizer(settings: TrainingOptions, profile: JobProfile) -> list[str]:

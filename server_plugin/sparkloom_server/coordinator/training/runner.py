@@ -15,7 +15,7 @@ from sparkloom_server.coordinator.spark.stage_view import Stage
 from sparkloom_server.coordinator.spark.stages import BarrierRefused, Interrupted, NotStarted, Stages
 from sparkloom_server.coordinator.tenancy.namespace import FILES
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
-from sparkloom_server.coordinator.training import planning, strategy_choice
+from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.exchanges import Exchange
 from sparkloom_server.coordinator.training.preparation import prepare
 from sparkloom_server.coordinator.training.progress import Progress
@@ -117,7 +117,8 @@ class TrainingStep(Progress):
             if self.run.settings.HasField(name):
                 setattr(resolved.settings, name, getattr(self.run.settings, name))
         self.update(settings=resolved.settings, prepared=prepared)
-        self.job.note(strategy_choice.describe(resolved.settings))
+        for note in resolved.strategy_notes:
+            self.job.note(note)
 
     def _publish(self, stages: Stages) -> None:
         job, part, early_stopping = self.job, self.part, self.early_stopping()

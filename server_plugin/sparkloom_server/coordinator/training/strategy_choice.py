@@ -9,15 +9,13 @@ from __future__ import annotations
 import math
 
 from sparkloom_protos.v1.training_pb2 import AllReduce, DiLoCo, FedAvg, Strategy, TrainingOptions
+from sparkloom_server.coordinator.training import round_choice
 from sparkloom_server.coordinator.training.defaults import ENOUGH_STEPS, FULL_BATCH
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.schedule import Schedule
 from sparkloom_server.training.strategies import strategy_for
 
 _PLENTY_OF_STEPS = 2000
-_FEW_ROUNDS = 20
-_LOCAL_STEPS = 8
-_ROUNDS_PER_GAIN = 25
 # Past a gigabyte of gradients, sending them at every step outweighs the step on most networks.
 _LARGE_MODEL_VALUES = 250_000_000
 
@@ -37,59 +35,30 @@ def choose(schedule: Schedule, *, gang: bool, trained_values: int = 0) -> Strate
     workers, steps = schedule.settings.workers, schedule.total_steps
     if gang and (workers == 1 or trained_values < _LARGE_MODEL_VALUES or steps < _PLENTY_OF_STEPS):
         return Strategy(allreduce=AllReduce())
-    if workers == 1:
-        return Strategy(fedavg=FedAvg(sync_every=0, compression="none"))
-    # The mean of K changes is shorter than one worker's path over the same examples, and momentum
-    # lengthens it by 1 / (1 - momentum). It also overshoots, which a short job has no time to mend.
-    gain = min(workers**0.75, max(1, math.ceil(steps / _LOCAL_STEPS) / _ROUNDS_PER_GAIN))
-    momentum = round(1 - 1 / gain, 3)
-    return Strategy(
-        diloco=DiLoCo(sync_every=_LOCAL_STEPS, outer_lr=1, outer_momentum=momentum, compression="none")
-    )
+    return Strategy(fedavg=FedAvg()) if workers == 1 else Strategy(diloco=DiLoCo())
 
 
-def fit_to_choice(settings: TrainingOptions, given: TrainingOptions, *, borrows_negatives: bool) -> None:
-    """Sets what goes with the strategy that `choose` gave, unless the user has."""
-    if borrows_negatives and settings.strategy.HasField("diloco") and not given.lr_scaling:
-        _make_up_for_few_rounds(settings)
-    full_batches = settings.batch_size >= FULL_BATCH and not given.global_batch_size
-    if (
-        settings.strategy.HasField("allreduce")
-        and settings.workers > 1
-        and full_batches
-        and not given.lr_scaling
-    ):
-        settings.lr_scaling = "sqrt"
-    kind = settings.optimizer.WhichOneof("kind")
-    if (
-        settings.strategy.diloco.outer_momentum
-        and kind in ("adam", "adamw")
-        and not getattr(given.optimizer, kind).betas
-    ):
-        # Momentum inside momentum overshoots.
-        getattr(settings.optimizer, kind).betas[0] = 0.0
-
-
-def _make_up_for_few_rounds(settings: TrainingOptions) -> None:
-    """Adam's steps on a K-th of the pairs gain a root of K less, which a short job's momentum leaves open."""
-    diloco, workers = settings.strategy.diloco, settings.workers
-    gain = 1 / (1 - diloco.outer_momentum)
-    if gain < math.sqrt(workers) and not settings.optimizer.HasField("sgd"):
-        settings.lr_scaling = "sqrt"
-        diloco.outer_momentum = round(1 - 1 / min(gain, workers**0.25), 3)
+def complete(schedule: Schedule, given: TrainingOptions, profile: JobProfile, *, borrows: bool) -> list[str]:
+    """Sets what goes with the strategy, whoever named it, unless the user has. Returns the reasons."""
+    settings = schedule.settings
+    if settings.strategy.HasField("allreduce"):
+        full_batches = settings.batch_size >= FULL_BATCH and not given.global_batch_size
+        if settings.workers > 1 and full_batches and not given.lr_scaling:
+            settings.lr_scaling = "sqrt"
+        notes, why = [], "a larger global batch leaves fewer steps, with less noise"
+    else:
+        notes = round_choice.choose(schedule, given, profile, borrows=borrows)
+        why = "each worker has few pairs, and the job has few rounds"
+    if settings.lr_scaling == "sqrt" and not given.lr_scaling:
+        notes.append(f"Chose to multiply the learning rate by the square root of {settings.workers}: {why}.")
+    return notes
 
 
 def describe(settings: TrainingOptions) -> str:
-    strategy = strategy_for(settings.strategy)
     if settings.workers == 1:
         return f"Training on one worker, with a batch of {settings.batch_size}."
-    interval = f" every {strategy.sync_every} steps" if strategy.sync_every else ""
-    scaling = {"sqrt": "the square root of ", "linear": ""}.get(settings.lr_scaling)
-    return (
-        f"Chose {strategy.name}{interval} for {settings.workers} workers, with a batch of "
-        f"{settings.batch_size} each"
-        + ("." if scaling is None else f", and lr multiplied by {scaling}{settings.workers}.")
-    )
+    name = strategy_for(settings.strategy).name
+    return f"Chose {name} for {settings.workers} workers, with a batch of {settings.batch_size} each."
 
 
 def warnings(given: TrainingOptions, schedule: Schedule) -> list[str]:
@@ -107,10 +76,10 @@ def warnings(given: TrainingOptions, schedule: Schedule) -> list[str]:
         )
     strategy = strategy_for(settings.strategy)
     rounds = strategy.averagings(steps, schedule.steps_per_epoch)
-    if given.HasField("strategy") and rounds < min(_FEW_ROUNDS, steps):
+    if rounds < min(round_choice.FEWEST_ROUNDS, steps):
         found.append(
             f"{strategy.name} will average {settings.workers} workers only {rounds} time(s), "
-            "which often gives a worse model than one worker would. Leave strategy out, or try "
-            f"sl.DiLoCo(sync_every={max(1, min(_LOCAL_STEPS, steps // _FEW_ROUNDS))})."
+            "which often gives a worse model than one worker would. Leave sync_every out, or try "
+            f"sync_every={round_choice.usual_sync_every(steps)}."
         )
     return found

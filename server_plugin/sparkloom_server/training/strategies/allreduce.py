@@ -24,7 +24,6 @@ class AllReduce(Strategy[training_pb2.AllReduce]):
     needs_gang = True
     kept_copies = 0
     interleaves_batches = True
-    validates_each_round = False
 
     def round_periods(self, settings: TrainingOptions, steps_per_epoch: int) -> list[int]:
         return [steps_per_epoch, _ROUND_STEPS, *filter(None, (settings.eval_steps, settings.save_steps))]

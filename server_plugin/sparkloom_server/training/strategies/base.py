@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,14 +26,10 @@ class Strategy(Generic[Spec]):
     It works value by value, so each slice can be updated in a different process.
     """
 
-    # The values of fields that the user leaves unset.
-    defaults: ClassVar[dict[str, Any]] = {}
     # Whether all workers must run at the same time.
     needs_gang: ClassVar[bool] = False
     # Whether replicas split one process's batches between them, rather than each taking a range of rows.
     interleaves_batches: ClassVar[bool] = False
-    # Whether the user sets the length of rounds, so that each one is validated unless they say otherwise.
-    validates_each_round: ClassVar[bool] = True
 
     # How many copies of the trained weights a worker keeps for it: at a round's start, and as outer state.
     kept_copies: ClassVar[int] = 1
@@ -43,6 +39,10 @@ class Strategy(Generic[Spec]):
         self.name = spec.DESCRIPTOR.name
         self.sync_every: int = getattr(spec, "sync_every", 0)
         self._compression: str = getattr(spec, "compression", "") or "none"
+
+    @property
+    def has_sync_every(self) -> bool:
+        return hasattr(self.spec, "sync_every") and self.spec.HasField("sync_every")
 
     @property
     def compresses(self) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
-
 import torch
 
 from sparkloom_protos.v1 import training_pb2
@@ -16,8 +14,6 @@ class FedAvg(Strategy[training_pb2.FedAvg]):
     McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from Decentralized Data".
     """
 
-    defaults: ClassVar[dict[str, Any]] = {"sync_every": 0, "compression": "none"}
-
 
 class DiLoCo(Strategy[training_pb2.DiLoCo]):
     """SGD with Nesterov momentum on the mean change.
@@ -26,12 +22,6 @@ class DiLoCo(Strategy[training_pb2.DiLoCo]):
     """
 
     kept_copies = 2
-    defaults: ClassVar[dict[str, Any]] = {
-        "sync_every": 16,
-        "compression": "none",
-        "outer_lr": 1.0,
-        "outer_momentum": 0.5,
-    }
 
     def outer_step(self, mean_change: torch.Tensor, state: OuterState) -> torch.Tensor:
         if not state:
@@ -47,13 +37,6 @@ class FedAdam(Strategy[training_pb2.FedAdam]):
     """
 
     kept_copies = 3
-    defaults: ClassVar[dict[str, Any]] = {
-        "sync_every": 16,
-        "compression": "none",
-        "outer_lr": 0.01,
-        "betas": [0.9, 0.99],
-        "tau": 1e-3,
-    }
 
     def outer_step(self, mean_change: torch.Tensor, state: OuterState) -> torch.Tensor:
         first_beta, second_beta = self.spec.betas

@@ -88,9 +88,8 @@ def test_values_that_equal_trainers_defaults_still_count_as_given():
     assert not [note for note in plan.notes if note.startswith("Chose")]
 
 
-def test_a_job_with_a_strategy_warms_up_only_to_a_chosen_learning_rate():
-    assert resolved(strategy=sl.FedAvg(), learning_rate=2e-4).settings.warmup_steps == 0
-    assert resolved(strategy=sl.FedAvg()).settings.warmup_steps == 0.1
+def test_a_job_with_a_strategy_and_a_learning_rate_warms_up_too():
+    assert resolved(strategy=sl.FedAvg(), learning_rate=2e-4).settings.warmup_steps == 0.1
 
 
 @pytest.mark.parametrize("gang", [True, False])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from sparkloom_protos.v1.training_pb2 import Strategy
 from sparkloom_server.coordinator.migration.records import job_from_format_1
 from sparkloom_server.coordinator.scoring.keys import SPARK_SCHEMA, output_schema
 from sparkloom_server.coordinator.tenancy.job_records import job_types
@@ -57,6 +58,23 @@ def test_a_queued_job_of_the_first_release_keeps_its_fixed_defaults(options, row
     optimizer = getattr(chosen.optimizer, chosen.optimizer.WhichOneof("kind"))
     assert (chosen.epochs, chosen.batch_size, optimizer.lr, chosen.precision) == (3, batch, lr, "fp32")
     assert chosen.warmup_steps == (0 if "strategy" in options else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "fixed"),
+    [
+        ("fedavg", {}, {"sync_every": 0, "lr_factor": 1}),
+        ("diloco", {"sync_every": "3"}, {"sync_every": 3, "outer_lr": 1, "outer_momentum": 0.5}),
+        ("fedadam", {}, {"sync_every": 16, "outer_lr": 0.01, "betas": [0.9, 0.99], "tau": 1e-3}),
+    ],
+)
+def test_a_queued_jobs_strategy_keeps_its_releases_defaults(name, given, fixed):
+    options = {"strategy": {name: given}, "optimizer": {"adamw": {"lr": 1e-3}}, "max_steps": "5000"}
+    old = stored("0.2.0", "large") | {"options": options, "settings": None, "prepared": None}
+    [part] = migrated(old).parts
+    chosen = resolve(part.options, 8, 10_000, True, profile=part.profile).settings
+    assert chosen.strategy == Strategy(**{name: fixed | {"compression": "none"}})
+    assert (chosen.warmup_steps, chosen.lr_scaling, chosen.optimizer.adamw.betas[0]) == (0, "none", 0.9)
 
 
 @pytest.mark.parametrize(("named", "precision"), [("auto", "bf16"), ("fp32", "bf16"), ("int4", "int4")])

@@ -136,7 +136,9 @@ def test_an_autoencoder_on_plain_columns_fills_its_declared_schema(loom):
         output_fn=lambda output: (output, output.argmax(1)),
     )
     rows = pa.table(list(POINTS.T), ["a", "b", "c"])
-    job, model = train(loom, None, rows, task=task, epochs=4, strategy=sl.FedAvg(), **PLAIN_SGD)
+    job, model = train(
+        loom, None, rows, task=task, epochs=4, strategy=sl.FedAvg(sync_every="epoch"), **PLAIN_SGD
+    )
     assert job.history()[-1]["loss"] < job.history()[0]["loss"]
     scored = model.transform(rows)
     assert scored.schema["prediction"].dataType.simpleString() == "struct<copy:array<float>,largest:int>"
