@@ -15,7 +15,8 @@ import transformers
 import sparkloom_server
 from sparkloom_server import torch_versions
 from sparkloom_server.executor.device import has_instructions_for
-from sparkloom_server.inference.engines.onednn import quantize_linear_layers, speed_up_wide_layers
+from sparkloom_server.inference.engines.int8 import quantize_linear_layers
+from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
 from sparkloom_server.inference.loaded import engine_for
 from sparkloom_server.models.arithmetic import fast_kernels, fp32_arithmetic
 from sparkloom_server.models.batch_norm import has_batch_norm, tolerate_one_row

@@ -14,7 +14,8 @@ import torch
 from sparkloom_server.executor import gpu_memory, model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
-from sparkloom_server.inference.engines.onednn import quantize_linear_layers, speed_up_wide_layers
+from sparkloom_server.inference.engines.int8 import quantize_linear_layers
+from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
 from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.inference.finite import CheckedEngine

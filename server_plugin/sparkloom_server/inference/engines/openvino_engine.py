@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import logging
+import math
 import os
 import sys
 import time
@@ -12,10 +13,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from sparkloom_server.executor.device import has_instructions_for
-from sparkloom_server.inference.engines.onednn import traceable
+from sparkloom_server.inference.engines.int8 import is_quantized, traceable
 from sparkloom_server.inference.engines.own_attention import is_stock
 from sparkloom_server.inference.engines.torch_engine import TorchEngine, are_tokens
 from sparkloom_server.models.batching import Batch
@@ -42,6 +44,10 @@ class OpenVinoEngine(TorchEngine):
     def __init__(self, module: Any) -> None:
         super().__init__(module, frozen=True)
         self._seconds_to_wait = float(os.environ.get("SPARKLOOM_OPENVINO_AFTER_SECONDS", "10"))
+        if is_quantized(module) and self._seconds_to_wait < math.inf:
+            # The engines round differently, so a row would depend on the work before it. Without AVX-512,
+            # OpenVINO's products of integers are no faster than fp32, and torch's take half as long.
+            self._seconds_to_wait = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
         # None where the conversion has failed.
         self._graphs: dict[tuple[_Method, frozenset[str], int], _Graph | None] = {}
 
@@ -84,17 +90,23 @@ class _Graph:
             raise ValueError(f"OpenVINO is used only for these encoders: {', '.join(MODEL_TYPES)}.")
         openvino, self._names = import_openvino(), list(inputs)
         in_bf16 = dtype == torch.bfloat16 and has_instructions_for(module.device, dtype)
+        if in_int8 := is_quantized(module):
+            # Which engine runs it must not depend on the rows that came first.
+            inputs = _padded_example(self._names, [9, 12, 4])
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
-            traceable(module) as in_int8,
+            traceable(module),
         ):
             precision = "int8" if in_int8 else "bf16" if in_bf16 else "f32"
             wide = module if dtype == torch.float32 else copy.deepcopy(module).float()
-            traced, example = _Traced(wide, method, self._names).eval(), _padded_example(self._names)
+            traced = _Traced(wide, method, self._names).eval()
+            example = _padded_example(self._names, [5, 3, 2])
             self._example_output = method(traced.engine, example)
             model = openvino.convert_model(traced, example_input=tuple(example.values()))
+            if in_int8:
+                _sum_keys_in_order(model, module.config.hidden_size // module.config.num_attention_heads)
             settings = {
                 "INFERENCE_NUM_THREADS": torch.get_num_threads(),
                 "INFERENCE_PRECISION_HINT": "f32" if in_int8 else precision,
@@ -132,8 +144,32 @@ class _Traced(torch.nn.Module):
         return (output,) if isinstance(output, torch.Tensor) else output.to_tuple()
 
 
-def _padded_example(names: list[str]) -> Batch:
+def _sum_keys_in_order(model: Any, head_size: int) -> None:
+    """Has each softmax run down columns, so that padding adds only zeros to the end of its sums.
+
+    Along a row, the order of a sum depends on the batch's width. Its last bit then does too, which int8's
+    rounding makes as large as its error. This also spares compiling fused attention for each new shape.
+    """
+    from openvino import opset13 as ops
+
+    def transposed(scores: Any) -> Any:
+        return ops.transpose(scores, [0, 1, 3, 2])
+
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "ScaledDotProductAttention":
+            queries, keys, values, mask, *_ = node.input_values()
+            # In these models it hides the same keys from every query.
+            mask = transposed(ops.gather(mask, [0], 2))
+            if mask.get_element_type().get_type_name() == "boolean":
+                mask = ops.select(mask, np.float32(0), np.finfo(np.float32).min)
+            scores = ops.matmul(keys, queries, False, True) * ops.constant(np.float32(head_size**-0.5)) + mask
+            node.output(0).replace(ops.matmul(ops.softmax(scores, 2), values, True, False).output(0))
+        elif node.get_type_name() == "Softmax":
+            node.output(0).replace(transposed(ops.softmax(transposed(node.input_value(0)), 2)).output(0))
+
+
+def _padded_example(names: list[str], lengths: list[int]) -> Batch:
     """With padding, since transformers leaves out a mask that hides nothing."""
-    mask = (torch.arange(5) < torch.tensor([[5], [3], [2]])).long()
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     values = {"input_ids": 3 * mask, "attention_mask": mask, "token_type_ids": torch.zeros_like(mask)}
     return {name: values[name] for name in names}

@@ -28,12 +28,17 @@ def reads_padding(model: Any) -> bool:
     return _model_type(model) in _READ_PADDING and not model.training
 
 
+def _feels_padding(model: Any) -> bool:
+    """Padding changes the last bit of attention's sums, which int8's rounding makes as large as its error."""
+    return reads_padding(model) or getattr(model, "rounds_activations", False)
+
+
 def needs_passes(model: Any, inputs: Batch) -> bool:
     """Whether a row's output could depend on the width of this batch."""
     tensors = {name for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     if not {"input_ids", "attention_mask"} <= tensors <= TOKEN_INPUTS | {"decoder_input_ids"}:
         return False
-    if reads_padding(model):
+    if _feels_padding(model):
         return True
     # What a user's own module returns may not have a row for each input.
     if not type(model).__module__.startswith(("transformers", "peft")):
@@ -47,7 +52,7 @@ def needs_passes(model: Any, inputs: Batch) -> bool:
 
 def length_key(model: Any, length: int) -> int:
     """Rows whose lengths have the same key may share a pass."""
-    return length if reads_padding(model) else positions.frequency_key(model.config, length)
+    return length if _feels_padding(model) else positions.frequency_key(model.config, length)
 
 
 def start_afresh(model: Any, width: int = 0) -> None:

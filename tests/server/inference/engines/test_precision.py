@@ -1,7 +1,11 @@
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+import transformers
 from transformers.pytorch_utils import Conv1D
 
 import sparkloom as sl
@@ -51,11 +55,36 @@ def test_int8_is_close_and_no_row_depends_on_its_neighbours(make):
     assert rounded(inputs[:0]).shape == (0, 3, 300)
 
 
-def test_int8_does_not_saturate_on_the_largest_values():
-    layer = torch.nn.Linear(256, 256, bias=False)
-    layer.weight.fill_(1)
-    inputs = torch.ones(2, 256)
-    torch.testing.assert_close(sped_up(layer, int8=True)(inputs), layer(inputs))
+SATURATING = """
+import torch
+from sparkloom_server.inference.engines.int8 import quantize_linear_layers
+
+torch.set_grad_enabled(False)
+for width in (256, 257):
+    layer = torch.nn.Linear(width, 256, bias=False)
+    layer.weight.copy_(torch.rand(256, width) * torch.randn(256, 1).sign())
+    layer.weight[:2] = torch.tensor([[1.0], [-1.0]])
+    layer.weight[2, ::2], layer.weight[2, 1::2] = 1, 0.01
+    expected = layer.weight.sum(1)
+    quantize_linear_layers(layer)
+    for rows in (1, 40):
+        torch.testing.assert_close(layer(torch.ones(rows, width))[0], expected, rtol=0.01, atol=0)
+"""
+
+
+def test_int8_does_not_saturate_on_the_largest_values_without_vnni():
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", SATURATING], env=environment, check=True, timeout=300)
+
+
+def test_a_decoders_outliers_do_not_round_its_other_activations_away():
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes))
+    inputs = torch.randn(20, 256)
+    inputs[:, 7], model.lm_head.weight[:, 7] = 100, 0
+    plain = sped_up(model.lm_head, int8=True)(inputs)
+    found, exact = sped_up(model, int8=True).module.lm_head(inputs), model.lm_head(inputs)
+    assert error_of(found, exact) < 0.5 * error_of(plain, exact)
 
 
 def test_int8_through_the_server_leaves_fp32_as_it_was(loom):
