@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from sparkloom_server.inference.engines.generation import images
 from sparkloom_server.inference.engines.generation.attention import additive_mask, logits_with
-from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, shared_length
 from sparkloom_server.models.batching import device_of, to_device, tokens_per_batch, upload
 from sparkloom_server.models.pictured import Pictured
 
@@ -38,7 +38,7 @@ class _Span:
 
 
 def prefill(
-    model: Any, cache: PrefixCache, prompts: Sequence[Sequence[int]], keep: Iterable[np.ndarray] = ()
+    model: Any, cache: PrefixCache, prompts: Sequence[list[int]], keep: Iterable[np.ndarray] = ()
 ) -> tuple[list[np.ndarray], torch.Tensor]:
     """Each prompt's path, and the logits that follow it. It is quickest if like prompts are neighbours."""
     placed, budget = cache.place(prompts, keep), tokens_per_batch(device_of(model))
@@ -57,12 +57,6 @@ def prefill(
     logits = passes[0][1] if len(passes) == 1 else torch.cat([each for _, each in passes])
     order = upload([rows[cell] for cell in ends], logits.device)
     return [path for path, _ in placed], logits.index_select(0, order)
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
 
 
 def _blocks(spans: list[_Span], size: int) -> Iterator[list[_Span]]:

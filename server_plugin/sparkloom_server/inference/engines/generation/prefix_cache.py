@@ -28,6 +28,12 @@ def token_bytes(model: Any) -> int:
     return 2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize
 
 
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
+
+
 class PrefixCache:
     """Each token has a *cell*, its row in every layer's tensor. A prompt's *path* lists its tokens' cells."""
 
@@ -60,16 +66,15 @@ class PrefixCache:
             if not keep:
                 self._clear()
 
-    def place(
-        self, prompts: Sequence[Sequence[int]], keep: Iterable[np.ndarray]
-    ) -> list[tuple[np.ndarray, int]]:
+    def place(self, prompts: Sequence[list[int]], keep: Iterable[np.ndarray]) -> list[tuple[np.ndarray, int]]:
         """Each prompt's path, and how many of its cells are already written or in an earlier prompt's path.
 
         The cells of these prompts and of `keep` stay, even if the cache must pass its bound for that.
         """
         self._clock += 1
-        paths = [self._follow([], prompt) for prompt in prompts]
-        for cells in (*keep, *(np.array(path, np.int64) for path in paths)):
+        common = self._follow([], prompts[0][: shared_length(np.array(min(prompts)), np.array(max(prompts)))])
+        paths = [self._follow(common.copy(), prompt) for prompt in prompts]
+        for cells in (*keep, common, *(path[len(common) :] for path in paths)):
             self._used_at[cells] = self._clock
         placed = []
         for prompt, path in zip(prompts, paths, strict=True):

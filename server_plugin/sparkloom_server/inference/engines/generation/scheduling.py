@@ -18,8 +18,7 @@ from sparkloom_server.inference.engines.generation.choices import (
     choice_probabilities,
 )
 from sparkloom_server.inference.engines.generation.json_guide import JsonGuides
-from sparkloom_server.inference.engines.generation.prefill import shared_length
-from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, token_bytes
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, shared_length, token_bytes
 from sparkloom_server.inference.engines.generation.sampling import Sampler, Sequence, text_after
 from sparkloom_server.inference.engines.token_logits import TokenLogits
 from sparkloom_server.models.backend import Completion

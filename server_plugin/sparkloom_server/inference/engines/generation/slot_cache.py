@@ -21,8 +21,7 @@ from sparkloom_server.inference.engines.generation.attention import (
     logits_with,
     partial_attention,
 )
-from sparkloom_server.inference.engines.generation.prefill import shared_length
-from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache
+from sparkloom_server.inference.engines.generation.prefix_cache import PrefixCache, shared_length
 from sparkloom_server.models.batching import device_of, upload
 
 # Slots grow by this many tokens at a time.
