@@ -40,13 +40,6 @@ def seconds_to_first_step(loom, rows) -> float:
     return seconds
 
 
-def seconds_to_first_prediction() -> float:
-    began = time.perf_counter()
-    with sl.connect("local") as loom:
-        loom.model("tiny").predict(["Stocks fell"])
-        return time.perf_counter() - began
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -56,22 +49,18 @@ def main() -> None:
     # Numbered, since a text that repeats is scored once.
     texts = [f"{number} {rows[number % 2000]['text']}" for number in range(20_000)]
     results, peaks = {}, {}
-    with tempfile.TemporaryDirectory() as os.environ["SPARKLOOM_STORE"]:
-        with sl.connect("local") as loom:
-            job = loom.train(
-                TINY_BERT, rows[:64], task=sl.TextClassification(), name="tiny", workers=1, epochs=3
-            )
-            model = job.wait(progress=False)
-            model.predict(texts[:100])
-            results["predict on one row"] = [seconds_for(lambda: model.predict(texts[:1])) for _ in range(30)]
-            for count in (2000, 20_000):
-                scored = texts[:count]
-                with peak_memory(psutil.Process()) as peaks[count]:
-                    results[f"score {count:,} rows"] = [
-                        seconds_for(lambda rows=scored: model.predict(rows)) for _ in repeats
-                    ]
-            results["submit to first step"] = [seconds_to_first_step(loom, rows[:1800]) for _ in repeats]
-        results['connect("local") to first prediction'] = [seconds_to_first_prediction() for _ in repeats]
+    with tempfile.TemporaryDirectory() as os.environ["SPARKLOOM_STORE"], sl.connect("local") as loom:
+        job = loom.train(TINY_BERT, rows[:64], task=sl.TextClassification(), name="tiny", workers=1, epochs=3)
+        model = job.wait(progress=False)
+        model.predict(texts[:100])
+        results["predict on one row"] = [seconds_for(lambda: model.predict(texts[:1])) for _ in range(30)]
+        for count in (2000, 20_000):
+            scored = texts[:count]
+            with peak_memory(psutil.Process()) as peaks[count]:
+                results[f"score {count:,} rows"] = [
+                    seconds_for(lambda rows=scored: model.predict(rows)) for _ in repeats
+                ]
+        results["submit to first step"] = [seconds_to_first_step(loom, rows[:1800]) for _ in repeats]
     print("| | median seconds |\n|---|---|")
     for name, seconds in results.items():
         print(f"| {name} | {statistics.median(seconds):.2f} |")

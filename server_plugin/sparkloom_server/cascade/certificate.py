@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
-from scipy.stats import nbinom
+import scipy
 
 # In place of a class's number: the large model was not asked about the row, or gave no answer.
 UNASKED, FAILED = -1, -2
@@ -107,12 +107,12 @@ def allowed(share: float, rows: int) -> int:
 
 def tolerated(allowance: int, rate: float, doubt: float) -> int:
     """The most mistakes that a sample may show if at most `allowance` are to be unseen, or else -1."""
-    return int(nbinom.ppf(doubt, allowance + 1, 1 - rate)) - 1 if 0 < rate < 1 else -1
+    return int(scipy.stats.nbinom.ppf(doubt, allowance + 1, 1 - rate)) - 1 if 0 < rate < 1 else -1
 
 
 def most_unseen(seen: int, rate: float, doubt: float) -> int:
-    return int(nbinom.isf(doubt, seen + 1, rate))
+    return int(scipy.stats.nbinom.isf(doubt, seen + 1, rate))
 
 
 def fewest_unseen(seen: int, rate: float, doubt: float) -> int:
-    return int(nbinom.ppf(doubt, seen, rate)) if seen else 0
+    return int(scipy.stats.nbinom.ppf(doubt, seen, rate)) if seen else 0

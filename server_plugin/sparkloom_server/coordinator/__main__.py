@@ -20,7 +20,9 @@ from sparkloom_server.coordinator.spark.cluster import Cluster
 from sparkloom_server.executor.device import executor_process
 from sparkloom_server.executor.liveness import TICK_SECONDS, StoppedWorkers
 from sparkloom_server.executor.preloading import importing_much
-from sparkloom_server.launch.serve import READY_FILE_VARIABLE
+from sparkloom_server.inference.model_process.address import start_ahead
+from sparkloom_server.launch.serve import PRIVATE_VARIABLE, READY_FILE_VARIABLE
+from sparkloom_server.store.layout import FORMAT_FILE, Format
 from sparkloom_server.store.store import Store
 
 
@@ -30,6 +32,8 @@ def main() -> None:
     folder = Path(sys.argv[1])
     cluster = Cluster(json.loads(sys.stdin.buffer.readline()))
     prepare_process(cluster.properties)
+    if PRIVATE_VARIABLE in os.environ and sys.platform == "linux":
+        threading.Thread(target=_start_model_process, args=(cluster,), daemon=True).start()
     with importing_much():
         from sparkloom_server.coordinator.api.shim_socket import ShimSocket
         from sparkloom_server.coordinator.service import Service
@@ -49,6 +53,14 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         # Threads that wait on Spark would hold up an orderly exit, and all that matters is in the store.
         os._exit(0)
+
+
+def _start_model_process(cluster: Cluster) -> None:
+    """So that it imports torch while Spark starts, and not once the first batch waits for it."""
+    with suppress(SparkloomError, OSError):  # The service, or a worker, reports these.
+        config = Config.from_spark(cluster.properties)
+        if found := Store(config.store).read_json(FORMAT_FILE, Format):
+            start_ahead(found.store_id, config.stall_seconds)
 
 
 def _end_stopped_workers(cluster: Cluster) -> None:

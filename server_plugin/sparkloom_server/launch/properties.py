@@ -19,6 +19,7 @@ from sparkloom_server.store.uris import normalise_uri
 
 ADDRESS = "spark.connect.grpc.binding.address"
 PORT = "spark.connect.grpc.binding.port"
+CLASS_PATH = "spark.driver.extraClassPath"
 STOCK_TOKEN_VARIABLE = "SPARK_CONNECT_AUTHENTICATE_TOKEN"
 _ENTRY = re.compile(r"(spark\.[^\s=:]+)\s*[=:]?\s*(.*)")
 _REDACTION, _SPARKS_REDACTION = "spark.redaction.regex", "(?i)secret|password|token|access[.]?key|credential"
@@ -58,7 +59,7 @@ def compose(given: Mapping[str, str]) -> dict[str, str]:
         hidden = (usual | properties).get(_REDACTION, _SPARKS_REDACTION)
         properties[_REDACTION] = "|".join([hidden, *(f"Env[.]{each}" for each in sorted(set(variables)))])
     lists = {
-        "spark.driver.extraClassPath": (os.pathsep, str(shim_jar())),
+        CLASS_PATH: (os.pathsep, str(shim_jar())),
         "spark.extraListeners": (",", f"{_SHIM}.Lifecycle"),
         "spark.sql.extensions": (",", f"{_SHIM}.Extensions"),
         "spark.connect.grpc.interceptor.classes": (",", f"{_SHIM}.Gate"),

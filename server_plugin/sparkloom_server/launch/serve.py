@@ -21,10 +21,12 @@ from typing import IO
 from sparkloom_protos.errors import SetupError, SparkloomError, from_wire, to_wire
 from sparkloom_server.config import Config
 from sparkloom_server.launch import options
+from sparkloom_server.launch.class_archive import ClassArchive
 from sparkloom_server.launch.clients import Clients
 from sparkloom_server.launch.ports import SECRET
 from sparkloom_server.launch.properties import (
     ADDRESS,
+    CLASS_PATH,
     PORT,
     STOCK_TOKEN_VARIABLE,
     as_file,
@@ -36,6 +38,13 @@ from sparkloom_server.launch.shim import spark_home
 SERVER_CLASS = "org.apache.spark.sql.connect.service.SparkConnectServer"
 # Where the coordinator writes its port once it serves, or the reason why it cannot.
 READY_FILE_VARIABLE = "SPARKLOOM_READY_FILE"
+# Set for the coordinator of a private server, whose user is waiting for it.
+PRIVATE_VARIABLE = "SPARKLOOM_PRIVATE"
+# Ten times the JVM's own. Its optimizing compiler would take a third of a start, on code that runs only then.
+_LATER_OPTIMIZING = (
+    *("-XX:Tier4InvocationThreshold=50000", "-XX:Tier4MinInvocationThreshold=6000"),
+    *("-XX:Tier4CompileThreshold=150000", "-XX:Tier4BackEdgeThreshold=400000"),
+)
 _STOP_SECONDS = 60
 _SCRATCH_PREFIX, _LOCK = "sparkloom-serve-", "lock"
 
@@ -80,7 +89,10 @@ def _run(
     options.require_free_port(address, properties[PORT])
     host = options.in_url(address)
     with scratch_folder() as (scratch, lock):
-        spark = _start_spark(properties, token, scratch, lock)
+        # With a user's own jars ahead of Spark's, the JVM would ignore an archive.
+        archived = token and os.pathsep not in properties[CLASS_PATH]
+        archive = ClassArchive(properties[CLASS_PATH], scratch) if archived else None
+        spark = _start_spark(properties, token, scratch, lock, archive)
         try:
             _watch(spark, scratch / "ready", stop, lambda port: announce(config.store, f"sc://{host}:{port}"))
         finally:
@@ -89,6 +101,8 @@ def _run(
                 spark.wait(config.drain_seconds + _STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 spark.kill()
+        if archive:
+            archive.renew()
 
 
 def _given_properties(arguments: argparse.Namespace) -> dict[str, str]:
@@ -108,8 +122,10 @@ def _print_conf(properties: Mapping[str, str]) -> None:
 
 
 def _start_spark(
-    properties: Mapping[str, str], token: str, scratch: Path, lock: IO[str]
+    properties: Mapping[str, str], token: str, scratch: Path, lock: IO[str], archive: ClassArchive | None
 ) -> subprocess.Popen[bytes]:
+    if archive:
+        properties = {**properties, CLASS_PATH: archive.class_path}
     # In a file, since other users can read a command line. Spark's defaults file still applies.
     (scratch / "spark.conf").write_text(as_file({"spark.log.level": "WARN", **properties}), encoding="utf-8")
     java_options = (
@@ -117,6 +133,8 @@ def _start_spark(
         f'-Djava.io.tmpdir="{scratch}"',
         # G1 grows its heap for any array of over half a region, such as each chunk of a model in transfer.
         "-XX:G1HeapRegionSize=32m",
+        *(archive.java_options if archive else ()),
+        *(_LATER_OPTIMIZING if token else ()),
     )
     environment = {
         **os.environ,
@@ -129,7 +147,7 @@ def _start_spark(
         # Spark forks its Python workers, and macOS would end one as soon as it used an Objective-C class.
         environment.setdefault("OBJC_DISABLE_INITIALIZE_FORK_SAFETY", "YES")
     if token:
-        environment[STOCK_TOKEN_VARIABLE] = token
+        environment |= {STOCK_TOKEN_VARIABLE: token, PRIVATE_VARIABLE: "1"}
     elif Config.from_spark(properties).authenticates:
         # Here it holds the operator's own token, which Spark would demand of everyone.
         environment.pop(STOCK_TOKEN_VARIABLE, None)

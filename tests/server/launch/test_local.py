@@ -1,6 +1,7 @@
 """The private server of `connect("local")`."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,12 @@ import psutil
 import pytest
 
 import sparkloom as sl
+from sparkloom_server.inference.model_process.address import supervisor_of
+from sparkloom_server.launch.shim import shim_jar
+from sparkloom_server.store.layout import open_format
+from sparkloom_server.store.store import Store
 from tests.servers import has_ended, quick_environment, until
-from tests.topics import tiny_encoder
+from tests.topics import tiny_classifier, tiny_encoder
 
 # It ends without closing its connection.
 STARTER = """
@@ -66,6 +71,31 @@ def test_a_users_processes_share_one_server_which_ends_with_the_last(temporary, 
     until(lambda: all(map(has_ended, everything)), 30)
     assert [path for path in temporary.rglob("*") if not path.is_dir()] == []
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+@pytest.mark.slow
+def test_a_later_server_maps_the_classes_of_an_earlier_one_and_has_its_model_process_ready(
+    temporary, tmp_path, monkeypatch
+):
+    cache = tmp_path / "a cache"
+    cache.mkdir()
+    shutil.copy(shim_jar(), cache)
+    monkeypatch.setenv("SPARKLOOM_CACHE", str(cache))
+    monkeypatch.delenv("SPARK_CONF_DIR")
+    with sl.connect("local") as loom:
+        loom.upload(tiny_classifier(), name="topics", progress=False)
+    [made] = until(lambda: list(cache.glob("classes/*/classes")), 300)
+    store_id = open_format(Store(str(tmp_path / "store"))).store_id
+
+    with sl.connect("local") as loom:
+        supervisor = until(lambda: supervisor_of(store_id))
+        [spark] = [each for each in supervisor.parents() if each.name() == "java"]
+        assert str(made.with_name("archive")) in [each.path for each in spark.memory_maps()]
+        model = loom.model("topics")
+        assert model.predict(["cat"])[0]["label"] in model.labels
+        assert supervisor_of(store_id) == supervisor
+        assert supervisor.children()
+    until(lambda: has_ended(supervisor), 30)
 
 
 @pytest.mark.slow

@@ -29,6 +29,11 @@ def connect(store_id: str, patience_seconds: float) -> Connection:
     return Connection(connect_or_start(path, command, patience_seconds, variables=_variables).detach())
 
 
+def start_ahead(store_id: str, patience_seconds: float) -> None:
+    """For a process under the same JVM as the workers that will use it."""
+    connect(store_id, patience_seconds).close()
+
+
 def supervisor_of(store_id: str) -> psutil.Process | None:
     with suppress(OSError, ValueError, psutil.Error):
         found = psutil.Process(int(socket_path(store_id).with_suffix(".pid").read_text()))
@@ -41,4 +46,8 @@ def supervisor_of(store_id: str) -> psutil.Process | None:
 def _variables() -> dict[str, str]:
     from sparkloom_server.store.cache import cache_root
 
-    return {"SPARKLOOM_CACHE": str(cache_root().absolute())}
+    # Spark sets the second for its workers. Each task then sets its own number of threads.
+    return {
+        "SPARKLOOM_CACHE": str(cache_root().absolute()),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }

@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from sparkloom_server.config import STALL_SECONDS
+from sparkloom_server.executor.device import executor_process
 from sparkloom_server.executor.liveness import TICK_SECONDS, Pulse, StoppedWorkers, is_stopped
 from sparkloom_server.inference.model_process.runner import is_over_bound, serve_tasks
 from sparkloom_server.inference.model_process.wire import Greeting, hang_up
@@ -47,7 +48,7 @@ class Supervisor:
         self._listener = listener
         self._idle_seconds = float(os.environ.get("SPARKLOOM_MODEL_IDLE_SECONDS", "600"))
         self._runners: list[_Runner] = []
-        self._executors: set[psutil.Process] = set()
+        self._executors = set(filter(None, [executor_process()]))
         self._used_at = time.monotonic()
         self._stall_seconds: float = STALL_SECONDS
         self._stopped_workers = StoppedWorkers()
