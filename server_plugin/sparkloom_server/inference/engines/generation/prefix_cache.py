@@ -74,7 +74,8 @@ class PrefixCache:
         self._clock += 1
         common = self._follow([], prompts[0][: shared_length(np.array(min(prompts)), np.array(max(prompts)))])
         paths = [self._follow(common.copy(), prompt) for prompt in prompts]
-        for cells in (*keep, common, *(path[len(common) :] for path in paths)):
+        used = [*common, *(cell for path in paths for cell in path[len(common) :])]
+        for cells in (*keep, np.array(used, np.int64)):
             self._used_at[cells] = self._clock
         placed = []
         for prompt, path in zip(prompts, paths, strict=True):
