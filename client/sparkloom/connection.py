@@ -22,7 +22,7 @@ def connect(remote: str | SparkSession | None = None) -> Loom:
     if remote is None:
         remote = os.environ.get("SPARK_REMOTE")
         if not remote:
-            print("sparkloom: SPARK_REMOTE is not set, so a local server is started.", file=sys.stderr)
+            print("sparkloom: SPARK_REMOTE is not set, so a local server is used.", file=sys.stderr)
             remote = "local"
     if not isinstance(remote, SparkSession) and not str(remote).startswith(("sc://", "local")):
         given = "a classic session" if hasattr(remote, "sparkContext") else "this"

@@ -37,6 +37,10 @@ def full_name(model: ModelInfo) -> str:
     return f"{model.owner}/{model_title(model)}".removeprefix("/")
 
 
+def short_commit(source: str) -> str:
+    return _COMMIT.sub(r"@\1", source)
+
+
 def without_commit(source: str) -> str:
     return _COMMIT.sub("", source)
 
@@ -131,7 +135,7 @@ def model_line(model: ModelInfo) -> dict[str, Any]:
         "metrics": ", ".join(metrics + ["..."] * (len(names) > _METRICS_SHOWN)),
         "size": amount(model.size_bytes),
         "created_at": row["created_at"],
-        "base_model": _COMMIT.sub(r"@\1", model.base_model),
+        "base_model": short_commit(model.base_model),
     }
 
 

@@ -48,10 +48,6 @@ def exact(value: Any) -> str:
     return f"{value:.12g}" if isinstance(value, float) else cell(value)
 
 
-def short_commit(model: str) -> str:
-    return re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", model)
-
-
 def names_version(model: str) -> bool:
     return re.fullmatch(r"[^:]+:\d+", model) is not None
 
@@ -78,7 +74,9 @@ def counts(values: Mapping[str, int]) -> dict[str, int]:
 FILTERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (number, signed, duration, date, ago, counted, counts)},
     "size": amount,
-    **{each.__name__: each for each in (exact, short_commit, names_version, shortened, why_waiting)},
+    **{
+        each.__name__: each for each in (exact, summaries.short_commit, names_version, shortened, why_waiting)
+    },
     "flattened": flattened,
     "model_title": summaries.model_title,
     "task_name": summaries.task_name,

@@ -10,11 +10,11 @@ from flask.typing import ResponseReturnValue
 
 from sparkloom.cascade_report import CascadeReport
 from sparkloom.display import summaries, tracking
+from sparkloom.display.summaries import short_commit
 from sparkloom.display.text import flattened
 from sparkloom.job import Status
 from sparkloom.options.messages import as_dict, build
 from sparkloom.ui.charts import Chart, line_chart
-from sparkloom.ui.formats import short_commit
 from sparkloom.ui.visits import act, ask, given, is_mine, job_url, me, page
 from sparkloom_protos.errors import PlanError, SparkloomError, UnreachableError
 from sparkloom_protos.v1.jobs_pb2 import JobInfo, JobRef, Round
