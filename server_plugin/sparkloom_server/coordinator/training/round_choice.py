@@ -25,6 +25,8 @@ _WARM_UP_STEPS_PER_GAIN = 20
 # Workers drift apart with a round's steps, and with the square of what their learning rate is multiplied by.
 _MOST_DRIFT = 100
 _HIGHEST_LR_FACTOR = 5
+# A language model forgets at a much higher rate, and the mean does not undo that.
+_DENSE_EXPONENT = 0.25
 # The paper's.
 _FEDADAM_BETA_2, _FEDADAM_TAU = 0.99, 1e-3
 
@@ -56,7 +58,7 @@ def choose(schedule: Schedule, given: TrainingOptions, profile: JobProfile, *, b
     elif strategy.HasField("fedadam"):
         _fit_fedadam(strategy.fedadam, gain, _usual_change(schedule) if like_adam else _FEDADAM_TAU)
     else:
-        _fit_fedavg(schedule, given, gain if may_scale else 1)
+        _fit_fedavg(schedule, given, min(gain, _highest_lr_factor(workers, profile)) if may_scale else 1)
     return _notes(schedule, left_out) + _move_momentum_outside(settings, given, profile)
 
 
@@ -64,6 +66,12 @@ def _gain(schedule: Schedule) -> float:
     shortfall: float = schedule.settings.workers**_SHORTFALL_EXPONENT / schedule.lr_scale
     rounds = math.ceil(schedule.total_steps / max(_LOCAL_STEPS, schedule.round_end(0)))
     return max(1, min(shortfall, rounds / _ROUNDS_PER_GAIN))
+
+
+def _highest_lr_factor(workers: int, profile: JobProfile) -> float:
+    """With one class or pair an example, few workers move each weight. With a loss on each token, all do."""
+    is_sparse = profile.in_batch_negatives or (profile.classes and not profile.tags_tokens)
+    return _HIGHEST_LR_FACTOR if is_sparse else float(workers**_DENSE_EXPONENT)
 
 
 def _fit_fedavg(schedule: Schedule, given: TrainingOptions, gain: float) -> None:

@@ -85,7 +85,8 @@ def test_only_rounds_that_the_user_set_are_each_validated():
 
 
 def fedavg(workers=8, strategy=None, **options):
-    chosen = resolved(workers, strategy=strategy or sl.FedAvg(), **{"max_steps": 1200, **options}).settings
+    options = {"max_steps": 1200, "profile": JobProfile(classes=77), **options}
+    chosen = resolved(workers, strategy=strategy or sl.FedAvg(), **options).settings
     return chosen.strategy.fedavg.lr_factor, chosen.strategy.fedavg.sync_every, chosen.warmup_steps
 
 
@@ -99,6 +100,13 @@ def test_fedavg_raises_the_rate_in_a_long_job_with_shorter_rounds_and_a_longer_w
 
 
 @pytest.mark.parametrize(
+    "profile", [PLAIN, JobProfile(generates_text=True), JobProfile(classes=9, tags_tokens=True)]
+)
+def test_fedavg_raises_the_rate_only_a_little_unless_each_example_has_one_class(profile):
+    assert fedavg(profile=profile) == (1.68, 8, 0.168)
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"strategy": sl.FedAvg(sync_every="epoch")},
@@ -107,7 +115,7 @@ def test_fedavg_raises_the_rate_in_a_long_job_with_shorter_rounds_and_a_longer_w
         {"lr_scheduler_type": "constant"},
         {"lr_scaling": "none"},
         {"optimizer": sl.SGD()},
-        {"profile": JobProfile(own_optimizer=True)},
+        {"profile": JobProfile(classes=77, own_optimizer=True)},
     ],
 )
 def test_fedavg_keeps_the_rate_where_a_higher_one_does_not_suit_the_users_values(options):
