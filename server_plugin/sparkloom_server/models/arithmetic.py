@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparkloom_server.executor.device import allow_tf32, has_instructions_for
 from sparkloom_server.models.nested import map_tensors
+from sparkloom_server.models.products import product
 from sparkloom_server.torch_versions import Interceptor, find
 
 log = logging.getLogger(__name__)
@@ -162,7 +163,7 @@ def _product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None 
     width = max(_NARROWEST_BLOCK, _BLOCK_VALUES // max(1, len(right)), min(4 * len(left), 1024))
     for start in range(0, right.shape[1], width):
         columns = slice(start, start + width)
-        block = wide @ right[:, columns].float()
+        block = product(wide, right[:, columns].float())
         result[:, columns] = block if bias is None else block.add_(bias.expand_as(result)[:, columns])
     return result
 

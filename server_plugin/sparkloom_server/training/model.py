@@ -19,6 +19,7 @@ from sparkloom_server.models.arithmetic import HALVES, fp32_arithmetic
 from sparkloom_server.models.batch_norm import has_batch_norm
 from sparkloom_server.models.paging import page_out
 from sparkloom_server.models.precision import Precision
+from sparkloom_server.models.products import speed_up_products
 from sparkloom_server.tasks.base import TrainableTask
 from sparkloom_server.training.adaptation import AdaptedModel, converter
 from sparkloom_server.training.objectives import objective_for
@@ -60,19 +61,28 @@ class TrainingModel(AdaptedModel):
         dtype = precision.type_to_train(task.stored_type)
         super().__init__(task, options.seed, device, dtype, paged=shards is not None)
         self.use_checkpointing(options)
+        frozen = (each for each in self.module.parameters() if not each.requires_grad and each.ndim > 1)
+        # If so, it is not quite the model that will be published.
+        self.rounds_frozen_weights = precision.mixed and (
+            precision.bits > 0 or any(each.dtype != torch.bfloat16 for each in frozen)
+        )
         self.state: ModelState
         self._root = _Root(self.module)
         if shards is None:
             self.weights = profile_weights(self.module)
             converter(precision, self.module, device, widen=False)(self.module)
             self.state = FlatState(self.module.to(device))
+            # Users' code may do more with a layer than a step does, such as trace it.
+            if task.has_base_model and not (precision.mixed or hasattr(task, "unhooked")):
+                speed_up_products(self.module)
         else:
             _shard(self._root, shards, device, precision)
             self.state = ShardedState(self.module, shards)
         release_freed_memory()
         # A GPU would take many times as long in fp32. Shards and quantized layers give only 16-bit weights.
         exact = dtype in HALVES and device.type == "cpu" and shards is None and not precision.bits
-        self.engine = (_ValidatingInFp32 if exact else TorchEngine)(self.module, mixed=precision.mixed)
+        self.rough_engine = TorchEngine(self.module, mixed=precision.mixed)
+        self.engine = _ValidatingInFp32(self.module, mixed=precision.mixed) if exact else self.rough_engine
         self.objective = objective_for(self.task)
         self.first_counters = {name: counter.clone() for name, counter in self.state.counters().items()}
 

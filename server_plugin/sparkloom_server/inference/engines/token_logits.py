@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from sparkloom_server.inference.engines.own_attention import CAUSAL_TYPES, is_stock
 from sparkloom_server.inference.engines.token_tree import as_tree
 from sparkloom_server.models.arithmetic import HALVES, narrowest_type
 from sparkloom_server.models.batching import IGNORED, Batch
@@ -41,21 +42,30 @@ class TokenLogits:
         self._vocabulary = 0
 
     def __call__(self, inputs: Batch, wanted: torch.Tensor) -> torch.Tensor:
-        self._probe(inputs)
-        if self._can_skip:
+        if not (is_known := self._is_known()):
+            self._probe(inputs)
+        if is_known or self._can_skip:
             return self._through_head(inputs, lambda states: states[wanted]).float()
         return self._model(**inputs).logits[wanted].float()
 
     def sum(self, inputs: Batch, targets: torch.Tensor, score: TokenScore) -> torch.Tensor:
-        self._probe(inputs)
         wanted = targets != IGNORED
         # Each use of the mask itself would wait for a GPU, in the backward pass too.
         places = wanted.nonzero(as_tuple=True)
+        most = most_logits(_gpu_bytes(targets))
+        if not self._is_known() or len(places[0]) * self._model.config.vocab_size > most:
+            self._probe(inputs)
         with as_tree(self._model, inputs, wanted) as (tokens, index):
             return self._sum(tokens, places if index is wanted else index, targets[places], score)
 
+    def _is_known(self) -> bool:
+        """Whether it skips tokens without a probe, which reads all the weights three times."""
+        # Shards have different rows, and must all probe at the same time.
+        usual = is_stock(self._model, CAUSAL_TYPES) and not getattr(self._model, "is_in_shards", False)
+        return usual and self._model.get_output_embeddings() is not None
+
     def _sum(self, inputs: Batch, wanted: Any, targets: torch.Tensor, score: TokenScore) -> torch.Tensor:
-        gpu_bytes = torch.cuda.get_device_properties(targets.device).total_memory if targets.is_cuda else 0
+        gpu_bytes = _gpu_bytes(targets)
         finish, kept, most = self._finish, [], most_logits(gpu_bytes)
         if finish is None or len(targets) * self._vocabulary <= most:
             return score(self(inputs, wanted), targets)
@@ -156,6 +166,10 @@ class _KnownCast(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradients[0].float(), None
+
+
+def _gpu_bytes(tensor: torch.Tensor) -> int:
+    return torch.cuda.get_device_properties(tensor.device).total_memory if tensor.is_cuda else 0
 
 
 def _finishes(model: Any) -> Iterator[Finish]:

@@ -53,6 +53,16 @@ def test_many_tokens_go_through_the_head_in_parts(kind, monkeypatch):
     assert widest_head_call(loaded(MODELS[kind]()), monkeypatch) == 64
 
 
+def test_a_known_model_makes_one_pass_over_a_few_tokens():
+    model, passes = loaded(causal("llama")), []
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "attention_mask": torch.ones(1, 3).long()}
+    expected = model(**inputs).logits[0, 1:]
+    model.register_forward_hook(lambda *_: passes.append(1))
+    total = TorchEngine(model).sum_over_tokens(inputs, torch.tensor([[IGNORED, 7, 8]]), lambda x, _: x.sum(0))
+    torch.testing.assert_close(total, expected.sum(0))
+    assert len(passes) == 1
+
+
 def test_a_model_that_does_something_unknown_to_its_logits_keeps_doing_it(monkeypatch):
     model = loaded(causal("llama"))
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits.clamp(max=0.5)))
