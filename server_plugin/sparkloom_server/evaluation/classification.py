@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from sparkloom_protos.v1.inference_pb2 import Evaluation
-from sparkloom_server.evaluation.tallies import Metrics, Tally, hits_by_chance, mean_loss
+from sparkloom_server.evaluation.tallies import Metrics, Tally, hits_by_chance, is_far_from_chance, mean_loss
 
 # A model's own classes go by their ids. A label that it lacks goes by text with no slash in it.
 Key = int | str
@@ -41,11 +41,18 @@ class ClassMetrics(Metrics):
         }
 
     def guessing(self, tally: Tally) -> str | None:
-        """Chance is the model's own answers dealt out at random, as in Cohen's kappa."""
-        truth = {name.removeprefix("truth/"): n for name, n in tally.items() if name.startswith("truth/")}
-        hits = sum(tally.get(f"hit/{label}", 0) for label in truth)
-        expected = sum(n * tally.get(f"guessed/{label}", 0) for label, n in truth.items()) / tally["rows"]
-        return hits_by_chance(hits, expected, sum(truth.values()))
+        return hits_by_chance(*_hits_and_chance(tally))
+
+    def has_clearly_learned(self, tally: Tally) -> bool:
+        return is_far_from_chance(*_hits_and_chance(tally))
+
+
+def _hits_and_chance(tally: Tally) -> tuple[float, float, float]:
+    """With the number of answers. Chance is the model's own dealt out at random, as in Cohen's kappa."""
+    truth = {name.removeprefix("truth/"): n for name, n in tally.items() if name.startswith("truth/")}
+    hits = sum(tally.get(f"hit/{label}", 0) for label in truth)
+    expected = sum(n * tally.get(f"guessed/{label}", 0) for label, n in truth.items()) / tally["rows"]
+    return hits, expected, sum(truth.values())
 
 
 def class_keys(known: int, unknown: Sequence[object]) -> list[Key]:

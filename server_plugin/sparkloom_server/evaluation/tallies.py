@@ -64,6 +64,10 @@ class Metrics:
         """If the tally is no better than guessing, a clause that gives the scores."""
         return None
 
+    def has_clearly_learned(self, tally: Tally) -> bool:
+        """Whether it is so far from guessing that more rows need not be looked at."""
+        return False
+
     def caveats(self, tally: Tally) -> list[Caveat]:
         """Those that occur 0 times may be among them."""
         return []
@@ -83,6 +87,14 @@ def hits_by_chance(hits: float, expected: float, answers: float) -> str | None:
     if hits > expected + margin:
         return None
     return f"it gets {hits / answers:.1%} right, where chance gives {expected / answers:.1%}"
+
+
+def is_far_from_chance(hits: float, expected: float, answers: float) -> bool:
+    """By four standard deviations, and by more than `hits_by_chance` would ask of any number of answers."""
+    if answers < FEWEST_ANSWERS:
+        return False
+    deviation = math.sqrt(max(0, expected * (1 - expected / answers)))
+    return hits > expected + max(4 * deviation, _CLEAR_GAIN * (answers - expected))
 
 
 class Evaluable(Protocol):

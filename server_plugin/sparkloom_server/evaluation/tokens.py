@@ -28,6 +28,9 @@ class TokenMetrics(Metrics):
             return f"its loss is {loss:.2f}, where picking any token gives {uniform:.2f}"
         return None
 
+    def has_clearly_learned(self, tally: Tally) -> bool:
+        return tally["tokens"] >= FEWEST_ANSWERS and tally["loss"] < tally["uniform_loss"] / 2
+
 
 def token_sums(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     right = logits.gather(1, targets[:, None])[:, 0] == logits.amax(-1)

@@ -18,8 +18,8 @@ from sparkloom_server.training.run import Run
 
 log = logging.getLogger(__name__)
 
-# Each row of a language model has many targets, and costs much.
-_SAMPLED_ROWS, _SAMPLED_TEXTS = 128, 16
+# How many, and one in how many of them a first look takes. A language model's rows have many targets each.
+_SAMPLED_ROWS, _SAMPLED_TEXTS = (128, 4), (16, 4)
 
 
 @torch.no_grad()
@@ -42,18 +42,24 @@ def validation_share(store: Store, run: Run, part: int, parts: int) -> Iterator[
 
 
 @torch.no_grad()
-def tally_sample(store: Store, rows: StoredTable, model: TrainingModel, part: int, parts: int) -> Tally:
-    """Of a share of a few training rows, for a job without validation data. Empty if that fails."""
+def tally_sample(
+    store: Store, rows: StoredTable, model: TrainingModel, part: int, parts: int, *, first_look: bool
+) -> Tally:
+    """Of a share of a few training rows, for a job without validation data. Empty if that fails.
+
+    A first look takes some of those rows, and the second all the others.
+    """
     task = getattr(model.task, "unhooked", model.task)
-    most = _SAMPLED_TEXTS if task.generates_text else _SAMPLED_ROWS
+    most, stride = _SAMPLED_TEXTS if task.generates_text else _SAMPLED_ROWS
     model.module.eval()
     try:
         block = TableReader(store, rows).block(0)
-        picked = np.linspace(0, len(block) - 1, min(len(block), most)).astype(int)[part::parts]
+        sampled = np.linspace(0, len(block) - 1, min(len(block), most)).astype(int)
+        picked = sampled[(np.arange(len(sampled)) % stride == 0) == first_look][part::parts]
         if not len(picked):
             return {}
         examples = task.encode_for_evaluation(block.take(picked)).examples
-        return model.run(lambda: tally_examples(task, model.engine, examples))
+        return model.run(lambda: tally_examples(task, model.rough_engine, examples))
     except Exception:
         # The user asked for no evaluation, so its failure must not cost them the model.
         log.exception("Evaluating a sample of the training rows")

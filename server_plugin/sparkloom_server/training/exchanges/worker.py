@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from sparkloom_protos.errors import UnreachableError
@@ -155,8 +156,12 @@ class Worker(ABC):
         """The scores of a model that is no better than guessing, and otherwise nothing."""
         run, group, task, tally = self._run, self._group, self._model.task, self._tally
         if run.sampled_rows and task.scorer.names:
-            mine = tally_sample(self._channel.store, run.sampled_rows, self._model, group.rank, group.size)
-            tally = add_tallies(task, group.gather(mine))
+            look = partial(
+                tally_sample, self._channel.store, run.sampled_rows, self._model, group.rank, group.size
+            )
+            tally = add_tallies(task, group.gather(look(first_look=True)))
+            if not self._everyone.gather(bool(tally and task.scorer.has_clearly_learned(tally)))[0]:
+                tally = add_tallies(task, [tally, *group.gather(look(first_look=False))])
         scores = task.scorer.guessing(tally) if tally and group.rank == 0 else None
         return scores or ""
 
