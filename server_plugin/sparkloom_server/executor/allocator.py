@@ -40,6 +40,18 @@ def freeze_new_imports() -> None:
         gc.freeze()
 
 
+@contextmanager
+def collecting_later() -> Iterator[None]:
+    """Loading a model or a tokenizer makes so many objects that Python's collector runs again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def keep_freed_memory() -> None:
     """Or else each layer's outputs would be new pages, which the system has to clear first."""
     # The first is the most that glibc allows.

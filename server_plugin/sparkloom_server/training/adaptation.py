@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,12 @@ class AdaptedModel:
             return
         self.task.save_model(self.module, target)
 
+    def without_adapter(self) -> AbstractContextManager[Any] | None:
+        """Makes it the model that training started from. None if more than an adapter has changed."""
+        if self._adapted is None or self._layers_with_moved_buffers():
+            return None
+        return self._adapted.disable_adapter()
+
     def _layers_with_moved_buffers(self) -> set[str]:
         """Such as BatchNorm, whose statistics follow the data even while its weights are frozen."""
         return {
@@ -69,6 +76,22 @@ class AdaptedModel:
             for name, first in self._first_buffers.items()
             if (self.module.get_buffer(name).cpu() != first).any()
         }
+
+
+def merge_in_fp32(model: torch.nn.Module) -> bool:
+    """Widens the layers that its adapter changes, and merges it. False if one of them has a tied weight."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    changed = [each for each in model.modules() if isinstance(each, BaseTunerLayer | ModulesToSaveWrapper)]
+    if any(uses[id(weight)] > 1 for layer in changed for weight in layer.parameters()):
+        return False
+    for layer in changed:
+        if isinstance(layer, BaseTunerLayer):
+            layer.get_base_layer().float()
+            layer.merge()
+    return True
 
 
 def seed_torch(device: torch.device, *keys: int) -> None:

@@ -107,6 +107,9 @@ class Learning:
             return f"its validation loss is higher by {worse / gain:.0%} of what training changed"
         return ""
 
+    def is_kept_exactly_by(self, other: Behaviour) -> bool:
+        return self._trained.matches(other) and not self.lost_by(other)
+
     def starting_from(self, untrained: Behaviour) -> Learning:
         """The same change, made to another model."""
         trained = copy.copy(self._trained)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 import torch
 
 from sparkloom_protos.v1.training_pb2 import TrainingOptions
+from sparkloom_server.executor.allocator import collecting_later
 from sparkloom_server.executor.capacity import Capacity, measure_capacity
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_device
@@ -44,11 +46,18 @@ class Widening:
 
     def choose(self, options: TrainingOptions, stored: torch.dtype, capacity: Capacity) -> Precision:
         imitated = stored in HALVES and not capacity.has_bf16 and not capacity.on_gpu
-        room = self.slot_bytes or capacity.memory_bytes // capacity.cores
-        is_small = 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
         asked = Precision.named(options.precision)
         is_free = asked is Precision.AUTO and options.shards <= 1
-        return Precision.FP32 if imitated and is_small and is_free else asked
+        return Precision.FP32 if imitated and is_free and self.is_small(capacity) else asked
+
+    def is_small(self, capacity: Capacity) -> bool:
+        """Whether a copy in fp32 takes so little of a CPU slot's memory that no plan need count it."""
+        room = self.slot_bytes or capacity.memory_bytes // capacity.cores
+        return 4 * self.weights <= min(_MOST_WIDENED_BYTES, room // 8)
+
+    def is_ample(self, capacity: Capacity) -> bool:
+        """Whether a slot is known to have room for several copies, and need not give memory back early."""
+        return self.weights > 0 and not capacity.on_gpu and self.is_small(capacity)
 
 
 @dataclass
@@ -80,7 +89,8 @@ def prepare_share(
             paged = PagedModel(trainable(open_task(model_spec, channel.store)), options.seed).module
             share.slices, share.weights = RowsState(paged, 0, 1).slices, profile_weights(paged)
     elif channel.index < builders:
-        model = build_model(model_spec, options, channel.store, device)
+        with collecting_later() if widening.is_ample(share.capacity) else nullcontext():
+            model = build_model(model_spec, options, channel.store, device)
         keep_model(job_folder, model_spec, channel.store, model)
         if channel.index == 0:
             share.round_zero, share.slices = _round_zero(job_folder, model, channel), model.state.slices
@@ -102,12 +112,12 @@ def prepare_share(
         with doing("scoring the data with the model as it starts"):
             return task.annotate(engine(), examples)
 
-    folder = f"{job_folder}/examples"
+    folder, annotating = f"{job_folder}/examples", annotate if task.annotates else None
+    # Users' code may keep a state, which would then differ between the workers.
+    opened = model.task if model and not model_spec.has_user_code else None
     for rows in ranges:
         mine = Miner(task, engine, channel.store, rows) if task.negatives_to_mine else None
-        share.encoded.append(
-            encode_blocks(model_spec, rows, folder, channel.store, annotate if task.annotates else None, mine)
-        )
+        share.encoded.append(encode_blocks(model_spec, rows, folder, channel.store, annotating, mine, opened))
     return share
 
 

@@ -79,12 +79,12 @@ class Job:
     def folder_of(self, files):
         return self.spec.trained(files).folder(self.store)
 
-    def write(self):
+    def write(self, widening=None):
         share = CheckpointShare(self.store, "job", 3)
         for number, part in enumerate(self.model.state.slices):
             share.put_slice(number, self.model.state.values(part), {})
         base = self.base.as_uri() if self.base else ""
-        return write_model(self.run, share.files, base, "model", self.channel)
+        return write_model(self.run, share.files, base, "model", self.channel, widening)
 
     def download(self):
         merged = convert_weights("fp32", False, self.spec.trained(self.export()), "merged", self.channel)

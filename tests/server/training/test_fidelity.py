@@ -14,9 +14,12 @@ from sparkloom_server.evaluation.tallies import tally_examples
 from sparkloom_server.inference.conversion import convert_weights
 from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.models.arithmetic import fp32_arithmetic
+from sparkloom_server.models.model_folder import ModelFolder
 from sparkloom_server.store.cache import cached_folder
 from sparkloom_server.store.folders import put_folder
 from sparkloom_server.training.adaptation import AdaptedModel
+from sparkloom_server.training.model_cache import keep_model
+from sparkloom_server.training.preparation import Widening
 from tests.server.tasks.by_hand import by_role, for_training
 from tests.server.tasks.cases import CASES
 from tests.server.tasks.jobs import weights_in
@@ -26,6 +29,8 @@ from tests.server.training.test_export import IDS, TEXTS, Job, own_cache  # noqa
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LOADER = transformers.AutoModelForCausalLM
+# Of a model that is small enough to be checked without paging.
+SMALL = Widening(weights=1, slot_bytes=0)
 
 
 @torch.no_grad()
@@ -64,8 +69,59 @@ def test_a_planted_loss_of_a_tenth_of_a_small_change_is_caught(tmp_path, monkeyp
 
     assert job.export()
     monkeypatch.setattr(AdaptedModel, "save", save_with_a_loss)
-    with pytest.raises(sl.TrainingError, match=r"not published: its outputs differ, and lack 10% of what"):
-        job.export()
+    for widening in (None, SMALL):
+        with pytest.raises(sl.TrainingError, match=r"not published: its outputs differ, and lack 10% of"):
+            job.write(widening)
+
+
+@pytest.mark.parametrize(
+    ("stored", "precision", "lora", "lr"),
+    [
+        (torch.bfloat16, "bf16", sl.LoRA(r=2), 1e-5),
+        (torch.bfloat16, "bf16", sl.LoRA(r=2, modules_to_save=["lm_head"]), 5e-2),
+        (torch.bfloat16, "bf16", sl.LoRA(r=2, freeze_a=True), 5e-2),
+        (torch.bfloat16, "int8", sl.LoRA(r=2), 1e-3),
+        (torch.bfloat16, "fp32", sl.LoRA(r=2, target_modules=["embed_tokens", "q_proj"]), 1e-3),
+        (torch.float16, "bf16", sl.LoRA(r=2), 1e-3),
+        (torch.bfloat16, "bf16", None, 5e-2),
+    ],
+)
+def test_a_small_model_is_stored_as_a_paged_one_is(tmp_path, stored, precision, lora, lr):
+    settings = {"optimizer": {"adamw": {"lr": lr}}, "precision": precision}
+    job = Job(tmp_path, in_16_bits(causal("llama"), stored), TEXTS, settings, task=sl.CausalLM(), lora=lora)
+    paged = job.write()
+    keep_model(job.run.folder, job.spec, job.store, job.model)
+    small = job.write(SMALL)
+    assert (small.why_wider, small.as_validated) == (paged.why_wider, paged.as_validated)
+    # peft writes its sets of names in any order.
+    names = paged.files.keys() - {"adapter/adapter_config.json"}
+    assert small.files.keys() == paged.files.keys()
+    assert {name: small.files[name].sha256 for name in names} == {
+        name: paged.files[name].sha256 for name in names
+    }
+
+
+@pytest.mark.parametrize(
+    ("lora", "types"),
+    [
+        (sl.LoRA(r=2), [torch.bfloat16]),
+        (sl.LoRA(r=2, target_modules=["lm_head"]), [torch.bfloat16, torch.float32]),
+    ],
+)
+def test_a_small_base_is_loaded_in_fp32_only_for_an_adapter_on_a_tied_weight(
+    tmp_path, monkeypatch, lora, types
+):
+    job = in_bf16(tmp_path, in_16_bits(causal("llama", tie_word_embeddings=True)), 1e-5, lora=lora)
+    keep_model(job.run.folder, job.spec, job.store, job.model)
+    load, loaded = ModelFolder.load_model, []
+
+    def counted(folder, *arguments, **options):
+        loaded.append(folder.loading.dtype)
+        return load(folder, *arguments, **options)
+
+    monkeypatch.setattr(ModelFolder, "load_model", counted)
+    assert "predicts and is downloaded in fp32" in job.write(SMALL).why_wider
+    assert loaded == types
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])

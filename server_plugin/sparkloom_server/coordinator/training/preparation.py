@@ -61,10 +61,9 @@ def prepare(step: Progress, stages: Stages) -> None:
     part, snapshot, config, cluster = step.part, step.snapshot, step.services.config, step.services.cluster
     outline = Outline.in_store(step.store, part.model_spec.files)
     usual_demand = demand_of(part.model_spec, outline)
-    widening = Widening(usual_demand.shape.weights, int(config.worker_memory_gb * GB))
     split = split_snapshot(step, stages, snapshot, _examples_folder(step))
     held_notes, held_warnings = split_notes(split, snapshot, part.options.validation_fraction)
-    encoding = _encode(step, stages, split, widening)
+    encoding = _encode(step, stages, split, widening_of(step))
     examples, validation, encoded = encoding.examples, encoding.validation, encoding.ranges
 
     found = sum((Counter(each.counts) for each in encoded), Counter[str]())
@@ -112,6 +111,12 @@ def prepare(step: Progress, stages: Stages) -> None:
         notes=[*held_notes, *data_notes, *resolved.notes, *memory_notes],
         warnings=[*warnings, *held_warnings, *data_warnings, *memory_warnings],
     )
+
+
+def widening_of(step: Progress) -> Widening:
+    spec = step.part.model_spec
+    weights = demand_of(spec, Outline.in_store(step.store, spec.files)).shape.weights
+    return Widening(weights, int(step.services.config.worker_memory_gb * GB))
 
 
 def _encode(step: Progress, stages: Stages, split: Split, widening: Widening) -> _Encoding:

@@ -17,7 +17,7 @@ from sparkloom_server.coordinator.tenancy.namespace import FILES
 from sparkloom_server.coordinator.tenancy.records import ModelRecord
 from sparkloom_server.coordinator.training import planning
 from sparkloom_server.coordinator.training.exchanges import Exchange
-from sparkloom_server.coordinator.training.preparation import prepare
+from sparkloom_server.coordinator.training.preparation import prepare, widening_of
 from sparkloom_server.coordinator.training.progress import Progress
 from sparkloom_server.coordinator.training.reports import report_end
 from sparkloom_server.models.precision import Precision
@@ -133,7 +133,9 @@ class TrainingStep(Progress):
         with job.namespace.writing():
             # Clean-up keeps or removes a folder as a whole, so the seen rows last as long as the weights.
             store, folder = self.store, job.namespace.new_folder(FILES)
-            write = partial(write_model, self.run, checkpoint, part.base_model, folder)
+            write = partial(
+                write_model, self.run, checkpoint, part.base_model, folder, widening=widening_of(self)
+            )
             [written] = stages.run([write], Written, watch=show)
             model_spec, notes = part.model_spec.trained(written.files), [written.why_wider]
             validated = next((dict(each.metrics) for each in self.rounds if each.step == checkpoint.step), {})
