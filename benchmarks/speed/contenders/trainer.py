@@ -21,6 +21,8 @@ from benchmarks.speed.work import (
     measure,
 )
 
+# Capped to AVX2, torch would only imitate bf16.
+_HAS_BF16 = plain.HAS_BF16 and torch.backends.cpu.get_cpu_capability() != "AVX2"
 _SAVED = tempfile.TemporaryDirectory()
 # In two passes, each of which needs less padding than the whole batch would.
 _LORA_SETTINGS = {
@@ -31,8 +33,7 @@ _LORA_SETTINGS = {
     "learning_rate": LORA_LR,
     "train_sampling_strategy": "group_by_length",
     "use_cpu": True,
-    # TRL turns both on, and both are slower on a CPU without bf16 instructions.
-    "bf16": plain.HAS_BF16,
+    # TRL turns it on, which only saves memory.
     "gradient_checkpointing": False,
     "save_strategy": "no",
     "disable_tqdm": True,
@@ -50,27 +51,27 @@ def tune(rows, bf16=False):
     return trained(plain.make_trainer(rows, DISTILBERT, WHOLE_BATCH, 1, TUNE_LR, bf16))
 
 
-def with_adapter():
-    dtype = torch.bfloat16 if plain.HAS_BF16 else torch.float32
+def with_adapter(bf16):
+    dtype = torch.bfloat16 if bf16 else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=dtype)
     return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM"))
 
 
-def lora_with_trainer(rows):
+def lora_with_trainer(rows, bf16=False):
     collate = transformers.DataCollatorForSeq2Seq(plain.tokenizer_of(CHAT_MODEL))
-    arguments = transformers.TrainingArguments(**_LORA_SETTINGS)
+    arguments = transformers.TrainingArguments(**_LORA_SETTINGS, bf16=bf16)
     return trained(
-        transformers.Trainer(with_adapter(), arguments, collate, list(plain.answer_examples(rows)))
+        transformers.Trainer(with_adapter(bf16), arguments, collate, list(plain.answer_examples(rows)))
     )
 
 
-def lora_with_trl(rows):
+def lora_with_trl(rows, bf16=False):
     pairs = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
     data = {
         "train_dataset": datasets.Dataset.from_list(pairs),
         "processing_class": plain.tokenizer_of(CHAT_MODEL),
     }
-    return trained(trl.SFTTrainer(with_adapter(), trl.SFTConfig(**_LORA_SETTINGS), **data))
+    return trained(trl.SFTTrainer(with_adapter(bf16), trl.SFTConfig(**_LORA_SETTINGS, bf16=bf16), **data))
 
 
 if __name__ == "__main__":
@@ -79,9 +80,14 @@ if __name__ == "__main__":
     measure(
         [
             Entry("Trainer", "train", lambda rows: trained(plain.make_trainer(rows)), plain.classify),
-            Entry("Trainer", "tune", tune, judge),
-            *[Entry("Trainer, bf16", "tune", partial(tune, bf16=True), judge)] * plain.HAS_BF16,
-            Entry("Trainer", "lora", lora_with_trainer, plain.answer_loss),
-            Entry("TRL", "lora", lora_with_trl, plain.answer_loss),
+            *(
+                Entry(f"{name}, {'bf16' if bf16 else 'fp32'}", work, partial(run, bf16=bf16), its_judge)
+                for name, work, run, its_judge in (
+                    ("Trainer", "tune", tune, judge),
+                    ("Trainer", "lora", lora_with_trainer, plain.answer_loss),
+                    ("TRL", "lora", lora_with_trl, plain.answer_loss),
+                )
+                for bf16 in (False, True)[: 1 + _HAS_BF16]
+            ),
         ]
     )
