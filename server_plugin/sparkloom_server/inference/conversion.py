@@ -15,7 +15,7 @@ from sparkloom_server.executor.allocator import freeing_at_once
 from sparkloom_server.executor.channel import Channel
 from sparkloom_server.executor.device import claim_cores
 from sparkloom_server.executor.environment import scratch_folder
-from sparkloom_server.models.model_folder import ADAPTER_FOLDER
+from sparkloom_server.models.model_folder import ADAPTER_WEIGHTS
 from sparkloom_server.models.paging import Paging
 from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store.folders import put_folder
@@ -24,7 +24,6 @@ from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import with_user_code
 
-_ADAPTER_WEIGHTS = f"{ADAPTER_FOLDER}/adapter_model.safetensors"
 _WEIGHTS = re.compile(r"[^/]*\.(safetensors|bin)(\.index\.json)?")
 
 
@@ -69,7 +68,7 @@ def load_and_save(task: InferenceTask[Any], target: Path) -> torch.nn.Module:
 
 def convert_adapter(precision: str, model_spec: ModelSpec, target: str, channel: Channel) -> Files:
     claim_cores()
-    dtype, stored = Precision(precision).dtype, channel.store.get(model_spec.files[_ADAPTER_WEIGHTS])
+    dtype, stored = Precision(precision).dtype, channel.store.get(model_spec.files[ADAPTER_WEIGHTS])
     tensors = {
         name: each.to(dtype) if each.is_floating_point() else each
         for name, each in safetensors.torch.load(stored).items()
@@ -77,7 +76,7 @@ def convert_adapter(precision: str, model_spec: ModelSpec, target: str, channel:
     _require_in_range(tensors, dtype)
     converted = channel.store.put(target, safetensors.torch.save(tensors, {"format": "pt"}))
     channel.store.make_durable(converted.path)
-    return {_ADAPTER_WEIGHTS: converted}
+    return {ADAPTER_WEIGHTS: converted}
 
 
 def _require_in_range(tensors: dict[str, torch.Tensor], dtype: torch.dtype | None) -> None:

@@ -14,6 +14,7 @@ import torch
 from sparkloom_server.executor import gpu_memory, model_cache
 from sparkloom_server.executor.device import claim_device
 from sparkloom_server.executor.environment import Environment
+from sparkloom_server.inference.adapters import Held, hold_adapter, sharing_for, take_turn
 from sparkloom_server.inference.engines.int8 import quantize_linear_layers
 from sparkloom_server.inference.engines.onednn import speed_up_wide_layers
 from sparkloom_server.inference.engines.openvino_engine import OpenVinoEngine
@@ -29,6 +30,7 @@ from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.precision import Loading, Precision
 from sparkloom_server.store import codec
 from sparkloom_server.store.cache import cached_folder, cached_version
+from sparkloom_server.store.store import are_public
 from sparkloom_server.store.uris import without_options
 from sparkloom_server.tasks.base import InferenceTask
 from sparkloom_server.tasks.model_spec import ModelSpec
@@ -55,8 +57,6 @@ class ModelOnExecutor:
     precision: str
     # Who runs it, which for a shared model is not its owner.
     tenant: str = ""
-    # If so, tenants that hold the same files share the loaded weights.
-    is_public: bool = False
     # Set if it is another tenant's.
     loan: Loan | None = None
     # The job that its predictions and tokens are counted for, if any.
@@ -82,19 +82,33 @@ class ModelOnExecutor:
         how = (cached_version(self.environment.store, self.model_spec.files), device, precision)
         key = (self.environment.store_id, self.tenant, self.id, how)
         try:
-            task, engine = model_cache.get_or_load(key, partial(self._load, how))
+            held = model_cache.get(key) or self._hold(key, how)
         finally:
             # Even a load that fails may have pushed others out.
             if self.title:
                 loaded = Loaded(self.tenant, self.account.model, str(device))
                 _reported.setdefault(self.environment.store.uri, {})[key] = loaded
                 _report_loaded()
-        engine.serve(self.tenant)
-        return task, engine
+        if held.base:
+            take_turn(held)
+        held.engine.serve(self.tenant)
+        return held.task, held.engine
 
-    def _load(self, how: tuple[str, Any, str]) -> tuple[InferenceTask[Any], TorchEngine]:
-        task, spec, (_, device, precision) = self.task(), self.model_spec, how
-        if not self.is_public or spec.has_user_code:
+    # A wider model is loaded in the middle of a batch, and its weights may serve others long after.
+    @torch.inference_mode(False)
+    def _hold(self, key: Hashable, how: tuple[str, Any, Precision]) -> Held:
+        task, (_, device, precision) = self.task(), how
+        sharing = sharing_for(task, self.model_spec, self.environment.store, self.tenant, device, precision)
+        if sharing and task.folder.has_adapter:
+            return hold_adapter(key, task, sharing, precision, partial(with_engine, task, device, precision))
+        task.folder.sharing = sharing
+        return model_cache.get_or_load(key, lambda: Held(*self._load(task, how)))
+
+    def _load(
+        self, task: InferenceTask[Any], how: tuple[str, Any, Precision]
+    ) -> tuple[InferenceTask[Any], TorchEngine]:
+        spec, (_, device, precision) = self.model_spec, how
+        if spec.has_user_code or not are_public(spec.files):
             return with_engine(task, device, precision)
         key = (how, cached_folder(self.environment.store, spec.files), codec.encode(replace(spec, files={})))
         if (engine := _public_engines.get(key)) is None:

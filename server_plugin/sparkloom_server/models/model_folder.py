@@ -8,7 +8,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,26 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from sparkloom_protos.errors import PlanError, suggest
 from sparkloom_protos.v1.training_pb2 import ModelOptions
 from sparkloom_server.models.lora import load_adapter
+from sparkloom_server.models.low_rank import add_adapter
 from sparkloom_server.models.paging import Paging
 from sparkloom_server.models.precision import Loading
+from sparkloom_server.models.sharing import Sharing, around_same_parameters
 from sparkloom_server.models.weights import stored_type
 
 # Where a model trained with LoRA keeps its adapter, beside the unchanged base weights.
 ADAPTER_FOLDER = "adapter"
+ADAPTER_WEIGHTS = f"{ADAPTER_FOLDER}/adapter_model.safetensors"
+_ADAPTER_CONFIG = f"{ADAPTER_FOLDER}/adapter_config.json"
 # Beside an adapter on a 16-bit base: the precision in which merging keeps what it has learned.
 MERGING_FILE = "merging.json"
 # The config of the model that a separately named tokenizer came with, which may be all that names its class.
 TOKENIZERS_MODEL_CONFIG = "tokenizer_origin/config.json"
+_OF_ADAPTER = (f"{ADAPTER_FOLDER}/", MERGING_FILE)
 
 
 class ModelFolder:
@@ -49,6 +55,8 @@ class ModelFolder:
         self.options = options or ModelOptions()
         self.trust_remote_code = trust_remote_code
         self.loading = Loading()
+        # Set for a model that may have its weights in common with others.
+        self.sharing: Sharing | None = None
         # Parameters that the last load_model had to make anew.
         self.new_parameters: set[str] = set()
 
@@ -70,7 +78,7 @@ class ModelFolder:
 
     @property
     def has_adapter(self) -> bool:
-        return f"{ADAPTER_FOLDER}/adapter_config.json" in self.names
+        return _ADAPTER_CONFIG in self.names
 
     def read_json(self, name: str) -> Any:
         """The file's content, or None if there is no such file."""
@@ -121,6 +129,13 @@ class ModelFolder:
 
     def load_tokenizer(self, defaults: Mapping[str, Any]) -> Any:
         """With a pad token even if the model came without one."""
+        if not (self.sharing and self.has_adapter):
+            return self._load_tokenizer(defaults)
+        # The rest of the config, such as its labels, is nothing to a tokenizer.
+        key = ("tokenizer", repr(defaults), *map(self.config.get, ("model_type", "tokenizer_class")))
+        return self.sharing.part(key, (*_OF_ADAPTER, "config.json"), partial(self._load_tokenizer, defaults))
+
+    def _load_tokenizer(self, defaults: Mapping[str, Any]) -> Any:
         options = {
             **defaults,
             **json.loads(self.options.tokenizer_options or "{}"),
@@ -137,6 +152,8 @@ class ModelFolder:
             tokenizer.chat_template = self._template_for_images() or tokenizer.chat_template
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        if self.sharing and self.has_adapter:
+            self.sharing.share_vocabulary(tokenizer)
         return tokenizer
 
     def _template_for_images(self) -> str | None:
@@ -176,6 +193,32 @@ class ModelFolder:
             return self._load_model(auto_class, imposed, for_training)
 
     def _load_model(self, auto_class: str, imposed: Mapping[str, Any], for_training: bool) -> Any:
+        if self.has_adapter:
+            if self.sharing and (model := self._beside_shared_base(self.sharing, auto_class, imposed)):
+                return model
+            merge = self.loading.merges or self.loading.dtype == torch.float32
+            return load_adapter(self._base(auto_class, imposed), self.path / ADAPTER_FOLDER, merge=merge)
+        model = self._base(auto_class, imposed, self.sharing)
+        if self.new_parameters and not for_training:
+            raise PlanError(
+                f"The model has no trained weights for {min(self.new_parameters)}, so its output for this "
+                "task would be random. Train it first, or name the task that it was made for."
+            )
+        return model
+
+    def _beside_shared_base(self, sharing: Sharing, auto_class: str, imposed: Mapping[str, Any]) -> Any:
+        """None for an adapter that only peft can load."""
+        load = partial(self._base, auto_class, imposed, sharing)
+        model = around_same_parameters(sharing.part((auto_class, repr(imposed)), _OF_ADAPTER, load))
+        with _explained_damage():
+            tensors = load_file(self.path / ADAPTER_WEIGHTS)
+        sharing.is_light = add_adapter(model, self.read_json(_ADAPTER_CONFIG), tensors)
+        if not sharing.is_light:
+            sharing.let_go()
+        return model if sharing.is_light else None
+
+    def _base(self, auto_class: str, imposed: Mapping[str, Any], sharing: Sharing | None = None) -> Any:
+        """Without any adapter."""
         loader = getattr(transformers, auto_class)
         config = self.load_config(imposed)
         common = {"dtype": self.loading.dtype, "trust_remote_code": self.trust_remote_code}
@@ -197,14 +240,8 @@ class ModelFolder:
         _zero_new_biases_of_heads(model, self.new_parameters)
         if self._overrides and self.new_parameters:
             self._require_pretrained_shapes(loader, model, imposed)
-        if self.has_adapter:
-            merge = self.loading.merges or self.loading.dtype == torch.float32
-            return load_adapter(model, self.path / ADAPTER_FOLDER, merge=merge)
-        if self.new_parameters and not for_training:
-            raise PlanError(
-                f"The model has no trained weights for {min(self.new_parameters)}, so its output for this "
-                "task would be random. Train it first, or name the task that it was made for."
-            )
+        if sharing:
+            sharing.share_parameters(model, self.new_parameters)
         return model
 
     def _require_pretrained_shapes(self, loader: Any, model: Any, imposed: Mapping[str, Any]) -> None:

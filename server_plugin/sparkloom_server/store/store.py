@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import msgspec
 import pyarrow as pa
 from pyarrow import fs
 
@@ -35,10 +36,16 @@ class StoredFile:
     path: str
     size: int
     sha256: str
+    # Whether any tenant could have it too: the hub gave it without a token. If not, records leave this out.
+    is_public: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 # A model's folder: from each file's name in it to where the file is stored.
 Files = dict[str, StoredFile]
+
+
+def are_public(files: Files) -> bool:
+    return all(file.is_public is True for file in files.values())
 
 
 @cache

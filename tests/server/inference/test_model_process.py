@@ -108,7 +108,9 @@ def generating(model, **options):
 
 @pytest.mark.parametrize("is_public", [False, True])
 def test_tenants_share_only_the_weights_of_a_public_model(model, is_public):
-    adas, bobs = (replace(model, tenant=each, is_public=is_public) for each in ("ada", "bob"))
+    files = {name: replace(file, is_public=is_public) for name, file in model.model_spec.files.items()}
+    spec = replace(model.model_spec, files=files)
+    adas, bobs = (replace(model, tenant=each, model_spec=spec) for each in ("ada", "bob"))
     task, engine = adas.load()
     with torch.inference_mode():
         predictor = task.predictor(InferenceOptions(max_new_tokens=2))

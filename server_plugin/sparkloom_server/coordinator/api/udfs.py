@@ -84,7 +84,6 @@ class Udfs:
             record.model_spec,
             precision,
             tenant,
-            record.is_from_hub,
             loan,
             title=record.title,
         )

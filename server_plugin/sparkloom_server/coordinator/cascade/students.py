@@ -120,7 +120,7 @@ def _sees(folder: ModelFolder) -> bool:
 
 def _kept(namespace: Namespace, spec: ModelSpec, description: str) -> ModelRecord:
     """A folder or a shared model is copied to a new place each time, so the id leaves the places out."""
-    contents = {name: replace(spec.files[name], path="") for name in sorted(spec.files)}
+    contents = {name: StoredFile("", file.size, file.sha256) for name, file in sorted(spec.files.items())}
     model_id = hashlib.sha256(codec.encode(replace(spec, files=contents))).hexdigest()[:32]
     with namespace.lock:
         if (known := namespace.models.get(model_id)) and not known.deleted_at:

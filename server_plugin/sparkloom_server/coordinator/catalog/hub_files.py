@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,9 @@ class HubFiles:
                     if sha256 not in (None, files[name].sha256):
                         path.unlink()
                         raise UnreachableError(f"{name} came damaged from the hub. Try again.")
-        return files
+        if self._model.token:
+            return files
+        return {name: replace(file, is_public=True) for name, file in files.items()}
 
     @contextmanager
     def _fetched(self, name: str, partial: Path) -> Iterator[tuple[Path, str | None]]:

@@ -61,10 +61,6 @@ class ModelRecord(msgspec.Struct, frozen=True):
         return f"{self.name}:{self.version}" if self.name else self.base_model
 
     @property
-    def is_from_hub(self) -> bool:
-        return not self.name and "://" not in self.base_model
-
-    @property
     def parent(self) -> tuple[str, str] | None:
         """The owner and the title of the stored version that it was trained from. No title is given twice."""
         found = _STORED_VERSION.fullmatch(self.base_model) if self.job_id else None
