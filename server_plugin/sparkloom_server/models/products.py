@@ -17,7 +17,9 @@ _FEWEST_WEIGHTS, _FEWEST_ROWS = 1 << 16, 16
 def prefers_onednn() -> bool:
     """torch multiplies with Intel's MKL, which leaves the AVX-512 of an AMD CPU unused."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return is_amd and find("onednn_linear") is not None
+    # With AVX2 alone, tuning a whole model takes oneDNN a tenth longer than MKL.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and find("onednn_linear") is not None
 
 
 def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -25,7 +27,9 @@ def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
     # oneDNN's operator has no gradient of its own.
     is_recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     if prefers_onednn() and left.is_cpu and len(left) >= _FEWEST_ROWS and left.numel() and not is_recorded:
-        return find("onednn_linear")(left, right.T, bias, "none", [], "")
+        # A factor with gaps, such as each row's first token, would get a kernel hundreds of times as slow.
+        dense = right if right.T.is_contiguous() else right.contiguous()
+        return find("onednn_linear")(left, dense.T, bias, "none", [], "")
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 

@@ -26,9 +26,11 @@ def calls(monkeypatch):
     """The shapes of the left factors that oneDNN has multiplied."""
     shapes, kernel = [], find("onednn_linear")
 
-    def counted(left, *rest):
+    def counted(left, weight, *rest):
+        # Any other would get oneDNN's slow reference kernel.
+        assert weight.is_contiguous() or weight.T.is_contiguous()
         shapes.append(left.shape)
-        return kernel(left, *rest)
+        return kernel(left, weight, *rest)
 
     monkeypatch.setattr(products, "find", lambda _: counted)
     return shapes
@@ -64,7 +66,7 @@ def test_outputs_and_gradients_are_those_of_torch(shape, recomputes):
 
 
 def test_no_product_is_made_for_a_gradient_that_nobody_needs(calls):
-    plain_and_fast()[1](torch.randn(50, 24)).sum().backward()
+    plain_and_fast()[1](torch.randn(50, 3, 24)[:, 0]).sum().backward()
     assert len(calls) == 3 + 2 + 2
 
 
