@@ -125,17 +125,15 @@ class ModelFolder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.load_tokenizer({})
+        load = partial(self.load_tokenizer, {})
+        if not (self.sharing and self.has_adapter):
+            return load()
+        # The rest of the config, such as its labels, is nothing to a tokenizer.
+        key = ("tokenizer", *map(self.config.get, ("model_type", "tokenizer_class")))
+        return self.sharing.part(key, (*_OF_ADAPTER, "config.json"), load)
 
     def load_tokenizer(self, defaults: Mapping[str, Any]) -> Any:
-        """With a pad token even if the model came without one."""
-        if not (self.sharing and self.has_adapter):
-            return self._load_tokenizer(defaults)
-        # The rest of the config, such as its labels, is nothing to a tokenizer.
-        key = ("tokenizer", repr(defaults), *map(self.config.get, ("model_type", "tokenizer_class")))
-        return self.sharing.part(key, (*_OF_ADAPTER, "config.json"), partial(self._load_tokenizer, defaults))
-
-    def _load_tokenizer(self, defaults: Mapping[str, Any]) -> Any:
+        """A new one, which the caller may change. With a pad token even if the model came without one."""
         options = {
             **defaults,
             **json.loads(self.options.tokenizer_options or "{}"),

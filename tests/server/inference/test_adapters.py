@@ -23,6 +23,7 @@ from tests.comparing import near
 from tests.server.inference.adapted import Base, memory_of, share_weights
 from tests.server.tasks.cases import CASES
 from tests.server.tasks.text.text_models import causal, encoder_decoder, in_16_bits
+from tests.server.tasks.vision.seeing_models import photo, seeing_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -63,20 +64,40 @@ def generate(model, text="the cat sat on the mat"):
     return Predict(model, "generate", options).column(pa.table({"text": [text]})).to_pylist()
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.auto_class])
-def test_each_task_answers_on_a_shared_base_as_with_its_own_copy(tmp_path, name):
-    base, options = Base(tmp_path, case := CASES[name]), InferenceOptions(**case.options)
-    rows, models = pa.Table.from_pylist(case.rows(4, 2)).select(range(case.inputs)), []
-    for _ in range(2):
-        models.append(base.adapter())
-        models[-1].load()
-    assert share_weights(*models)
+def require_answers_of_own_copies(models, rows, **given):
+    """An own copy is loaded by peft."""
+    options, arguments = InferenceOptions(**given), tuple(each.combine_chunks() for each in rows.columns)
     for model in models:
-        task, engine = with_engine(model.task(), "cpu", "auto")
-        arguments = tuple(each.combine_chunks() for each in rows.columns)
+        model.load()
+    for model in models:
+        task, engine = with_engine(model.task(), "cpu", model.precision or "auto")
         alone = predict_rows(task, LocalBackend(task, engine), "predict", options, arguments)[0]
         assert Predict(model, "predict", options).column(rows).to_pylist() == near(alone.to_pylist(), 1e-3)
         assert alone.null_count == 0
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.auto_class])
+def test_each_task_answers_on_a_shared_base_as_with_its_own_copy(tmp_path, name):
+    base = Base(tmp_path, case := CASES[name])
+    models, rows = [base.adapter() for _ in range(2)], pa.Table.from_pylist(case.rows(4, 2))
+    require_answers_of_own_copies(models, rows.select(range(case.inputs)), **case.options)
+    assert share_weights(*models)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "llava"])
+def test_models_that_see_generate_and_choose_on_a_shared_base(tmp_path, kind):
+    base = Base(tmp_path, replace(LLAMA, model=lambda: seeing_folder(kind)))
+    models, rows = [base.adapter() for _ in range(2)], pa.table({"image": [photo(0), photo(1)]})
+    for options in ({"max_new_tokens": 4}, {"choices": ["ada", "bob"], "all_scores": True}):
+        require_answers_of_own_copies(models, rows, template="{image}Who?", **options)
+    assert share_weights(*models)
+
+
+def test_an_adapter_in_int8_has_its_own_weights(tmp_path):
+    base = Base(tmp_path, CLASSIFIER)
+    models = [base.adapter("int8") for _ in range(2)]
+    require_answers_of_own_copies(models, pa.table({"text": ["cat dog"]}), logits=True)
+    assert not share_weights(*models)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +202,9 @@ def test_tenants_share_only_a_public_base_and_never_what_is_their_own(tmp_path, 
     assert share_weights(adas, bobs) == is_public
     on_disk = {(folder_of(each) / "model.safetensors").stat().st_ino for each in models}
     assert len(on_disk) == (1 if is_public else 2)
-    assert adas.load()[0].tokenizer is not bobs.load()[0].tokenizer
+    first, second = (each.load()[0].tokenizer for each in models)
+    assert first is not second and (first._vocab is second._vocab) == is_public
+    assert first("the cat") == second("the cat") == adas.task().tokenizer("the cat")
     assert share_weights(adas, replace(adas, tenant="borrower")) == is_public
     for model in models:
         torch.testing.assert_close(
