@@ -1,9 +1,9 @@
 """The length of rounds and the size of their steps, for the strategies whose workers take local steps.
 
-Adam divides a step by the gradient's noise, which is a root of K larger in a K-th of the batch, and a weight
-that only one worker moves is moved a K-th as far by the mean. So the mean of K workers' changes falls short
-of one worker's path over the same examples, by a factor between the root of K and K. Each strategy makes up
-for that with the same gain: DiLoCo and FedAdam in their outer step, and FedAvg in the workers' own steps.
+Adam divides a step by the gradient's noise, which is larger in a K-th of the batch, and a weight that only
+one worker moves is moved a K-th as far by the mean. So the mean of K workers' changes falls short of one
+worker's path over the same examples. Each strategy makes up for that with the same gain: DiLoCo and FedAdam
+in their outer step, and FedAvg in the workers' own steps.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ import math
 from typing import Any
 
 from sparkloom_protos.v1.training_pb2 import DiLoCo, FedAdam, TrainingOptions
+from sparkloom_server.coordinator.training.defaults import FULL_BATCH
 from sparkloom_server.training.profile import JobProfile
 from sparkloom_server.training.schedule import Schedule
 from sparkloom_server.training.strategies import strategy_for
 
 FEWEST_ROUNDS = 20
 _LOCAL_STEPS = 8
-_SHORTFALL_EXPONENT = 0.75
+# The shortfall is K to this power. Too high a gain acts as too high a learning rate, and costs far more.
+_EXPONENT, _DENSE_EXPONENT = 0.75, 0.25
 # Early on the workers agree, and nothing falls short. A gain then overshoots, which takes time to mend.
 _ROUNDS_PER_GAIN = 25
 _WARM_UP_STEPS_PER_GAIN = 20
 # Workers drift apart with a round's steps, and with the square of what their learning rate is multiplied by.
 _MOST_DRIFT = 100
 _HIGHEST_LR_FACTOR = 5
-# A language model forgets at a much higher rate, and the mean does not undo that.
-_DENSE_EXPONENT = 0.25
 # The paper's.
 _FEDADAM_BETA_2, _FEDADAM_TAU = 0.99, 1e-3
 
@@ -48,30 +48,29 @@ def choose(schedule: Schedule, given: TrainingOptions, profile: JobProfile, *, b
     like_adam = not (settings.optimizer.HasField("sgd") or profile.own_optimizer)
     may_scale = like_adam and not given.lr_scaling
     # Pairs fall short from the first step on, so the rate makes up for what a short job's gain leaves open.
-    few_rounds = _gain(schedule) < math.sqrt(workers) and schedule.round_end(0) <= _LOCAL_STEPS
+    few_rounds = _gain(schedule, profile) < math.sqrt(workers) and schedule.round_end(0) <= _LOCAL_STEPS
     if borrows and may_scale and few_rounds and {"outer_lr", "lr_factor"} & set(left_out):
         settings.lr_scaling = "sqrt"
 
-    gain = _gain(schedule)
+    gain = _gain(schedule, profile)
     if strategy.HasField("diloco"):
         _fit_diloco(strategy.diloco, gain)
     elif strategy.HasField("fedadam"):
         _fit_fedadam(strategy.fedadam, gain, _usual_change(schedule) if like_adam else _FEDADAM_TAU)
     else:
-        _fit_fedavg(schedule, given, min(gain, _highest_lr_factor(workers, profile)) if may_scale else 1)
+        _fit_fedavg(schedule, given, gain if may_scale else 1)
     return _notes(schedule, left_out) + _move_momentum_outside(settings, given, profile)
 
 
-def _gain(schedule: Schedule) -> float:
-    shortfall: float = schedule.settings.workers**_SHORTFALL_EXPONENT / schedule.lr_scale
+def _gain(schedule: Schedule, profile: JobProfile) -> float:
+    settings = schedule.settings
+    # With one class or pair an example, few workers move each weight. With a loss on each token, all do.
+    is_sparse = profile.in_batch_negatives or (profile.classes and not profile.tags_tokens)
+    # Full batches leave a K-th of the steps, for which AllReduce too adds a root of K.
+    exponent = _EXPONENT if is_sparse or settings.batch_size >= FULL_BATCH else _DENSE_EXPONENT
+    shortfall: float = settings.workers**exponent / schedule.lr_scale
     rounds = math.ceil(schedule.total_steps / max(_LOCAL_STEPS, schedule.round_end(0)))
     return max(1, min(shortfall, rounds / _ROUNDS_PER_GAIN))
-
-
-def _highest_lr_factor(workers: int, profile: JobProfile) -> float:
-    """With one class or pair an example, few workers move each weight. With a loss on each token, all do."""
-    is_sparse = profile.in_batch_negatives or (profile.classes and not profile.tags_tokens)
-    return _HIGHEST_LR_FACTOR if is_sparse else float(workers**_DENSE_EXPONENT)
 
 
 def _fit_fedavg(schedule: Schedule, given: TrainingOptions, gain: float) -> None:

@@ -102,8 +102,13 @@ def test_fedavg_raises_the_rate_in_a_long_job_with_shorter_rounds_and_a_longer_w
 @pytest.mark.parametrize(
     "profile", [PLAIN, JobProfile(generates_text=True), JobProfile(classes=9, tags_tokens=True)]
 )
-def test_fedavg_raises_the_rate_only_a_little_unless_each_example_has_one_class(profile):
+def test_shared_batches_get_a_small_gain_unless_each_example_has_one_class(profile):
+    def momentum(**options):
+        chosen = resolved(8, gang=False, max_steps=1200, profile=profile, **options).settings
+        return chosen.strategy.diloco.outer_momentum
+
     assert fedavg(profile=profile) == (1.68, 8, 0.168)
+    assert (momentum(), momentum(batch_size=32)) == (0.405, 0.79)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,8 @@ def test_the_schedule_multiplies_the_rate_by_fedavgs_factor():
     ],
 )
 def test_an_outer_step_has_the_same_gain_whichever_values_the_user_gave(strategy):
-    chosen = resolved(8, strategy=strategy, max_steps=1200, learning_rate=1e-4).settings
+    options = {"max_steps": 1200, "learning_rate": 1e-4, "profile": JobProfile(classes=77)}
+    chosen = resolved(8, strategy=strategy, **options).settings
     outer, state, change = strategy_for(chosen.strategy), {}, torch.tensor([1e-4])
     *_, step = (outer.outer_step(change, state) for _ in range(40))
     assert (step / change).item() == pytest.approx(8**0.75, rel=0.25)
