@@ -62,7 +62,9 @@ class TokenLogits:
         """Whether it skips tokens without a probe, which reads all the weights three times."""
         # Shards have different rows, and must all probe at the same time.
         usual = is_stock(self._model, CAUSAL_TYPES) and not getattr(self._model, "is_in_shards", False)
-        return usual and self._model.get_output_embeddings() is not None
+        head = self._model.get_output_embeddings() if usual else None
+        # A probe costs a GPU little, and is best out of the way at once, since it makes the host wait.
+        return head is not None and next(head.parameters()).is_cpu
 
     def _sum(self, inputs: Batch, wanted: Any, targets: torch.Tensor, score: TokenScore) -> torch.Tensor:
         gpu_bytes = _gpu_bytes(targets)
