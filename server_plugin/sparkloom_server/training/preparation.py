@@ -113,11 +113,9 @@ def prepare_share(
             return task.annotate(engine(), examples)
 
     folder, annotating = f"{job_folder}/examples", annotate if task.annotates else None
-    # Users' code may keep a state, which would then differ between the workers.
-    opened = model.task if model and not model_spec.has_user_code else None
     for rows in ranges:
         mine = Miner(task, engine, channel.store, rows) if task.negatives_to_mine else None
-        share.encoded.append(encode_blocks(model_spec, rows, folder, channel.store, annotating, mine, opened))
+        share.encoded.append(encode_blocks(model_spec, rows, folder, channel.store, annotating, mine))
     return share
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 from sparkloom_protos.v1.jobs_pb2 import Example
 from sparkloom_server.store.store import Store, StoredFile
 from sparkloom_server.store.tables import Block, StoredTable, TableReader, put_block
-from sparkloom_server.tasks.base import TrainableTask, trainable
+from sparkloom_server.tasks.base import trainable
 from sparkloom_server.tasks.columns import TEACHER
 from sparkloom_server.tasks.model_spec import ModelSpec
 from sparkloom_server.tasks.opening import open_task
@@ -70,13 +69,9 @@ def encode_blocks(
     store: Store,
     annotate: Callable[[pa.Table], pa.Table] | None = None,
     mine: Callable[[int, pa.Table], pa.Table] | None = None,
-    opened: TrainableTask[Any] | None = None,
 ) -> EncodedRange:
-    """`mine` adds negatives to the training rows of the block with the given start.
-
-    `opened` is the task, if the caller has it with its tokenizer loaded.
-    """
-    task, reader = opened or trainable(open_task(model_spec, store)), TableReader(store, wanted.snapshot)
+    """`mine` adds negatives to the training rows of the block with the given start."""
+    task, reader = trainable(open_task(model_spec, store)), TableReader(store, wanted.snapshot)
     result = EncodedRange()
     marks = read_marks(store, wanted.marks, wanted.snapshot.rows) if wanted.marks else None
     for start in wanted.starts:
