@@ -74,6 +74,7 @@ ONE_SYNC = [
     Way({"schema": SCHEMA, **SAMPLE, "repetition_penalty": 1.5}),
     Way({"choices": CHOICES}),
     Way({"choices": CHOICES, "all_scores": True}),
+    Way({"choices": CHOICES, "text_only": True}),
     Way({"chat": True, "chat_template_kwargs": '{"a": 1}', "continue_final_message": True}),
     Way(
         {"template": "{text}?", "system": "Say what this is, and say no more.", "examples": '[[["a"], "b"]]'}
