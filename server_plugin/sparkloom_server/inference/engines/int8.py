@@ -5,13 +5,10 @@ Weights are scaled by output and inputs by token, so there is no calibration, an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from sparkloom_server.inference.engines.onednn import linear_layers
 from sparkloom_server.models.paging import page_out
@@ -19,7 +16,8 @@ from sparkloom_server.torch_versions import find
 
 # Smaller layers, such as a classifier's head, cost little and lose most by rounding.
 _NARROWEST = 256
-_LARGEST, _INPUT_ZERO = 127, 128
+# Inputs run from 0 to 255, and one step goes to making 0.0 a whole number.
+_LARGEST_WEIGHT, _INPUT_STEPS = 127, 254
 # The kernel's last arguments: no bias, no scale or zero for the output, and no activation.
 _PLAIN_FLOATS = (None, 1.0, 0, torch.float32, "none", (), "")
 # A larger block spreads an outlier further, but rotating it costs more than that is worth.
@@ -28,6 +26,7 @@ _ROTATED_BLOCK = 32
 # that lacks them would cost most of what int8 gains.
 _MOST_WIDENED = 1 << 28
 _ROWS_ROUNDED_AT_ONCE = 512
+_TINY = 1e-20
 
 
 def quantize_linear_layers(model: Any) -> None:
@@ -43,43 +42,16 @@ def quantize_linear_layers(model: Any) -> None:
             model.float()
     for layer, weight, bias in linear_layers(model):
         if min(weight.shape) >= _NARROWEST:
-            layer.forward = _Int8Linear(weight, bias, rotates and not weight.shape[1] % _ROTATED_BLOCK)
+            layer.forward = Int8Linear(weight, bias, rotates and not weight.shape[1] % _ROTATED_BLOCK)
 
 
 def is_quantized(model: torch.nn.Module) -> bool:
-    return any(isinstance(each.forward, _Int8Linear) for each in model.modules())
+    return any(isinstance(each.forward, Int8Linear) for each in model.modules())
 
 
-@contextmanager
-def traceable(model: Any) -> Iterator[None]:
-    """Has a quantized encoder take a batch in one pass, and use only operations that other engines know."""
-    forwards, in_passes = {}, vars(model).pop("rounds_activations", False)
-    try:
-        for layer, weight, bias in linear_layers(model):
-            if isinstance(layer.forward, _Int8Linear):
-                forwards[layer] = layer.forward
-                layer.forward = partial(_traceable_linear, *_rounded(weight, rotates=False), bias)
-        yield
-    finally:
-        model.rounds_activations = in_passes
-        for layer, forward in forwards.items():
-            layer.forward = forward
-
-
-def _traceable_linear(
-    weight: torch.Tensor, weight_scales: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor
-) -> torch.Tensor:
-    """`_Int8Linear`'s arithmetic, in the pattern that OpenVINO turns into a product of integers."""
-    peaks = _peaks(inputs)
-    scaled = inputs * (_LARGEST / peaks)[..., None]
-    rounded = torch.fake_quantize_per_tensor_affine(scaled, 1.0, _INPUT_ZERO, 0, 255)
-    outputs = functional.linear(rounded, weight.float() * weight_scales[:, None]) * peaks[..., None]
-    return outputs if bias is None else outputs + bias.float()
-
-
-class _Int8Linear:
+class Int8Linear:
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, rotates: bool) -> None:
-        rounded, scales = _rounded(weight, rotates)
+        rounded, scales, self._sums = rounded_weight(weight, rotates)
         zeros = torch.zeros(len(weight), dtype=torch.int64)
         pack = find("onednn_int8_pack")
         self._kernel = find("onednn_int8_linear") if pack else None
@@ -91,37 +63,49 @@ class _Int8Linear:
         rows = inputs.reshape(-1, inputs.shape[-1]).float()
         if self._rotates:
             rows = _rotated(rows)
-        peaks = _peaks(rows)[:, None]
+        spans, factors, zeros = (each[:, None] for each in scales_of(rows, 1))
         # The half makes the conversion, which truncates, round. By way of int16 it is three times as fast.
-        rounded = (rows * (_LARGEST / peaks)).add_(_INPUT_ZERO + 0.5).short().byte()
+        rounded = (rows * factors).add_(zeros + 0.5).short().byte()
         if self._kernel:
-            outputs = self._kernel(rounded, 1.0, _INPUT_ZERO, *self._weight, *_PLAIN_FLOATS)
+            outputs = self._kernel(rounded, 1.0, 0, *self._weight, *_PLAIN_FLOATS)
         else:
             weight, weight_scales, _ = self._weight
-            outputs = (rounded.float() - _INPUT_ZERO) @ weight.float().T * weight_scales
+            outputs = (rounded.double() @ weight.double().T).float() * weight_scales
+        outputs.addcmul_(zeros, self._sums, value=-1)
         if self._bias is None:
-            outputs *= peaks
+            outputs *= spans
         else:
-            torch.addcmul(self._bias, outputs, peaks, out=outputs)
+            torch.addcmul(self._bias, outputs, spans, out=outputs)
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1]).to(inputs.dtype)
 
 
-def _rounded(weight: torch.Tensor, rotates: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The integers, and for each output what turns a sum of their products into a share of a token's peak."""
-    integers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+def scales_of(inputs: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each token: the span of its values, the factor that makes them integers, and the integer for 0.0.
+
+    The span is not centred on zero, since GELU's outputs and most outliers lie on one side of it.
+    """
+    lowest = inputs.amin(axis)
+    spans = (inputs.amax(axis) - lowest).clamp_min(_TINY)
+    factors = _INPUT_STEPS / spans
+    return spans, factors, (-lowest * factors).ceil()
+
+
+def rounded_weight(weight: torch.Tensor, rotates: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The integers, and for each output their scale and their scaled sum. Scales count in a token's spans."""
+    integers = torch.empty(weight.shape, dtype=torch.int8)
+    scales, sums = torch.empty(len(weight)), torch.empty(len(weight))
     for start in range(0, len(weight), _ROWS_ROUNDED_AT_ONCE):
         part = slice(start, start + _ROWS_ROUNDED_AT_ONCE)
         rows = _rotated(weight[part].float()) if rotates else weight[part].float()
         # A CPU without VNNI adds the products of each two neighbours in 16 bits, and silently saturates. It
         # cannot if their sum is in range too, which costs less than the usual cure of seven bits.
-        steps = torch.maximum(_peaks(rows), _peaks(rows[:, :-1:2] + rows[:, 1::2])) / _LARGEST
-        integers[part], scales[part] = (rows / steps[:, None]).round_(), steps / _LARGEST
+        largest = torch.maximum(rows.abs().amax(1), (rows[:, :-1:2] + rows[:, 1::2]).abs().amax(1))
+        steps = largest.clamp_min(_TINY) / _LARGEST_WEIGHT
+        integers[part] = rounded = (rows / steps[:, None]).round_()
+        scales[part] = steps / _INPUT_STEPS
+        sums[part] = rounded.sum(1) * scales[part]
     page_out(weight)
-    return integers, scales
-
-
-def _peaks(rows: torch.Tensor) -> torch.Tensor:
-    return torch.maximum(rows.amax(-1), -rows.amin(-1)).clamp_min(1e-20)
+    return integers, scales, sums
 
 
 def _rotated(rows: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from sparkloom_server.executor.device import has_instructions_for
-from sparkloom_server.inference.engines.int8 import is_quantized, traceable
+from sparkloom_server.inference.engines import int8_graph
+from sparkloom_server.inference.engines.int8 import is_quantized
 from sparkloom_server.inference.engines.own_attention import is_stock
 from sparkloom_server.inference.engines.torch_engine import TorchEngine, are_tokens
 from sparkloom_server.models.batching import Batch
@@ -45,9 +45,8 @@ class OpenVinoEngine(TorchEngine):
         super().__init__(module, frozen=True)
         self._seconds_to_wait = float(os.environ.get("SPARKLOOM_OPENVINO_AFTER_SECONDS", "10"))
         if is_quantized(module) and self._seconds_to_wait < math.inf:
-            # The engines round differently, so a row would depend on the work before it. Without AVX-512,
-            # OpenVINO's products of integers are no faster than fp32, and torch's take half as long.
-            self._seconds_to_wait = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
+            # The two engines round differently, so a row would depend on the work before it.
+            self._seconds_to_wait = 0
         # None where the conversion has failed.
         self._graphs: dict[tuple[_Method, frozenset[str], int], _Graph | None] = {}
 
@@ -97,7 +96,7 @@ class _Graph:
             torch.inference_mode(False),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
-            traceable(module),
+            int8_graph.traceable(module),
         ):
             precision = "int8" if in_int8 else "bf16" if in_bf16 else "f32"
             wide = module if dtype == torch.float32 else copy.deepcopy(module).float()
@@ -106,7 +105,7 @@ class _Graph:
             self._example_output = method(traced.engine, example)
             model = openvino.convert_model(traced, example_input=tuple(example.values()))
             if in_int8:
-                _sum_keys_in_order(model, module.config.hidden_size // module.config.num_attention_heads)
+                int8_graph.rewrite(model, module.config)
             settings = {
                 "INFERENCE_NUM_THREADS": torch.get_num_threads(),
                 "INFERENCE_PRECISION_HINT": "f32" if in_int8 else precision,
@@ -142,30 +141,6 @@ class _Traced(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         output = self._method(self.engine, dict(zip(self._names, tensors, strict=True)))
         return (output,) if isinstance(output, torch.Tensor) else output.to_tuple()
-
-
-def _sum_keys_in_order(model: Any, head_size: int) -> None:
-    """Has each softmax run down columns, so that padding adds only zeros to the end of its sums.
-
-    Along a row, the order of a sum depends on the batch's width. Its last bit then does too, which int8's
-    rounding makes as large as its error. This also spares compiling fused attention for each new shape.
-    """
-    from openvino import opset13 as ops
-
-    def transposed(scores: Any) -> Any:
-        return ops.transpose(scores, [0, 1, 3, 2])
-
-    for node in model.get_ordered_ops():
-        if node.get_type_name() == "ScaledDotProductAttention":
-            queries, keys, values, mask, *_ = node.input_values()
-            # In these models it hides the same keys from every query.
-            mask = transposed(ops.gather(mask, [0], 2))
-            if mask.get_element_type().get_type_name() == "boolean":
-                mask = ops.select(mask, np.float32(0), np.finfo(np.float32).min)
-            scores = ops.matmul(keys, queries, False, True) * ops.constant(np.float32(head_size**-0.5)) + mask
-            node.output(0).replace(ops.matmul(ops.softmax(scores, 2), values, True, False).output(0))
-        elif node.get_type_name() == "Softmax":
-            node.output(0).replace(transposed(ops.softmax(transposed(node.input_value(0)), 2)).output(0))
 
 
 def _padded_example(names: list[str], lengths: list[int]) -> Batch:

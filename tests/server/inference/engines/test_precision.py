@@ -46,7 +46,7 @@ def test_a_vocabularys_logits_are_those_of_plain_torch(shape, bias):
 def test_int8_is_close_and_no_row_depends_on_its_neighbours(make):
     layer, inputs = make(), torch.randn(4, 3, 256)
     inputs[0] *= 1000
-    inputs[1] = 0
+    inputs[1], inputs[2, 0] = 0, 3
     rounded = sped_up(layer, int8=True)
     outputs = rounded(inputs)
     assert all(0 < error_of(outputs[row], layer(inputs[row])) < 0.03 for row in (0, 2, 3))
@@ -65,10 +65,12 @@ for width in (256, 257):
     layer.weight.copy_(torch.rand(256, width) * torch.randn(256, 1).sign())
     layer.weight[:2] = torch.tensor([[1.0], [-1.0]])
     layer.weight[2, ::2], layer.weight[2, 1::2] = 1, 0.01
-    expected = layer.weight.sum(1)
+    inputs = torch.ones(40, width)
+    inputs[:, 9] = 0
+    expected = layer(inputs)
     quantize_linear_layers(layer)
     for rows in (1, 40):
-        torch.testing.assert_close(layer(torch.ones(rows, width))[0], expected, rtol=0.01, atol=0)
+        torch.testing.assert_close(layer(inputs[:rows]), expected[:rows], rtol=0.01, atol=0)
 """
 
 
@@ -77,11 +79,17 @@ def test_int8_does_not_saturate_on_the_largest_values_without_vnni():
     subprocess.run([sys.executable, "-c", SATURATING], env=environment, check=True, timeout=300)
 
 
+def test_inputs_on_one_side_of_zero_use_all_eight_bits():
+    layer, inputs = torch.nn.Linear(256, 256, bias=False), torch.rand(50, 256)
+    layer.weight.copy_(torch.eye(256))
+    assert (sped_up(layer, int8=True)(inputs) - inputs).abs().max() < 0.51 / 254
+
+
 def test_a_decoders_outliers_do_not_round_its_other_activations_away():
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes))
     inputs = torch.randn(20, 256)
-    inputs[:, 7], model.lm_head.weight[:, 7] = 100, 0
+    inputs[:, 7], inputs[:, 70], model.lm_head.weight[:, [7, 70]] = 100, -100, 0
     plain = sped_up(model.lm_head, int8=True)(inputs)
     found, exact = sped_up(model, int8=True).module.lm_head(inputs), model.lm_head(inputs)
     assert error_of(found, exact) < 0.5 * error_of(plain, exact)
