@@ -63,7 +63,7 @@ class Int8Linear:
         rows = inputs.reshape(-1, inputs.shape[-1]).float()
         if self._rotates:
             rows = _rotated(rows)
-        spans, factors, zeros = (each[:, None] for each in scales_of(rows, 1))
+        spans, factors, zeros = scales_of(rows)
         # The half makes the conversion, which truncates, round. By way of int16 it is three times as fast.
         rounded = (rows * factors).add_(zeros + 0.5).short().byte()
         if self._kernel:
@@ -79,15 +79,16 @@ class Int8Linear:
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1]).to(inputs.dtype)
 
 
-def scales_of(inputs: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def scales_of(inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """For each token: the span of its values, the factor that makes them integers, and the integer for 0.0.
 
     The span is not centred on zero, since GELU's outputs and most outliers lie on one side of it.
     """
-    lowest = inputs.amin(axis)
-    spans = (inputs.amax(axis) - lowest).clamp_min(_TINY)
+    lowest = inputs.amin(-1)
+    spans = (inputs.amax(-1) - lowest).clamp_min(_TINY)
     factors = _INPUT_STEPS / spans
-    return spans, factors, (-lowest * factors).ceil()
+    # OpenVINO would compute these one by one if they had their last axis already.
+    return spans[..., None], factors[..., None], (-lowest * factors).ceil()[..., None]
 
 
 def rounded_weight(weight: torch.Tensor, rotates: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

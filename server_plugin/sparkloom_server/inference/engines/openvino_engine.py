@@ -45,8 +45,9 @@ class OpenVinoEngine(TorchEngine):
         super().__init__(module, frozen=True)
         self._seconds_to_wait = float(os.environ.get("SPARKLOOM_OPENVINO_AFTER_SECONDS", "10"))
         if is_quantized(module) and self._seconds_to_wait < math.inf:
-            # The two engines round differently, so a row would depend on the work before it.
-            self._seconds_to_wait = 0
+            # The two engines round differently, so a row would depend on the work before it. With AVX2
+            # alone, OpenVINO's products of integers are no faster than fp32, and torch's take half as long.
+            self._seconds_to_wait = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
         # None where the conversion has failed.
         self._graphs: dict[tuple[_Method, frozenset[str], int], _Graph | None] = {}
 
@@ -105,7 +106,7 @@ class _Graph:
             self._example_output = method(traced.engine, example)
             model = openvino.convert_model(traced, example_input=tuple(example.values()))
             if in_int8:
-                int8_graph.rewrite(model, module.config)
+                int8_graph.sum_keys_in_order(model, module.config)
             settings = {
                 "INFERENCE_NUM_THREADS": torch.get_num_threads(),
                 "INFERENCE_PRECISION_HINT": "f32" if in_int8 else precision,

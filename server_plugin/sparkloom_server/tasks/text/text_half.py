@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
+import torch
 
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
 from sparkloom_server.models.batching import Batch, list_array, pad
 from sparkloom_server.models.engine import Engine
 from sparkloom_server.models.model_folder import ModelFolder
+from sparkloom_server.models.precision import Precision
 from sparkloom_server.tasks.base import Answers, Predictor
 from sparkloom_server.tasks.columns import texts_of
 from sparkloom_server.tasks.text.base import TextInferenceTask
@@ -24,6 +26,14 @@ def has_tokenizer(folder: ModelFolder) -> bool:
     return any(name in _VOCABULARIES or name.endswith(".model") for name in folder.names)
 
 
+def _without_padding(engine: Engine, inputs: Batch) -> torch.Tensor:
+    """For int8, whose rounding magnifies the last bits that padding changes. Rows come sorted by length."""
+    lengths, counts = inputs["attention_mask"].sum(1).unique_consecutive(return_counts=True)
+    groups = zip(inputs["input_ids"].split(counts.tolist()), lengths.tolist(), strict=True)
+    parts = (ids[:, :length] for ids, length in groups)
+    return torch.cat([engine(input_ids=ids, attention_mask=torch.ones_like(ids)) for ids in parts])
+
+
 class TextHalf(TextInferenceTask[Any]):
     """Its engine is that of the ImageEmbedding which it belongs to."""
 
@@ -32,9 +42,10 @@ class TextHalf(TextInferenceTask[Any]):
             columns, cut = self.tokenize_rows(texts_of(rows, "text"))
             if self._fills_every_position:
                 columns["length"] = pa.repeat(self.max_length, len(rows))
-            vectors = self.run_in_batches(
-                engine, pa.table(columns), lambda inputs: engine(**inputs), options.batch_size
-            )[:, : options.truncate_dim or None]
+            unpadded = options.precision == Precision.INT8 and not self._fills_every_position
+            embed = partial(_without_padding, engine) if unpadded else lambda inputs: engine(**inputs)
+            vectors = self.run_in_batches(engine, pa.table(columns), embed, options.batch_size)
+            vectors = vectors[:, : options.truncate_dim or None]
             return Answers(list_array(vectors.numpy(), vectors.shape[1]), cut)
 
         return Predictor(("text",), pa.list_(pa.float32()), run)

@@ -78,12 +78,12 @@ def states(model):
         return torch.cat([model(**each)[0][each["attention_mask"] == 1] for each in batches()])
 
 
-with_avx = pytest.mark.skipif(
-    "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="other CPUs stay in fp32"
+with_avx512 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="on other CPUs torch runs int8"
 )
 
 
-@with_avx
+@with_avx512
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_int8_starts_in_openvino_and_rounds_as_it_does_in_torch(dtype, caplog, monkeypatch):
     monkeypatch.delenv("SPARKLOOM_OPENVINO_AFTER_SECONDS")
@@ -95,20 +95,22 @@ def test_int8_starts_in_openvino_and_rounds_as_it_does_in_torch(dtype, caplog, m
     assert (in_openvino - in_torch).abs().mean() < 0.2 * error_of_int8
 
 
-@with_avx
+def test_int8_stays_in_torch_with_avx2_alone(caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    states(engine_for(wide_enough_for_int8(), "int8"))
+    assert not choices(caplog)
+
+
+@pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="other CPUs stay in fp32")
 @pytest.mark.parametrize(
-    ("model_type", "seconds", "capability"),
+    ("model_type", "seconds"),
     [
-        *(("distilbert", "0", each) for each in ("AVX2", "AVX512")),
-        ("mpnet", "0", "AVX512"),
-        *((each, "inf", "AVX2") for each in ("bert", "deberta-v2", "llama")),
+        *(pytest.param(each, "0", marks=with_avx512) for each in ("distilbert", "mpnet")),
+        *((each, "inf") for each in ("bert", "deberta-v2", "llama")),
     ],
 )
-def test_a_row_in_int8_is_the_same_alone_as_in_any_batch(
-    model_type, seconds, capability, caplog, monkeypatch
-):
+def test_a_row_in_int8_is_the_same_alone_as_in_any_batch(model_type, seconds, caplog, monkeypatch):
     monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", seconds)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     engine = engine_for(wide_enough_for_int8(model_type=model_type, layers=3), "int8")
     lengths = [2, 9, 9, *range(17, 130, 7)]
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
@@ -123,7 +125,7 @@ def test_a_row_in_int8_is_the_same_alone_as_in_any_batch(
     assert ["now runs" in each for each in choices(caplog)] == [True] * (seconds == "0")
 
 
-@with_avx
+@with_avx512
 def test_torch_keeps_its_int8_kernels_after_a_failed_conversion(caplog, monkeypatch):
     engine = engine_for(wide_enough_for_int8(), "int8")
     monkeypatch.setenv("SPARKLOOM_OPENVINO_AFTER_SECONDS", "inf")

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import sparkloom as sl
 from sparkloom_protos.v1.inference_pb2 import InferenceOptions
+from sparkloom_server.inference.loaded import with_engine
 from sparkloom_server.tasks.text.sentence_models.vetting import TWO_HALVES
 from tests.comparing import near
 from tests.server.tasks import by_hand
@@ -89,6 +90,21 @@ def test_vectors_are_those_of_transformers_in_any_batch(kind, tmp_path):
         assert found.values.to_pylist() == near(expected.tolist())
         assert list(found.truncated) == [False, False, False, True, False]
     assert by_hand.opened(sl.ImageEmbedding(), tmp_path).vector_space().inputs == ("image", "text")
+
+
+def test_a_vector_in_int8_is_the_same_in_any_batch(tmp_path):
+    model = with_texts("clip", tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=4)
+    task, engine = with_engine(by_hand.opened(sl.ImageEmbedding(), tmp_path), "cpu", "int8")
+    texts = text_models.sentences(200, longest=20)
+
+    def vectors(batch_size):
+        run = task.predictor(InferenceOptions(precision="int8", batch_size=batch_size)).run
+        with torch.inference_mode():
+            return torch.tensor(run(engine, pa.table({"image": texts})).values.to_pylist())
+
+    together, exact = vectors(200), plain_text_vectors(tmp_path, model, texts)
+    torch.testing.assert_close(together, vectors(1), rtol=0, atol=1e-4)
+    assert (together - exact).norm() < 0.1 * exact.norm()
 
 
 def test_an_old_clip_does_not_take_padding_for_the_end(tmp_path):
