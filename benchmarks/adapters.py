@@ -85,7 +85,8 @@ def main():
     count, texts = arguments.adapters, (row["text"] for row in data_sets.banking77(arguments.data, "train"))
     turns = [[[next(texts) for _ in range(arguments.rows)] for _ in range(count)] for _ in range(2)]
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "precision": arguments.precision}
-    with tempfile.TemporaryDirectory() as folder:
+    # The reporter writes its last counts a moment after the server has stopped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = {"master": "local[1]", "conf": _CONF, "env": {"SPARKLOOM_CACHE": f"{folder}/cache"}}
         with serving(folder, **settings) as server:
             train_one(server, arguments.data)
