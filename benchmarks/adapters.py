@@ -1,11 +1,10 @@
 """Adapters of one base in turn, beside the base alone. Run alone: python -m benchmarks.adapters --data FOLDER
 
 One adapter is trained, and the others are copies of it with other values. Both sides get the same queries,
-each with new prompts, in a new runner. Memory is what that runner holds by itself, mapped weights included.
+each with new chats. Memory is what a new runner holds by itself, mapped weights included.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 import uuid
@@ -13,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import psutil
 import safetensors.torch
 import torch
@@ -29,9 +29,11 @@ from tests.servers import serving
 _CONF = {"spark.driver.extraJavaOptions": ""}
 _NAME, _NEW_TOKENS = "tuned", 8
 _FIGURES = (
-    *("Seconds of the first turn, which loads them", "The runner's CPU seconds in it"),
-    *("Seconds of the second turn", "The runner's CPU seconds in it"),
+    "Seconds of the first turn, which loads them",
+    "The runner's CPU seconds in it",
     "Megabytes",
+    "Seconds of the next turn",
+    "The runner's CPU seconds in it",
 )
 
 
@@ -57,21 +59,36 @@ def add_copies(store, count):
         namespace.publish(msgspec.structs.replace(record, id=uuid.uuid4().hex, model_spec=other))
 
 
-def in_new_runner(server, models, turns, options):
-    """The figures that `_FIGURES` names."""
-    runners = server.model_processes()[1:]
-    for runner in runners:
+def timed(server, model, chats, options):
+    """A query's seconds, and the runner's CPU seconds."""
+
+    def used():
+        return sum(sum(each.cpu_times()[:2]) for each in server.model_processes()[1:])
+
+    before, began = used(), time.perf_counter()
+    assert None not in model.predict(chats, **options)
+    return np.array([time.perf_counter() - began, used() - before])
+
+
+def first_turn(server, models, queries, options):
+    """In a new runner. Also gives its megabytes."""
+    for runner in (runners := server.model_processes()[1:]):
         runner.kill()
     psutil.wait_procs(runners, 10)
-    seconds, used = [], 0.0
-    for queries in turns:
-        began = time.perf_counter()
-        for model, prompts in zip(models, queries, strict=True):
-            assert None not in model.predict(prompts, **options)
-        ended, [_, runner] = time.perf_counter(), server.model_processes()
-        seconds += [ended - began, sum(runner.cpu_times()[:2]) - used]
-        used += seconds[-1]
-    return *seconds, runner.memory_full_info().uss / 1e6
+    seconds = sum(timed(server, *each, options) for each in zip(models, queries, strict=True))
+    return *seconds, server.model_processes()[1].memory_full_info().uss / 1e6
+
+
+def measure(server, base, adapters, turns, options):
+    """A row for each of `_FIGURES`, with the base's and the adapters'."""
+    first = [first_turn(server, models, turns[0], options) for models in ([base] * len(adapters), adapters)]
+    base.predict(turns[0][0], **options)
+    # Query by query, so that a change in the machine's speed meets both alike.
+    later = sum(
+        np.array([timed(server, model, chats, options) for model in (base, adapter)])
+        for adapter, chats in zip(adapters, turns[1], strict=True)
+    )
+    return np.hstack([first, later]).T
 
 
 def main():
@@ -82,8 +99,9 @@ def main():
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    count, texts = arguments.adapters, (row["text"] for row in data_sets.banking77(arguments.data, "train"))
-    turns = [[[next(texts) for _ in range(arguments.rows)] for _ in range(count)] for _ in range(2)]
+    count, rows = arguments.adapters, data_sets.banking77(arguments.data, "train")
+    chats = ([{"role": "user", "content": row["text"]}] for row in rows)
+    turns = [[[next(chats) for _ in range(arguments.rows)] for _ in range(count)] for _ in range(2)]
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "precision": arguments.precision}
     # The reporter writes its last counts a moment after the server has stopped.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -93,15 +111,13 @@ def main():
         add_copies(Store(str(server.store)), count - 1)
         with serving(folder, **settings) as server, sl.connect(server.url) as loom:
             base = loom.pretrained(CHAT_MODEL)
-            sides = ([base] * count, [loom.model(f"{_NAME}:{number + 1}") for number in range(count)])
+            adapters = [loom.model(f"{_NAME}:{number + 1}") for number in range(count)]
             base.predict(turns[0][0], **options)
-            runs = [
-                [in_new_runner(server, models, turns, options) for models in sides]
-                for _ in range(arguments.repeats)
-            ]
-    for index, name in enumerate(_FIGURES):
-        pairs = [(alone[index], tuned[index], tuned[index] / alone[index]) for alone, tuned in runs]
-        alone, tuned, ratio = map(statistics.median, zip(*pairs, strict=True))
+            runs = np.array(
+                [measure(server, base, adapters, turns, options) for _ in range(arguments.repeats)]
+            )
+    ratios = np.median(runs[..., 1] / runs[..., 0], 0)
+    for name, (alone, tuned), ratio in zip(_FIGURES, np.median(runs, 0), ratios, strict=True):
         print(f"{name}: the base {alone:.1f}, and {count} adapters {tuned:.1f} ({ratio:.2f})")
 
 
