@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -86,4 +87,8 @@ class Sharing:
 
 def around_same_parameters(model: torch.nn.Module) -> Any:
     """A copy of all else: its modules, buffers and config."""
-    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    known: dict[int, Any] = {id(each): each for each in model.parameters()}
+    # A module has a dozen empty tables of hooks, on which deepcopy would spend half of its time.
+    tables = (each for module in model.modules() for each in vars(module).values())
+    known |= {id(each): type(each)() for each in tables if type(each) in (OrderedDict, set) and not each}
+    return copy.deepcopy(model, known)
