@@ -97,7 +97,7 @@ def entries(loom):
             for name, options, untimed in (
                 ("Sparkloom", {}, 2),
                 ("Sparkloom, bf16", {"precision": bf16}, 2),
-                ("Sparkloom, int8", {"precision": "int8"}, 3),
+                ("Sparkloom, int8", {"precision": "int8"}, 1),
             )
         ),
         *(Entry("Sparkloom", work, partial(generate, decoding)) for work, decoding in DECODING.items()),
