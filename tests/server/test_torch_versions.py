@@ -191,6 +191,8 @@ NOT_TORCHS = {
     # transformers and sentence-transformers
     *("_attn_implementation", "_name_or_path", "_supports_default_dynamic_cache"),
     *("_exclude_prompt_from_mask", "_ENCODER_ONLY_MODELS", "_load_config", "_load_model"),
+    # tokenizers
+    "_resize_cache",
     # sacrebleu
     *("_extract_corpus_statistics", "_compute_score_from_stats"),
 }

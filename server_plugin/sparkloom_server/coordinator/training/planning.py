@@ -168,10 +168,12 @@ def resolve(
 
     notes = _choose_epochs(settings, profile, examples) + _choose_batch(settings, profile, examples)
     notes += _choose_optimizer(settings, profile)
-    if warms_up := not options.HasField("warmup_steps") and options.lr_scheduler_type != "constant":
-        settings.warmup_steps = _WARM_UP_SHARE
     settings.global_batch_size = settings.batch_size * passes
     schedule, strategy_notes = Schedule(settings, examples), []
+    is_open = not options.HasField("warmup_steps") and options.lr_scheduler_type != "constant"
+    # A warm-up begins at a rate of 0, so a job of one step would learn nothing.
+    if warms_up := is_open and schedule.total_steps > 1:
+        settings.warmup_steps = _WARM_UP_SHARE
     if not settings.HasField("strategy"):
         settings.strategy.CopyFrom(strategy_choice.choose(schedule, gang=gang, trained_values=trained_values))
         strategy_notes.append(strategy_choice.describe(settings))

@@ -92,6 +92,11 @@ def test_a_job_with_a_strategy_and_a_learning_rate_warms_up_too():
     assert resolved(strategy=sl.FedAvg(), learning_rate=2e-4).settings.warmup_steps == 0.1
 
 
+@pytest.mark.parametrize("options", [{"max_steps": 1}, {"examples": 5, "epochs": 1}])
+def test_a_job_of_one_step_takes_it_at_the_full_rate(options):
+    assert Schedule(resolved(**options).settings, options.get("examples", 1000)).lr_factor(0) == 1
+
+
 @pytest.mark.parametrize("gang", [True, False])
 @pytest.mark.parametrize("workers", [2, 8, 12, 17, 64])
 def test_no_number_of_workers_leaves_an_embedding_model_fewer_negatives(workers, gang):
