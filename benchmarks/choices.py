@@ -15,8 +15,8 @@ REPEATS = 3
 
 
 def tuned(loom, data):
-    """For a few steps, on questions of the training set under the same instruction."""
-    system = inputs_for("prompt", data, 0)[0][0]
+    """For a few steps, on questions of the training set. The list of intents would make each step slow."""
+    system = {"role": "system", "content": "Answer with the question's intent."}
     rows = [
         {
             "messages": [
