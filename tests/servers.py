@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from sparkloom_server.launch.class_archive import spark_jars
 from sparkloom_server.launch.properties import ADDRESS, PORT, as_file
 from sparkloom_server.launch.serve import SERVER_CLASS
 from sparkloom_server.launch.shim import spark_home
@@ -20,9 +21,7 @@ from sparkloom_server.store.store import Store
 TRUSTING = {"spark.sparkloom.allowUserCode": "true", "spark.sparkloom.allowedRoots": "/"}
 # Made by tests.class_archive. It serves each JVM whose class path starts with `SPARK_JARS`.
 CLASS_ARCHIVE = Path(__file__).parents[1] / "build" / "spark.jsa"
-_JARS = spark_home() / "jars"
-# As Spark's launcher orders them.
-SPARK_JARS = os.pathsep.join(map(str, [*_JARS.glob("slf4j-api-*.jar"), _JARS / "*"]))
+SPARK_JARS = spark_jars()
 # In a test neither the optimising compiler nor the verifier pays, and a heap that grows costs collections.
 QUICK_JVM = [
     *("-XX:TieredStopAtLevel=1", "-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"),

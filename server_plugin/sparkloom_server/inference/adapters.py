@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from sparkloom_server.executor import model_cache
+from sparkloom_server.inference.engines.generation import prefix_cache
 from sparkloom_server.inference.engines.openvino_engine import MODEL_TYPES, OpenVinoEngine
 from sparkloom_server.inference.engines.torch_engine import TorchEngine
 from sparkloom_server.models.precision import Precision
@@ -71,7 +71,7 @@ def take_turn(held: Held) -> None:
     if not held.age:
         return
     held.gap, held.age = held.age, 0
-    room = _IDLE_SHARE * 1e6 * float(os.environ.get("SPARKLOOM_PREFIX_CACHE_MB", "256"))
+    room = _IDLE_SHARE * prefix_cache.most_bytes()
     others = [each for each in model_cache.on_base(held.base).values() if each is not held]
     for age, other in enumerate(reversed(others), 1):
         if prefixes := vars(other.engine).get("prefixes"):

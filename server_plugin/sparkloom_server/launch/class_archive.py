@@ -25,12 +25,17 @@ _DUMP_SECONDS = 600
 _KEPT = 2
 
 
+def spark_jars() -> str:
+    """As a class path, in the order of Spark's launcher and without its folders."""
+    jars = spark_home() / "jars"
+    return os.pathsep.join(map(str, [*jars.glob("slf4j-api-*.jar"), jars / "*"]))
+
+
 class ClassArchive:
     def __init__(self, shim: str, scratch: Path) -> None:
-        jars = spark_home() / "jars"
-        # It must start the JVM's class path. The order is that of Spark's launcher, without its folders.
-        self.class_path = os.pathsep.join(map(str, [*jars.glob("slf4j-api-*.jar"), jars / "*", shim]))
-        files = [Path(java()).resolve(), *jars.iterdir(), Path(shim)]
+        # It must start the JVM's class path.
+        self.class_path = os.pathsep.join([spark_jars(), shim])
+        files = [Path(java()).resolve(), *(spark_home() / "jars").iterdir(), Path(shim)]
         key = hashlib.sha256(repr([(each, each.stat().st_mtime_ns) for each in files]).encode()).hexdigest()
         self._folder, self._loaded = cache_root() / "classes" / key[:16], scratch / "classes"
 

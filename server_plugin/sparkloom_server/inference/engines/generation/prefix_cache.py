@@ -17,6 +17,10 @@ _ROOT = -1
 _FEWEST_NEW_CELLS = 256
 
 
+def most_bytes() -> int:
+    return int(float(os.environ.get("SPARKLOOM_PREFIX_CACHE_MB", "256")) * 1e6)
+
+
 def token_bytes(model: Any) -> int:
     """Of one token's keys and values, in all layers."""
     config = model.config.get_text_config(decoder=True)
@@ -39,8 +43,7 @@ class PrefixCache:
 
     def __init__(self, model: Any, *, lasting: bool) -> None:
         """Only for a model whose weights never change may it last from one call to the next."""
-        megabytes = float(os.environ.get("SPARKLOOM_PREFIX_CACHE_MB", "256"))
-        self._most_cells = int(megabytes * 1e6) // token_bytes(model)
+        self._most_cells = most_bytes() // token_bytes(model)
         self._lasting = lasting
         self._clear()
 
