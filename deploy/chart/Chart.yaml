@@ -1,4 +1,4 @@
 apiVersion: v2
 name: sparkloom
 description: A Sparkloom server with its own Spark executors, or a gateway before a Spark Connect server.
-version: 0.2.0
+version: 0.3.0
