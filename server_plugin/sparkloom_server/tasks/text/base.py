@@ -286,4 +286,8 @@ class TextTask(TextInferenceTask[Spec], TrainableTask[Spec]):
         tokenizer.init_kwargs = {**tokenizer.init_kwargs}
         if not self.generates_text:
             tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+        if tokenizer.is_fast:
+            # The last call's settings stay here. Saved, they would bind all who read tokenizer.json alone.
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
         tokenizer.save_pretrained(target)

@@ -8,6 +8,7 @@ from functools import cache
 
 import pyarrow as pa
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -138,6 +139,8 @@ def test_a_batch_gives_what_transformers_gives_each_row_of_the_download(model_ty
     fit(task, model, rows, steps=1)
     task.save_model(model, tmp_path)
     task.save_processor(tmp_path)
+    alone = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert (alone.truncation, alone.padding) == (None, None)
 
     loader = "AutoModelForTextEncoding" if (model_type, name) == ("t5", "EMBEDDING") else task.auto_class
     plain = getattr(transformers, loader).from_pretrained(tmp_path)
