@@ -1,4 +1,4 @@
-"""What the releases stored. Each has an owner of its own, so one store can hold it all."""
+"""What the releases stored. Each has an owner of its own, so those of one format can share a store."""
 
 import json
 import tarfile
@@ -9,9 +9,10 @@ from sparkloom_server.store.layout import owner_folder
 FIRST, SECOND = owner_folder("fixture"), owner_folder("0.2.0")
 
 
-def unpack_releases(folder):
-    for file in sorted(Path(__file__).parent.glob("store-*.tar.gz")):
-        with tarfile.open(file) as archive:
+def unpack_releases(folder, releases=("0.2.0", "v1")):
+    """By default, those of format 1."""
+    for release in releases:
+        with tarfile.open(Path(__file__).with_name(f"store-{release}.tar.gz")) as archive:
             archive.extractall(folder, filter="data")
     return folder
 
