@@ -1,10 +1,9 @@
-"""Sparkloom beside its peers, one after another. Run alone: python -m benchmarks.speed --data FOLDER"""
+"""Sparkloom beside its peers, in turns. Run alone: python -m benchmarks.speed --data FOLDER"""
 
 import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -13,18 +12,23 @@ from benchmarks.environments import python_with
 from benchmarks.speed.against import compare
 from benchmarks.speed.agreement import agreement
 from benchmarks.speed.chart import draw
-from benchmarks.speed.work import RESULT_MARK, WARM_UP_ROWS, WORKS
+from benchmarks.speed.turns import ROOT, Contender, take_turns
+from benchmarks.speed.work import WARM_UP_ROWS, WORKS
 
-ROOT = Path(__file__).parents[2]
-# From a contender's module to what its own environment holds beside torch. None means ours.
+# From a contender's module to the works that it does.
 CONTENDERS = {
-    "on_sparkloom": None,
-    "bare": None,
-    "prefix_loop": None,
-    "on_llama_cpp": None,
-    "trainer": None,
-    "engines": None,
-    "on_spark": None,
+    "on_sparkloom": WORKS,
+    "bare": ("train", "score", "generate", "uneven"),
+    "prefix_loop": ("prompt",),
+    "on_llama_cpp": ("prompt",),
+    "trainer": ("train", "tune", "lora"),
+    "engines": ("score", "embed"),
+    "on_spark": ("train", "score"),
+    "on_ray": ("train", "score"),
+    "on_sparkformers": ("train", "score", "generate"),
+}
+# What a contender's own environment holds beside torch. The others run in ours.
+_PACKAGES = {
     "on_ray": ["ray[data,train]", "accelerate", f"transformers=={version('transformers')}"],
     "on_sparkformers": ["sparkformers==0.4.0"],
 }
@@ -53,51 +57,28 @@ def main() -> None:
         f"--data={arguments.data.resolve()}",
         f"--repeats={arguments.repeats}",
         f"--only={arguments.only}",
-        "--works",
-        *arguments.works,
     ]
     options += [f"--rows={arguments.rows}"] if arguments.rows else []
-    (ROOT / "build").mkdir(exist_ok=True)
     if arguments.against:
-        compare(arguments.against, options)
+        compare(arguments.against, arguments.works, options)
         return
-    pythons = {contender: _python_for(contender) for contender in arguments.contenders}
-    results = []
-    for contender, python in pythons.items():
-        results += _run(contender, python, options)
-        (ROOT / "build" / "speed.json").write_text(json.dumps(results))
-    by_work = {work: [result for result in results if result["work"] == work] for work in arguments.works}
-    for work, of_work in by_work.items():
-        _report(work, of_work)
+    contenders, by_work = {module: _contender(module) for module in arguments.contenders}, {}
+    for work in arguments.works:
+        able = {module: each for module, each in contenders.items() if work in CONTENDERS[module]}
+        by_work[work] = [result for results in take_turns(able, work, options) for result in results]
+        _report(work, by_work[work])
+        (ROOT / "build" / "speed.json").write_text(json.dumps(by_work))
     draw(by_work, ROOT / "build" / "speed.svg")
 
 
-def _python_for(contender: str) -> str:
-    if (packages := CONTENDERS[contender]) is None:
-        return sys.executable
-    torch = f"torch=={version('torch').partition('+')[0]}"
-    return python_with(contender.removeprefix("on_"), [torch], packages)
-
-
-def _run(contender: str, python: str, options: list[str]) -> list[dict]:
+def _contender(module: str) -> Contender:
+    python = sys.executable
+    if module in _PACKAGES:
+        torch = f"torch=={version('torch').partition('+')[0]}"
+        python = python_with(module.removeprefix("on_"), [torch], _PACKAGES[module])
     path = os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])
-    environment = {
-        **os.environ,
-        **_ON_LOOPBACK,
-        "PYSPARK_PYTHON": python,
-        "PYTHONPATH": str(ROOT),
-        "PATH": path,
-    }
-    log = ROOT / "build" / f"{contender}.log"
-    with log.open("w") as output:
-        command = [python, "-m", f"benchmarks.speed.contenders.{contender}", *options]
-        ended = subprocess.run(
-            command, cwd=ROOT, env=environment, stdout=output, stderr=output, timeout=4 * 3600
-        )
-    if ended.returncode:
-        print(f"{contender} failed; see {log}", file=sys.stderr)
-    lines = log.read_text(errors="replace").splitlines()
-    return [json.loads(line.removeprefix(RESULT_MARK)) for line in lines if line.startswith(RESULT_MARK)]
+    own = {"PYSPARK_PYTHON": python, "PYTHONPATH": str(ROOT), "PATH": path}
+    return Contender(module, python, {**os.environ, **_ON_LOOPBACK, **own})
 
 
 def _report(work: str, results: list[dict]) -> None:

@@ -43,7 +43,7 @@ class Entry:
     untimed_calls: int = 0
 
 
-def inputs_for(work: str, data: Path, call: int) -> list:
+def inputs_for(work: str, data: Path, call: int = 0) -> list:
     if work == "prompt":
         return _questions(data, call)
     if work == "lora":
@@ -67,29 +67,36 @@ def _questions(data: Path, call: int) -> list[list[dict]]:
 def measure(entries: list[Entry]) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--works", nargs="+")
+    parser.add_argument("--work", choices=WORKS)
     parser.add_argument("--repeats", type=int)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--only", default="")
-    parser.add_argument("--in-turns", action="store_true", help="wait for a line before each timed call")
     arguments = parser.parse_args()
-    for entry in (each for each in entries if each.work in arguments.works and arguments.only in each.name):
-        calls = [inputs_for(entry.work, arguments.data, call) for call in range(1 + arguments.repeats)]
-        cold_seconds, _ = _timed(entry.run, calls[0][: arguments.rows][:WARM_UP_ROWS], arguments.in_turns)
+    work, data, rows = arguments.work, arguments.data, arguments.rows
+    chosen = [each for each in entries if each.work == work and arguments.only in each.name]
+    first, *later = (inputs_for(work, data, call)[:rows] for call in range(1 + arguments.repeats))
+    cold, last, runs = {}, {}, {entry: [] for entry in chosen}
+    for entry in chosen:
+        cold[entry], _ = _timed(entry.run, first[:WARM_UP_ROWS])
         for _ in range(entry.untimed_calls):
-            entry.run(calls[0][: arguments.rows])
-        runs = [_timed(entry.run, inputs[: arguments.rows], arguments.in_turns) for inputs in calls[1:]]
-        result = {
-            "name": entry.name,
-            "work": entry.work,
-            "cold": cold_seconds,
-            "seconds": [run[0] for run in runs],
-        }
+            entry.run(first)
+    for inputs in later:
+        _wait_for_turn()
+        for entry in chosen:
+            seconds, last[entry] = _timed(entry.run, inputs)
+            runs[entry].append(seconds)
+    _wait_for_turn()
+    for entry in chosen:
+        result = {"name": entry.name, "work": work, "cold": cold[entry], "seconds": runs[entry]}
         if entry.judge:
-            result["quality"] = _quality(entry, runs[-1][1], arguments.data, arguments.rows)
+            result["quality"] = _quality(entry, last[entry], data, rows)
         else:
-            result["outputs"] = runs[-1][1]
+            result["outputs"] = last[entry]
         print(f"\n{RESULT_MARK}{json.dumps(result)}", flush=True)
+
+
+def _wait_for_turn() -> None:
+    input(f"\n{TURN_MARK}\n")
 
 
 def _quality(entry: Entry, model: object, data: Path, rows: int | None) -> str:
@@ -101,9 +108,7 @@ def _quality(entry: Entry, model: object, data: Path, rows: int | None) -> str:
     return f"{statistics.mean(guess == row['label'] for guess, row in zip(guesses, test, strict=True)):.2%}"
 
 
-def _timed(run: Callable, inputs: list, in_turns: bool) -> tuple[float, object]:
-    if in_turns:
-        input(f"\n{TURN_MARK}\n")
+def _timed(run: Callable, inputs: list) -> tuple[float, object]:
     began = time.perf_counter()
     result = run(inputs)
     return time.perf_counter() - began, result

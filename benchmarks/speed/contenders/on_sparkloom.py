@@ -89,14 +89,13 @@ def entries(loom):
         Entry("Sparkloom", "tune", tune, classify),
         Entry("Sparkloom, bf16", "tune", partial(tune, precision=bf16), classify),
         Entry("Sparkloom", "lora", lora, answer_loss),
-        Entry("Sparkloom, fp32", "lora", partial(lora, precision="fp32"), answer_loss),
         # It moves a model to OpenVINO after ten seconds of work. The peers convert theirs in the cold call.
         *(
             Entry(name, work, partial(run, **options), untimed_calls=untimed)
             for work, run in (("score", score), ("embed", embed))
             for name, options, untimed in (
-                ("Sparkloom", {}, 2),
-                ("Sparkloom, bf16", {"precision": bf16}, 2),
+                ("Sparkloom", {}, 3),
+                ("Sparkloom, bf16", {"precision": bf16}, 5),
                 ("Sparkloom, int8", {"precision": "int8"}, 1),
             )
         ),

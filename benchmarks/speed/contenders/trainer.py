@@ -82,12 +82,13 @@ if __name__ == "__main__":
             Entry("Trainer", "train", lambda rows: trained(plain.make_trainer(rows)), plain.classify),
             *(
                 Entry(f"{name}, {'bf16' if bf16 else 'fp32'}", work, partial(run, bf16=bf16), its_judge)
-                for name, work, run, its_judge in (
-                    ("Trainer", "tune", tune, judge),
-                    ("Trainer", "lora", lora_with_trainer, plain.answer_loss),
-                    ("TRL", "lora", lora_with_trl, plain.answer_loss),
+                for name, work, run, its_judge, choices in (
+                    ("Trainer", "tune", tune, judge, (False, True)[: 1 + _HAS_BF16]),
+                    # The chat model is stored in bf16, so Sparkloom too uses that where the CPU has it.
+                    ("Trainer", "lora", lora_with_trainer, plain.answer_loss, (_HAS_BF16,)),
+                    ("TRL", "lora", lora_with_trl, plain.answer_loss, (_HAS_BF16,)),
                 )
-                for bf16 in (False, True)[: 1 + _HAS_BF16]
+                for bf16 in choices
             ),
         ]
     )
