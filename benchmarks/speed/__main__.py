@@ -12,7 +12,7 @@ from benchmarks.environments import python_with
 from benchmarks.speed.against import compare
 from benchmarks.speed.agreement import agreement
 from benchmarks.speed.chart import draw
-from benchmarks.speed.turns import ROOT, Contender, take_turns
+from benchmarks.speed.turns import ROOT, Contender, median_ratio, take_turns
 from benchmarks.speed.work import WARM_UP_ROWS, WORKS
 
 # From a contender's module to the works that it does.
@@ -88,7 +88,7 @@ def _report(work: str, results: list[dict]) -> None:
     for result in results:
         seconds, runs = statistics.median(result["seconds"]), " ".join(f"{s:.1f}" for s in result["seconds"])
         quality = result.get("quality") or agreement(result["outputs"], results[0]["outputs"])
-        ratio = seconds / statistics.median(results[0]["seconds"])
+        ratio = median_ratio(result, results[0])
         print(
             f"| {result['name']} | {seconds:.1f} | {ratio:.2f} | {quality} | {result['cold']:.1f} | {runs} |"
         )

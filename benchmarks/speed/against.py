@@ -5,7 +5,7 @@ import statistics
 import sys
 
 from benchmarks.speed.agreement import agreement
-from benchmarks.speed.turns import Contender, take_turns
+from benchmarks.speed.turns import Contender, median_ratio, take_turns
 from tests.upgrade.trees import WORKING_TREE, python_path, unpacked
 
 
@@ -21,7 +21,7 @@ def compare(commit: str, works: list[str], options: list[str]) -> None:
     for new, old in pairs:
         now, before = statistics.median(new["seconds"]), statistics.median(old["seconds"])
         turns = " ".join(f"{a / b:.2f}" for a, b in zip(new["seconds"], old["seconds"], strict=True))
-        times = f"{now:.1f} | {before:.1f} | {now / before:.2f} | {turns}"
+        times = f"{now:.1f} | {before:.1f} | {median_ratio(new, old):.2f} | {turns}"
         print(f"| {new['work']} | {new['name']} | {times} | {_results(new, old)} |")
 
 

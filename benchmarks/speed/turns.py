@@ -1,6 +1,7 @@
 """Contenders take turns, so that a machine whose speed drifts slows them alike."""
 
 import json
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -32,6 +33,11 @@ def take_turns(contenders: dict[str, Contender], work: str, options: list[str]) 
     for _ in zip_longest(*running):
         pass
     return list(results.values())
+
+
+def median_ratio(result: dict, other: dict) -> float:
+    """Of each turn's seconds. The medians of the seconds may come from a slow turn and a quick one."""
+    return statistics.median(a / b for a, b in zip(result["seconds"], other["seconds"], strict=True))
 
 
 def _turns(contender: Contender, options: list[str], log: Path, results: list[dict]) -> Iterator[None]:
