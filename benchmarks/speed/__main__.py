@@ -12,8 +12,9 @@ from benchmarks.environments import python_with
 from benchmarks.speed.against import compare
 from benchmarks.speed.agreement import agreement
 from benchmarks.speed.chart import draw
-from benchmarks.speed.turns import ROOT, Contender, median_ratio, take_turns
+from benchmarks.speed.turns import Contender, median_ratio, take_turns, turn_ratios
 from benchmarks.speed.work import WARM_UP_ROWS, WORKS
+from tests.upgrade.trees import WORKING_TREE
 
 # From a contender's module to the works that it does.
 CONTENDERS = {
@@ -67,8 +68,8 @@ def main() -> None:
         able = {module: each for module, each in contenders.items() if work in CONTENDERS[module]}
         by_work[work] = [result for results in take_turns(able, work, options) for result in results]
         _report(work, by_work[work])
-        (ROOT / "build" / "speed.json").write_text(json.dumps(by_work))
-    draw(by_work, ROOT / "build" / "speed.svg")
+        (WORKING_TREE / "build" / "speed.json").write_text(json.dumps(by_work))
+    draw(by_work, WORKING_TREE / "build" / "speed.svg")
 
 
 def _contender(module: str) -> Contender:
@@ -77,7 +78,7 @@ def _contender(module: str) -> Contender:
         torch = f"torch=={version('torch').partition('+')[0]}"
         python = python_with(module.removeprefix("on_"), [torch], _PACKAGES[module])
     path = os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])
-    own = {"PYSPARK_PYTHON": python, "PYTHONPATH": str(ROOT), "PATH": path}
+    own = {"PYSPARK_PYTHON": python, "PYTHONPATH": str(WORKING_TREE), "PATH": path}
     return Contender(module, python, {**os.environ, **_ON_LOOPBACK, **own})
 
 
@@ -88,10 +89,9 @@ def _report(work: str, results: list[dict]) -> None:
     for result in results:
         seconds, runs = statistics.median(result["seconds"]), " ".join(f"{s:.1f}" for s in result["seconds"])
         quality = result.get("quality") or agreement(result["outputs"], results[0]["outputs"])
-        ratio = median_ratio(result, results[0])
-        print(
-            f"| {result['name']} | {seconds:.1f} | {ratio:.2f} | {quality} | {result['cold']:.1f} | {runs} |"
-        )
+        turns = turn_ratios(result, results[0])
+        ratio = f"{median_ratio(result, results[0]):.2f} ({min(turns):.2f} to {max(turns):.2f})"
+        print(f"| {result['name']} | {seconds:.1f} | {ratio} | {quality} | {result['cold']:.1f} | {runs} |")
 
 
 if __name__ == "__main__":

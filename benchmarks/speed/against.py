@@ -5,7 +5,7 @@ import statistics
 import sys
 
 from benchmarks.speed.agreement import agreement
-from benchmarks.speed.turns import Contender, median_ratio, take_turns
+from benchmarks.speed.turns import Contender, median_ratio, take_turns, turn_ratios
 from tests.upgrade.trees import WORKING_TREE, python_path, unpacked
 
 
@@ -20,7 +20,7 @@ def compare(commit: str, works: list[str], options: list[str]) -> None:
     print("|---" * 7 + "|")
     for new, old in pairs:
         now, before = statistics.median(new["seconds"]), statistics.median(old["seconds"])
-        turns = " ".join(f"{a / b:.2f}" for a, b in zip(new["seconds"], old["seconds"], strict=True))
+        turns = " ".join(f"{ratio:.2f}" for ratio in turn_ratios(new, old))
         times = f"{now:.1f} | {before:.1f} | {median_ratio(new, old):.2f} | {turns}"
         print(f"| {new['work']} | {new['name']} | {times} | {_results(new, old)} |")
 

@@ -10,8 +10,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 from benchmarks.speed.work import RESULT_MARK, TURN_MARK
+from tests.upgrade.trees import WORKING_TREE
 
-ROOT = Path(__file__).parents[2]
+# It ends a contender's children too, which would otherwise hold its output open.
+_TIME_LIMIT = ["timeout", "4h"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Contender:
 def take_turns(contenders: dict[str, Contender], work: str, options: list[str]) -> list[list[dict]]:
     """Each contender's results. Its output goes to build/speed/WORK-NAME.log."""
     results = {name: [] for name in contenders}
-    logs = ROOT / "build" / "speed"
+    logs = WORKING_TREE / "build" / "speed"
     logs.mkdir(parents=True, exist_ok=True)
     running = [
         _turns(contender, [f"--work={work}", *options], logs / f"{work}-{name}.log", results[name])
@@ -35,9 +37,13 @@ def take_turns(contenders: dict[str, Contender], work: str, options: list[str]) 
     return list(results.values())
 
 
+def turn_ratios(result: dict, other: dict) -> list[float]:
+    return [a / b for a, b in zip(result["seconds"], other["seconds"], strict=True)]
+
+
 def median_ratio(result: dict, other: dict) -> float:
-    """Of each turn's seconds. The medians of the seconds may come from a slow turn and a quick one."""
-    return statistics.median(a / b for a, b in zip(result["seconds"], other["seconds"], strict=True))
+    """Not the ratio of the medians, which may come from a slow turn and a quick one."""
+    return statistics.median(turn_ratios(result, other))
 
 
 def _turns(contender: Contender, options: list[str], log: Path, results: list[dict]) -> Iterator[None]:
@@ -46,7 +52,9 @@ def _turns(contender: Contender, options: list[str], log: Path, results: list[di
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "errors": "replace"}
     with (
         log.open("w", buffering=1) as output,
-        subprocess.Popen(command, cwd=ROOT, env=contender.environment, stderr=output, **pipes) as process,
+        subprocess.Popen(
+            [*_TIME_LIMIT, *command], cwd=WORKING_TREE, env=contender.environment, stderr=output, **pipes
+        ) as process,
     ):
         for line in process.stdout:
             output.write(line)
